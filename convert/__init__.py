@@ -1,0 +1,1 @@
+"""PyTorch checkpoints in: finding and reading their files, and a name table for each family."""

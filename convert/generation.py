@@ -1,0 +1,55 @@
+"""Reads generation_config.json."""
+
+import math
+import warnings
+from typing import Any
+
+from jaxspec.checks import is_integer
+from jaxspec.convert.source import Source
+from jaxspec.errors import CheckpointError, JaxspecWarning, OptionError
+from jaxspec.params import GenerationDefaults, SamplingParams
+
+FILENAME = "generation_config.json"
+SAME_NAME = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
+# Settings that change transformers' output and have no counterpart here, each with the value that turns it off.
+UNSUPPORTED = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": [],
+    "top_h": None,
+    "typical_p": 1,
+    "watermarking_config": None,
+}
+
+
+def read_generation_defaults(source: Source, config: Any, tokenizer: Any) -> GenerationDefaults:
+    stored = source.read_json(FILENAME) if source.has(FILENAME) else {}
+    stored = {name: value for name, value in stored.items() if value is not None}
+    if ignored := [name for name, off in UNSUPPORTED.items() if stored.get(name, off) != off]:
+        message = f"{FILENAME} of {source.name} sets {', '.join(ignored)}, which jaxspec does not apply."
+        warnings.warn(message, JaxspecWarning, stacklevel=1)
+
+    options = {RENAMED.get(name, name): stored[name] for name in (*SAME_NAME, *RENAMED) if name in stored}
+    try:
+        params = SamplingParams(logit_bias=dict.fromkeys(stored.get("suppress_tokens", ()), -math.inf), **options)
+    except (OptionError, TypeError) as error:
+        raise CheckpointError(f"In {FILENAME} of {source.name}: {error}") from error
+
+    candidates = stored.get("eos_token_id"), config.eos_token_id, getattr(tokenizer, "eos_token_id", None), []
+    eos = next(candidate for candidate in candidates if candidate is not None)
+    eos = eos if isinstance(eos, list) else [eos]
+    if not all(map(is_integer, eos)):
+        raise CheckpointError(f"eos_token_id of {source.name} must be a token id or a list of them, not {eos!r}.")
+    reachable = tuple(token for token in eos if 0 <= token < config.vocab_size)
+    return GenerationDefaults(params, bool(stored.get("do_sample")), reachable)

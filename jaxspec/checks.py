@@ -1,0 +1,35 @@
+"""Checks of the options that users pass."""
+
+import difflib
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from jaxspec.errors import OptionError
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def integer(name: str, value: Any, lowest: int, highest: int = 2**31 - 1) -> int:
+    if not is_integer(value) or not lowest <= value <= highest:
+        raise OptionError(f"{name} must be an integer from {lowest} to {highest}, not {value!r}.")
+    return int(value)
+
+
+def real(name: str, value: Any, lowest: float, highest: float, *, above: bool = False) -> float:
+    """With `above`, `lowest` itself is refused."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not lowest <= value <= highest or (above and value == lowest):
+        bounds = f"above {lowest:g} and at most {highest:g}" if above else f"from {lowest:g} to {highest:g}"
+        raise OptionError(f"{name} must be a number {bounds}, not {value!r}.")
+    return float(value)
+
+
+def known_names(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            mend = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
+            raise OptionError(f"Unknown option {name!r}. {mend}")

@@ -1,0 +1,132 @@
+"""The command line. Flags mirror the keywords of `Engine` and `SamplingParams`."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from jaxspec.completion import Completion
+from jaxspec.engine import ENGINE_OPTIONS, Engine
+from jaxspec.errors import JaxspecError, PromptError
+from jaxspec.loading import DTYPES
+from jaxspec.ops.kernels import CHOICES
+from jaxspec.params import OPTION_NAMES, SamplingParams
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = vars(_parser().parse_args(argv))
+    if sys.stderr.isatty():
+        logger = logging.getLogger("jaxspec")
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
+    try:
+        return _generate(args)
+    except JaxspecError as error:
+        print(f"jaxspec: {_inert(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # The reader left, as `head` does. Python must not flush to it again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="jaxspec", description="Speculative decoding in JAX.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    command = commands.add_parser("generate", help="answer a prompt", argument_default=argparse.SUPPRESS)
+    add = command.add_argument
+    add("model", help="a hub id or a Hugging Face folder")
+    add("prompt", help="a user message if the model has a chat template, else text to continue; - reads standard input")
+    add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
+    add("--json", action="store_true", help="print each completion as a line of JSON; asking for logprobs implies it")
+
+    add = command.add_argument_group("engine").add_argument
+    add("--draft", help="none, ngram, or a smaller model's hub id or folder (default: auto)")
+    add("--depth", type=int, help="draft tokens per step (default: 4)")
+    add("--dtype", choices=DTYPES, help="of the weights (default: as stored)")
+    add("--max-context", type=int, help="the most tokens in prompt and output together")
+    add("--max-batch", type=int, help="the most samples that run at once")
+    add("--cache-tokens", type=int, help="positions in the page pool")
+    add("--chunk-tokens", type=int, help="prompt tokens per forward pass")
+    add("--kernels", choices=CHOICES, help="default: the fastest that run")
+    add("--revision", help="the model's branch, tag or commit on the hub")
+
+    add = command.add_argument_group("sampling (defaults come from the checkpoint)").add_argument
+    add("--max-tokens", type=int, help="the most tokens to generate")
+    add("--min-tokens", type=int, help="tokens before any stop")
+    add("--temperature", type=float, help="0 is greedy")
+    add("--top-k", type=int, help="keep this many of the likeliest tokens")
+    add("--top-p", type=float, help="keep the fewest tokens with this total probability")
+    add("--min-p", type=float, help="keep tokens with this share of the best one's probability")
+    add("--seed", type=int, help="fixes the sample")
+    add("--n", "-n", type=int, help="samples")
+    add("--stop", action="append", help="a string that ends the output; may be repeated")
+    add("--stop-token-ids", type=int, nargs="+", action="extend", metavar="ID", help="tokens that end the output")
+    add("--ignore-eos", action="store_true", help="go on past EOS")
+    add("--repetition-penalty", type=float, help="above 1 discourages tokens of the prompt and the output")
+    add("--presence-penalty", type=float, help="subtracted from tokens in the output")
+    add("--frequency-penalty", type=float, help="the same, for each occurrence")
+    add("--logit-bias", type=json.loads, metavar="JSON", help="such as '{\"42\": -100}'")
+    add("--logprobs", type=int, metavar="K", help="report each token's logprob and the K likeliest")
+    add("--prompt-logprobs", type=int, metavar="K", help="the same for the prompt")
+    return parser
+
+
+def _generate(args: dict[str, Any]) -> int:
+    params = SamplingParams(**{name: args[name] for name in OPTION_NAMES if name in args})
+    options = {name: args[name] for name in ENGINE_OPTIONS if name in args}
+    if options.get("draft", "").lower() == "none":
+        options["draft"] = None
+    prompt = args["prompt"]
+    if prompt == "-":
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape")
+    if not prompt:
+        raise PromptError("The prompt is empty. Give some text.")
+
+    engine = Engine(args["model"], **options)
+    if "raw" not in args and engine.tokenizer is not None and engine.tokenizer.chat_template:
+        prompt = [{"role": "user", "content": prompt}]
+    as_json = "json" in args or params.logprobs is not None or params.prompt_logprobs is not None
+    if as_json or params.n > 1:
+        result = engine.generate(prompt, params)
+        completions = result if params.n > 1 else [result]
+        lines = [json.dumps(dataclasses.asdict(one)) if as_json else _inert(one.text) for one in completions]
+        print(*lines, sep="\n" if as_json else "\n---\n")
+    else:
+        completions = [_stream(engine, prompt, params)]
+    for completion in completions:
+        print(_summary(completion), file=sys.stderr)
+    return int(any(completion.finish_reason == "error" for completion in completions))
+
+
+def _stream(engine: Engine, prompt: Any, params: SamplingParams) -> Completion:
+    unprinted = ""
+    for index, piece in enumerate(engine.stream(prompt, params)):
+        unprinted += piece.text
+        if index or piece.completion:  # The first piece waits, or the step's compilation notice would split the text.
+            print(_inert(unprinted), end="", flush=True)
+            unprinted = ""
+    print()
+    assert piece.completion is not None
+    return piece.completion
+
+
+def _summary(completion: Completion) -> str:
+    stats = completion.stats
+    return (
+        f"[{len(completion.token_ids)} tokens, {stats.tokens_per_second:.1f} tokens/s, "
+        f"{stats.tokens_per_step:.2f} per step, finish: {completion.finish_reason}]"
+    )
+
+
+def _inert(text: str) -> str:
+    """Shows control characters as escapes, so that text cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

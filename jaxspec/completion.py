@@ -1,0 +1,73 @@
+"""What generation returns."""
+
+import dataclasses
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclasses.dataclass
+class Stats:
+    """How speculation went for one completion.
+
+    Attributes:
+        tokens_by_step: The tokens that each step returned. The first token comes from the prompt pass and is in none.
+        drafted: For each draft position, the steps that verified a draft there.
+        accepted: For each draft position, the steps that accepted every draft up to it.
+        prompt_seconds: Time in the prompt pass, without compilation.
+        decode_seconds: Time in the steps that it took part in, without compilation.
+    """
+
+    tokens_by_step: list[int]
+    drafted: list[int]
+    accepted: list[int]
+    prompt_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+    @property
+    def tokens_per_step(self) -> float:
+        """The mean of `tokens_by_step`; 0 if there was no step."""
+        return sum(self.tokens_by_step) / max(len(self.tokens_by_step), 1)
+
+    @property
+    def acceptance(self) -> list[float]:
+        """`accepted` over `drafted`, by draft position; 0 where nothing was drafted."""
+        return [accepted / max(drafted, 1) for accepted, drafted in zip(self.accepted, self.drafted, strict=True)]
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Decoding speed, without the prompt pass; 0 if there was no step."""
+        return sum(self.tokens_by_step) / self.decode_seconds if self.decode_seconds else 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    """One sample for one prompt. Logprobs are the target's log-softmax, before temperature, penalties and filters.
+
+    Attributes:
+        text: Without special tokens, a closing stop token or a stop string. Empty if the model has no tokenizer.
+        token_ids: A closing EOS or stop token included.
+        finish_reason: "error" means that the target's logits held a NaN, or that every token was banned.
+        logprobs: With `logprobs=k`, one per token.
+        top_logprobs: With `logprobs=k`, the k likeliest ids and their logprobs for each token, best first.
+        prompt_logprobs: With `prompt_logprobs=k`, a dict for each prompt token: its own id, then the k likeliest.
+            The first token has None.
+        stats: Acceptance and timing.
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None
+    prompt_logprobs: list[dict[int, float] | None] | None
+    stats: Stats
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """What is new in a stream. The last piece also carries the whole `completion`."""
+
+    text: str
+    token_ids: list[int]
+    completion: Completion | None = None

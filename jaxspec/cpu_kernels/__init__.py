@@ -1,0 +1,1 @@
+"""Native CPU kernels behind XLA's FFI."""

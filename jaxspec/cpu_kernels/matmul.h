@@ -1,0 +1,137 @@
+// x [rows, inputs] times packed weights [panels, inputs, kPanel], with float32 sums.
+//
+// A panel holds kPanel outputs side by side, so the weights stream from memory once, in order, while the sums of
+// several rows stay in registers. Each sum runs over the inputs in order, whatever the tile or the thread.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "simd.h"
+#include "threads.h"
+
+namespace jaxspec {
+
+constexpr int kPanel = 2 * kLanes;
+constexpr int kTileRows = kRegisters / 2 - 2;  // Two sums a row, and four registers for the operands.
+constexpr int kGroup = 4;                      // Panels taken together.
+constexpr int kPrefetchBytes = 1024;
+
+template <typename Weight>
+void PackPanels(const Weight* matrix, int64_t outputs, int64_t inputs, Weight* packed) {
+  constexpr int64_t kBlock = 64;
+  for (int64_t first = 0; first < outputs; first += kPanel, packed += inputs * kPanel) {
+    for (int64_t block = 0; block < inputs; block += kBlock) {
+      for (int64_t row = first; row < std::min(outputs, first + kPanel); ++row) {
+        for (int64_t k = block; k < std::min(inputs, block + kBlock); ++k) {
+          packed[k * kPanel + row - first] = matrix[row * inputs + k];
+        }
+      }
+    }
+  }
+}
+
+// The rows of x, regrouped in tiles of [inputs, rows]. Padding is all zeros and is left out, so it costs nothing.
+struct RowTiles {
+  RowTiles(const float* x, int64_t rows, int64_t inputs) : inputs(inputs) {
+    for (int64_t row = 0; row < rows; ++row) {
+      const bool zero = std::all_of(x + row * inputs, x + (row + 1) * inputs, [](float value) { return value == 0; });
+      (zero ? zero_rows : live_rows).push_back(row);
+    }
+    count = CeilDiv(live_rows.size(), kTileRows);
+    static thread_local std::vector<float> scratch;
+    scratch.resize(std::max(scratch.size(), live_rows.size() * inputs));
+    values = scratch.data();
+    for (int64_t tile = 0; tile < count; ++tile) {
+      const int64_t first = FirstRow(tile), height = FirstRow(tile + 1) - first;
+      for (int64_t row = 0; row < height; ++row) {
+        const float* from = x + live_rows[first + row] * inputs;
+        for (int64_t k = 0; k < inputs; ++k) values[first * inputs + k * height + row] = from[k];
+      }
+    }
+  }
+
+  int64_t FirstRow(int64_t tile) const { return tile * live_rows.size() / count; }
+
+  int64_t inputs, count;
+  std::vector<int64_t> live_rows, zero_rows;
+  float* values;
+};
+
+using GroupSums = float[kGroup * kPanel];
+
+template <typename Weight, int kRows, int kPanels>
+__attribute__((noinline)) void MultiplyTile(const float* x, const Weight* weights, int64_t inputs, GroupSums* out,
+                                            int first_panel) {
+  weights += first_panel * inputs * kPanel;
+  Floats sums[kRows][kPanels][2] = {};
+  for (int64_t k = 0; k < inputs; ++k) {
+#pragma GCC unroll 4
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const Weight* next = weights + (panel * inputs + k) * kPanel;
+      __builtin_prefetch(reinterpret_cast<const char*>(next) + kPrefetchBytes);
+      Floats wide[2];
+      Weight::Widen(next, wide);
+#pragma GCC unroll 16
+      for (int row = 0; row < kRows; ++row) {
+        sums[row][panel][0] += wide[0] * x[k * kRows + row];
+        sums[row][panel][1] += wide[1] * x[k * kRows + row];
+      }
+    }
+  }
+#pragma GCC unroll 16
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+    for (int panel = 0; panel < kPanels; ++panel) {
+      float lanes[kPanel];
+      Store(lanes, sums[row][panel][0]);
+      Store(lanes + kLanes, sums[row][panel][1]);
+      for (int i = 0; i < kPanel; ++i) out[row][(first_panel + panel) * kPanel + i] = lanes[Weight::Lane(i)];
+    }
+  }
+}
+
+// Few rows leave registers free for several panels at once, which keeps more loads in flight.
+template <typename Weight, int kRows = kTileRows>
+void MultiplyGroup(const float* x, int rows, const Weight* weights, int panels, int64_t inputs, GroupSums* out) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return MultiplyGroup<Weight, kRows - 1>(x, rows, weights, panels, inputs, out);
+  }
+  constexpr int kAtOnce = 5 * kRows <= kTileRows ? 4 : 2 * kRows < kTileRows ? 2 : 1;
+  int panel = 0;
+  for (; panel + kAtOnce <= panels; panel += kAtOnce) MultiplyTile<Weight, kRows, kAtOnce>(x, weights, inputs, out, panel);
+  for (; panel < panels; ++panel) MultiplyTile<Weight, kRows, 1>(x, weights, inputs, out, panel);
+}
+
+inline int64_t CountTasks(const Threads& threads, int64_t outputs) {
+  return std::min<int64_t>(CeilDiv(outputs, kGroup * kPanel), 16 * threads.count());
+}
+
+// Calls take(task, row, first output, sums, count) for every run of outputs of every row; a task's runs ascend.
+template <typename Weight, typename Take>
+void Multiply(Threads& threads, const RowTiles& x, const Weight* weights, int64_t outputs, Take take) {
+  const int64_t groups = CeilDiv(outputs, kGroup * kPanel), tasks = CountTasks(threads, outputs);
+  threads.For(tasks, [&](int64_t task) {
+    static constexpr GroupSums kZeros = {};
+    GroupSums sums[kTileRows];
+    for (int64_t group = task * groups / tasks; group < (task + 1) * groups / tasks; ++group) {
+      const int64_t first = group * kGroup * kPanel, width = std::min<int64_t>(kGroup * kPanel, outputs - first);
+      for (int64_t tile = 0; tile < x.count; ++tile) {
+        const int64_t top = x.FirstRow(tile), height = x.FirstRow(tile + 1) - top;
+        MultiplyGroup(x.values + top * x.inputs, height, weights + first * x.inputs, CeilDiv(width, kPanel), x.inputs,
+                      sums);
+        for (int64_t row = 0; row < height; ++row) take(task, x.live_rows[top + row], first, sums[row], width);
+      }
+      for (int64_t row : x.zero_rows) take(task, row, first, kZeros, width);
+    }
+  });
+}
+
+template <typename Weight>
+void Matmul(Threads& threads, const RowTiles& x, const Weight* weights, int64_t outputs, float* out) {
+  Multiply(threads, x, weights, outputs, [=](int64_t, int64_t row, int64_t first, const float* sums, int64_t count) {
+    std::copy_n(sums, count, out + row * outputs + first);
+  });
+}
+
+}  // namespace jaxspec

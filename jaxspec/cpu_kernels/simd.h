@@ -1,0 +1,115 @@
+// Vectors as wide as the instruction set that this file is compiled for, in the compiler's portable notation.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+
+namespace jaxspec {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t HalfWords __attribute__((vector_size(2 * kLanes)));
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <typename Vector = Floats>
+ALWAYS_INLINE Vector Load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+ALWAYS_INLINE void Store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
+
+// Lane sums of `a` and `b` folded in half: adjacent lanes of `a` fill the lower half, those of `b` the upper.
+template <size_t... kLane>
+ALWAYS_INLINE Floats AddPairs(Floats a, Floats b, std::index_sequence<kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, 2 * kLane...) + __builtin_shufflevector(a, b, 2 * kLane + 1 ...);
+#else
+  return __builtin_shuffle(a, b, Ints{2 * kLane...}) + __builtin_shuffle(a, b, Ints{2 * kLane + 1 ...});
+#endif
+}
+
+// Lane i of the result is the sum of all lanes of vectors[i].
+template <int kCount = kLanes>
+ALWAYS_INLINE Floats SumEach(const Floats* vectors) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    return AddPairs(SumEach<kCount / 2>(vectors), SumEach<kCount / 2>(vectors + kCount / 2),
+                    std::make_index_sequence<kLanes>());
+  }
+}
+
+// exp(x) for x <= 0, within 2 ulp: 2^n times a Taylor polynomial of the remainder. NaN stays NaN.
+ALWAYS_INLINE Floats Exp(Floats x) {
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  constexpr float kRounder = 12582912.0f;  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+  const Floats rounded = x * kLog2E + kRounder, n = rounded - kRounder;
+  const Floats r = x - n * kLn2High - n * kLn2Low;
+  Floats sum = r * (1.0f / 5040) + 1.0f / 720;
+  for (float coefficient : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) sum = sum * r + coefficient;
+  const Floats power = (Floats)(((Words)rounded + 127) << 23);
+  return x < -87.0f ? Floats{} : sum * power;
+}
+
+// The weight types. Widen reads 2 * kLanes weights as two vectors; Lane(i) is where weight i lands in the pair.
+struct Float32 {
+  float bits;
+  static constexpr int Lane(int i) { return i; }
+  static ALWAYS_INLINE void Widen(const Float32* from, Floats* to) {
+    to[0] = Load(from);
+    to[1] = Load(from + kLanes);
+  }
+};
+
+struct BFloat16 {
+  uint16_t bits;
+  static constexpr int Lane(int i) { return i % 2 * kLanes + i / 2; }
+  static ALWAYS_INLINE void Widen(const BFloat16* from, Floats* to) {
+    const Words pairs = Load<Words>(from);
+    to[0] = (Floats)(pairs << 16);
+    to[1] = (Floats)(pairs & 0xffff0000u);
+  }
+};
+
+struct Float16 {
+  uint16_t bits;
+  static constexpr int Lane(int i) { return i; }
+  static ALWAYS_INLINE void Widen(const Float16* from, Floats* to) {
+    for (int half = 0; half < 2; ++half, from += kLanes) {
+#if defined(__AVX512F__)
+      to[half] = _mm512_maskz_cvtph_ps(0xffff, Load<__m256i>(from));
+#elif defined(__AVX2__)
+      to[half] = _mm256_cvtph_ps(Load<__m128i>(from));
+#else
+      const Ints bits = __builtin_convertvector(Load<HalfWords>(from), Ints), size = bits & 0x7fff;
+      const Ints normal = (size << 13) + (112 << 23), special = (size << 13) | 0x7f800000;
+      const Ints subnormal = (Ints)(__builtin_convertvector(size, Floats) * 0x1p-24f);
+      const Ints magnitude = size < 0x400 ? subnormal : size < 0x7c00 ? normal : special;
+      to[half] = (Floats)((Words)magnitude | ((Words)bits & 0x8000u) << 16);
+#endif
+    }
+  }
+};
+
+}  // namespace jaxspec

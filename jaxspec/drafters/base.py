@@ -1,0 +1,64 @@
+"""What the step needs from a drafter, and what it lends one."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+
+from jaxspec.cache import Layout, View
+from jaxspec.sampling import Sampler
+from jaxspec.sequences import Sequences
+from jaxspec.targets.base import Cache, Features, Target
+
+DraftState = Any  # A pytree of arrays. Index per-request parts by `Context.slots`, and write with mode="drop".
+
+
+class Proposal(NamedTuple):
+    tokens: jax.Array  # [batch, depth], in the target's ids
+    counts: jax.Array  # [batch]: how many of them are valid
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """One batch as it stood when the step began."""
+
+    target: Target
+    cache: Cache  # The target's.
+    rows: Sequences
+    slots: jax.Array  # [batch]; out of range for a padding row
+    page_table: jax.Array  # [batch, table_width]
+    sampler: Sampler  # Chooses with the target's options and noise.
+
+    def view(self, starts: jax.Array, counts: jax.Array) -> View:
+        return View(self.slots, self.page_table, starts, counts)
+
+
+class Verified(NamedTuple):
+    """The tokens that the target has just processed and kept: a prompt chunk, or a step's accepted tokens."""
+
+    view: View  # Its counts are the kept tokens.
+    tokens: jax.Array  # [batch, width]
+    following: jax.Array  # [batch, width]: the token after each, from the prompt or as the target chose it
+    features: Features
+    proposed: bool  # Whether `propose` led to these tokens. Static; false for a prompt chunk.
+
+
+class Drafter(nnx.Module):
+    """Guesses the target's next tokens inside the compiled step. A wrong guess costs time and nothing else.
+
+    Subclass it, implement `propose`, and pass an instance as `draft=`. Arrays among its attributes are its weights.
+    """
+
+    taps: tuple[int, ...] = ()  # The target layers whose input it wants in `Verified.features`.
+
+    def init_state(self, layout: Layout) -> DraftState:
+        return ()
+
+    def propose(self, state: DraftState, context: Context, depth: int) -> tuple[Proposal, DraftState]:
+        """Up to `depth` tokens to follow each of `context.rows`."""
+        raise NotImplementedError
+
+    def observe(self, state: DraftState, context: Context, verified: Verified) -> DraftState:
+        """Learns what the target kept. A slot's new request begins with a chunk that starts at position 0."""
+        return state

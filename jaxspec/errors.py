@@ -1,0 +1,25 @@
+"""What jaxspec raises and warns of. Every message names the cause and the mend."""
+
+
+class JaxspecError(Exception):
+    """Base class of every error caused by bad input."""
+
+
+class CheckpointError(JaxspecError):
+    """A model or draft cannot be found, read or used."""
+
+
+class OptionError(JaxspecError, ValueError):
+    """An engine or sampling option is unknown or out of range."""
+
+
+class PromptError(JaxspecError, ValueError):
+    """A prompt is malformed, empty or too long."""
+
+
+class KernelError(JaxspecError):
+    """The kernels that were asked for cannot run here."""
+
+
+class JaxspecWarning(UserWarning):
+    """jaxspec goes on, but more slowly or differently than the user would assume."""

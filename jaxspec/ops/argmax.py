@@ -1,0 +1,57 @@
+"""Local argmax: from final states to tokens. This definition stores the logits; the kernels never do."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxspec import noise
+from jaxspec.ops.matmul import matmul
+
+
+def local_argmax(
+    x: jax.Array,
+    weight: jax.Array,
+    temperatures: jax.Array,
+    keys: jax.Array,
+    *,
+    vocab_size: int,
+    soft_cap: float | None = None,
+    token_ids: jax.Array | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Each row's winning token and its score, as `noisy_argmax` of `vocabulary_logits`.
+
+    Args:
+        x: [rows, hidden].
+        weight: [outputs, hidden], the LM head.
+        temperatures: [rows], 0 for greedy.
+        keys: uint32 [rows, 2], from `noise.position_keys`.
+        vocab_size: Ids from here on are padding and never win. Without `token_ids`, at most `outputs`.
+        soft_cap: c in c * tanh(logit / c).
+        token_ids: [outputs], the distinct ids that the outputs of a reduced head stand for.
+    """
+    products = matmul(x, weight, vocab_size if token_ids is None else len(token_ids))
+    return noisy_argmax(vocabulary_logits(products, vocab_size, soft_cap, token_ids), temperatures, keys)
+
+
+def vocabulary_logits(
+    products: jax.Array, vocab_size: int, soft_cap: float | None, token_ids: jax.Array | None
+) -> jax.Array:
+    """A head's products [rows, outputs] as logits [rows, vocab_size], with -inf for the tokens that it lacks."""
+    if soft_cap:
+        products = soft_cap * jnp.tanh(products / soft_cap)
+    if token_ids is None:
+        return jnp.pad(products, ((0, 0), (0, vocab_size - products.shape[1])), constant_values=-jnp.inf)
+    return jnp.full((len(products), vocab_size), -jnp.inf).at[:, token_ids].set(products, mode="drop")
+
+
+def noisy_argmax(logits: jax.Array, temperatures: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Samples softmax(logits / T) exactly, as the argmax of logits + T * Gumbel noise. T = 0 is greedy.
+
+    Takes logits [..., vocab], temperatures [...] and keys [..., 2]. The lowest id wins a tie. A row with a NaN, or
+    with nothing above -inf, gives id 0 and a score that is not finite.
+    """
+    gumbel = noise.gumbel(keys[..., :1], keys[..., 1:], jnp.arange(logits.shape[-1]))
+    scores = logits + temperatures[..., None] * gumbel
+    ids = jnp.argmax(scores, axis=-1).astype(jnp.int32)
+    best = jnp.take_along_axis(logits, ids[..., None], -1)[..., 0]
+    best += temperatures * noise.gumbel(keys[..., 0], keys[..., 1], ids)
+    return jnp.where(best > -jnp.inf, ids, 0), best

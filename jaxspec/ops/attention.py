@@ -1,0 +1,70 @@
+"""Attention of a few new tokens per sequence over a paged cache."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxspec.ops.matmul import exact_precision
+
+PAGES_PER_BLOCK = 8
+
+
+def paged_attention(
+    queries: jax.Array,
+    pages: jax.Array,
+    page_table: jax.Array,
+    starts: jax.Array,
+    counts: jax.Array,
+    *,
+    scale: float,
+    window: int | None = None,
+    causal: bool = True,
+) -> jax.Array:
+    """Softmax attention, shaped like `queries`, with zeros for padding.
+
+    It runs over blocks of keys, so that its cost follows the longest sequence and not the table's width.
+
+    Args:
+        queries: [batch, width, heads, dim]. Query i of a sequence is at position start + i.
+        pages: [pages, 2, kv_heads, page_size, dim], keys then values, the new tokens' included. A sequence's
+            values are finite; past its end, anything may be stored.
+        page_table: [batch, table_width], each sequence's pages in order.
+        starts: [batch], the position of each sequence's first query.
+        counts: [batch], how many of its queries are real. The sequence ends at start + count.
+        scale: Multiplies the scores.
+        window: A query at position p sees nothing before p - window + 1.
+        causal: If false, the new tokens all see one another.
+    """
+    batch, width, heads, dim = queries.shape
+    _, _, kv_heads, page_size, _ = pages.shape
+    block_size = PAGES_PER_BLOCK * page_size
+    grouped = queries.reshape(batch, width, kv_heads, heads // kv_heads, dim)
+    offsets = jnp.arange(width)
+    positions = starts[:, None] + offsets  # [batch, width]
+    ends = positions + 1 if causal else (starts + counts)[:, None]
+    ends = jnp.where(offsets < counts[:, None], jnp.minimum(ends, page_table.shape[1] * page_size), 0)
+    begins = jnp.maximum(positions + 1 - window, 0) if window else jnp.zeros_like(positions)
+
+    def contract(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+        precision = exact_precision(pages.dtype)
+        return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
+
+    def add_block(block: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        top, total, blend = carry
+        ids = jnp.take(page_table, block * PAGES_PER_BLOCK + jnp.arange(PAGES_PER_BLOCK), axis=1, mode="clip")
+        keys, values = pages[ids].transpose(2, 0, 3, 1, 4, 5).reshape(2, batch, kv_heads, block_size, dim)
+        key_positions = block * block_size + jnp.arange(block_size)
+        values = jnp.where((key_positions < ends.max(1, keepdims=True))[:, None, :, None], values, 0)
+        visible = (begins[..., None] <= key_positions) & (key_positions < ends[..., None])  # [batch, width, keys]
+        scores = jnp.where(visible[:, None, :, None], contract("bwhgd,bhkd->bhwgk", grouped, keys) * scale, -jnp.inf)
+        new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+        blended = contract("bhwgk,bhkd->bhwgd", weights.astype(values.dtype), values)
+        return new_top, decay * total + weights.sum(-1, keepdims=True), decay * blend + blended
+
+    zeros = jnp.zeros((batch, kv_heads, width, heads // kv_heads, 1))
+    start = (zeros + jnp.finfo(jnp.float32).min, zeros, zeros + jnp.zeros(dim))
+    first_block = jnp.where(ends > 0, begins, ends.max()).min() // block_size
+    _, total, blend = lax.fori_loop(first_block, -(-ends.max() // block_size), add_block, start)
+    attended = blend / jnp.where(total == 0, 1, total)
+    return attended.transpose(0, 2, 1, 3, 4).reshape(queries.shape).astype(queries.dtype)

@@ -1,0 +1,150 @@
+"""One sample of one prompt on the host: what it sends to the device, and what it makes of the results."""
+
+import secrets
+from typing import Any
+
+import numpy as np
+
+from jaxspec import noise
+from jaxspec.completion import Completion, FinishReason, Stats
+from jaxspec.params import SamplingParams
+from jaxspec.prompts import Tokenizer
+from jaxspec.sampling import Logprobs
+from jaxspec.sequences import Sequences
+from jaxspec.step import Outcome
+from jaxspec.text import OutputText
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        *,
+        sample_index: int,
+        max_length: int,
+        eos_token_ids: tuple[int, ...],
+        tokenizer: Tokenizer | None,
+        depth: int,
+    ):
+        self.params, self.max_length = params, max_length
+        self.tokens, self.prompt_length = list(prompt), len(prompt)
+        self.finish_reason: FinishReason | None = None
+        self.text = OutputText(tokenizer, params.stop or ())
+        self.stats = Stats([], [0] * depth, [0] * depth)
+        self._key = noise.request_key(secrets.randbits(64) if params.seed is None else params.seed, sample_index)
+        self._held_back = {*eos_token_ids, *(params.stop_token_ids or ())}
+        self._stops = set(params.stop_token_ids or ()) if params.ignore_eos else self._held_back
+        self._logprobs: list[float] = []
+        self._top_logprobs: list[dict[int, float]] = []
+        self._prompt_logprobs: list[dict[int, float] | None] = [None]
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    @property
+    def needs_full_logits(self) -> bool:
+        p = self.params
+        penalised = p.repetition_penalty not in (None, 1) or p.presence_penalty or p.frequency_penalty
+        return bool(p.logprobs is not None or p.logit_bias or p.min_tokens or penalised or self._filters != (0, 1, 0))
+
+    @property
+    def needs_prompt_logprobs(self) -> bool:
+        return self.params.prompt_logprobs is not None and len(self._prompt_logprobs) < self.prompt_length
+
+    @property
+    def _filters(self) -> tuple[int, float, float]:
+        """Top-k, top-p and min-p. None of them can change a greedy choice."""
+        p = self.params
+        return (max(p.top_k or 0, 0), p.top_p or 1, p.min_p or 0) if p.temperature else (0, 1, 0)
+
+    def device_row(self, max_context: int, vocab_size: int) -> Sequences:
+        """The request as `step.admit` takes it. Output from before a preemption is processed like more prompt."""
+
+        def dense(dtype: type, values: dict) -> np.ndarray:
+            array: np.ndarray = np.zeros(vocab_size, dtype)
+            array[list(values)] = list(values.values())
+            return array
+
+        p, (top_k, top_p, min_p) = self.params, self._filters
+        fields: dict[str, Any] = {
+            "tokens": np.pad(np.array(self.tokens, np.int32), (0, max_context - len(self.tokens))),
+            "length": np.int32(len(self.tokens)),
+            "finished": np.False_,
+            "prompt_length": np.int32(self.prompt_length),
+            "min_length": np.int32(min(self.prompt_length + (p.min_tokens or 0), self.max_length)),
+            "max_length": np.int32(self.max_length),
+            "key": self._key,
+            "temperature": np.float32(p.temperature or 0),
+            "top_k": np.int32(top_k),
+            "top_p": np.float32(max(top_p, 1e-30)),
+            "min_p": np.float32(min_p),
+            "repetition_penalty": np.float32(p.repetition_penalty or 1),
+            "presence_penalty": np.float32(p.presence_penalty or 0),
+            "frequency_penalty": np.float32(p.frequency_penalty or 0),
+            "logit_bias": dense(np.float32, dict(p.logit_bias or {})),
+            "is_stop": dense(bool, dict.fromkeys(self._stops, True)),
+            "is_held_back": dense(bool, dict.fromkeys(self._held_back, True)),
+        }
+        return Sequences(**fields)
+
+    def record(self, outcome: Outcome, row: int) -> None:
+        """Takes this request's row of a step or a prompt chunk."""
+        before = len(self.tokens)
+        for index, token in enumerate(outcome.tokens[row, : outcome.counts[row]].tolist()):
+            if self.params.logprobs is not None and outcome.logprobs is not None:
+                self._logprobs.append(float(outcome.logprobs.chosen[row, index]))
+                self._top_logprobs.append(_likeliest(outcome.logprobs, (row, index), self.params.logprobs))
+            self._append(token)
+            if self.finish_reason:
+                break
+        if outcome.failed[row] and not self.finish_reason:
+            self.finish_reason = "error"
+        if self.finish_reason:
+            self.text.finish()
+        if self.prompt_length < before < len(self.tokens):
+            self._count_step(len(self.tokens) - before, int(outcome.drafted[row]), int(outcome.accepted[row]))
+
+    def record_prompt_logprobs(self, start: int, logprobs: Logprobs) -> None:
+        """Takes those [1, width] of the tokens that follow a chunk's, from `start` + 1."""
+        end = min(start + 1 + logprobs.chosen.shape[1], self.prompt_length)
+        for position in range(len(self._prompt_logprobs), end):
+            where = 0, position - start - 1
+            likeliest = _likeliest(logprobs, where, self.params.prompt_logprobs or 0)
+            self._prompt_logprobs.append({self.tokens[position]: float(logprobs.chosen[where]), **likeliest})
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        asked = self.params.logprobs is not None
+        return Completion(
+            text=self.text.text,
+            token_ids=self.output,
+            finish_reason=self.finish_reason,
+            logprobs=self._logprobs if asked else None,
+            top_logprobs=self._top_logprobs if asked else None,
+            prompt_logprobs=None if self.params.prompt_logprobs is None else self._prompt_logprobs,
+            stats=self.stats,
+        )
+
+    def _append(self, token: int) -> None:
+        self.tokens.append(token)
+        if token not in self._stops:
+            self.text.add(token, may_stop=len(self.tokens) - self.prompt_length > (self.params.min_tokens or 0))
+        if token in self._stops or self.text.stopped:
+            self.finish_reason = "stop"
+        elif len(self.tokens) == self.max_length:
+            self.finish_reason = "length"
+
+    def _count_step(self, returned: int, drafted: int, accepted: int) -> None:
+        self.stats.tokens_by_step.append(returned)
+        if accepted >= returned:  # The output ended on an accepted draft. Later ones count neither way.
+            drafted = accepted = returned
+        for position in range(drafted):
+            self.stats.drafted[position] += 1
+            self.stats.accepted[position] += position < accepted
+
+
+def _likeliest(logprobs: Logprobs, where: tuple[int, int], count: int) -> dict[int, float]:
+    ids, values = logprobs.top_ids[where][:count], logprobs.top_values[where][:count]
+    return dict(zip(ids.tolist(), values.tolist(), strict=True))

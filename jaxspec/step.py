@@ -1,0 +1,158 @@
+"""The programs that run on the device. `decode` is propose, verify, accept, commit, observe."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxspec.cache import Layout
+from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal, Verified
+from jaxspec.sampling import Choice, Logprobs, Sampler
+from jaxspec.sequences import Sequences
+from jaxspec.targets.base import Cache, Target
+
+
+class Models(NamedTuple):
+    target: Target
+    drafter: Drafter
+
+
+class State(NamedTuple):
+    """Everything that lasts from step to step. It is donated, so it is updated in place."""
+
+    sequences: Sequences
+    cache: Cache
+    draft: DraftState
+
+
+class Batch(NamedTuple):
+    slots: jax.Array  # [batch]; out of range for a padding row
+    page_table: jax.Array  # [batch, table_width]
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """With the batch size, the static choices that select a compiled program."""
+
+    width: int  # Tokens per row that the target runs: depth + 1, or a prompt chunk.
+    top_logprobs: int | None  # None when no row needs full logits, so that local argmax can run.
+
+
+class Outcome(NamedTuple):
+    """The little that the host reads after a step."""
+
+    tokens: jax.Array  # [batch, width]
+    counts: jax.Array  # [batch]: how many of them are output
+    drafted: jax.Array  # [batch]: drafts verified
+    accepted: jax.Array  # [batch]: leading drafts that equal the target's tokens
+    failed: jax.Array  # bool [batch]: the token after the output could not be chosen
+    logprobs: Logprobs | None  # [batch, width, ...]
+
+
+def init_state(models: Models, layout: Layout) -> State:
+    sequences = Sequences.empty(layout.slots, layout.max_context, models.target.vocab_size)
+    return State(sequences, models.target.init_cache(layout), models.drafter.init_state(layout))
+
+
+def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tuple[State, Outcome]:
+    """Gives every unfinished row from 1 to `bucket.width` tokens."""
+    target, drafter = models
+    context = _context(target, state, batch, bucket)
+    rows = context.rows
+
+    with jax.named_scope("propose"):
+        proposal, draft_state = drafter.propose(state.draft, context, bucket.width - 1)
+        proposal = _within_bounds(proposal, rows, target.vocab_size)
+    with jax.named_scope("verify"):
+        tokens = jnp.concatenate([rows.read(rows.length - 1, 1), proposal.tokens], axis=1)
+        view = context.view(rows.length - 1, jnp.minimum(proposal.counts + 1, rows.room))
+        features, cache, pending = target(target.embed(tokens), state.cache, view, drafter.taps)
+        choice = context.sampler.choose(target.head, features.hidden, proposal.tokens)
+    with jax.named_scope("accept"):
+        sequences, outcome = _accept(state.sequences, context, bucket, choice, proposal, ~rows.finished)
+    with jax.named_scope("commit"):
+        cache = target.commit(cache, pending, view, outcome.counts)
+    with jax.named_scope("observe"):
+        verified = Verified(view._replace(counts=outcome.counts), tokens, choice.tokens, features, proposed=True)
+        draft_state = drafter.observe(draft_state, dataclasses.replace(context, cache=cache), verified)
+    return State(sequences, cache, draft_state), outcome
+
+
+def prefill(
+    models: Models, state: State, batch: Batch, starts: jax.Array, *, bucket: Bucket
+) -> tuple[State, tuple[Outcome, jax.Array]]:
+    """Runs one chunk of each row's prompt, from starts [batch]. The last chunk also gives a token.
+
+    Returns the final states [batch, width, hidden] too, which `score_prompt` takes.
+    """
+    target, drafter = models
+    context = _context(target, state, batch, bucket)
+    rows = context.rows
+
+    with jax.named_scope("verify"):
+        tokens = rows.read(starts, bucket.width)
+        view = context.view(starts, jnp.where(rows.finished, 0, jnp.minimum(rows.length - starts, bucket.width)))
+        features, cache, pending = target(target.embed(tokens), state.cache, view, drafter.taps)
+    with jax.named_scope("sample"):
+        ends_prompt = view.positions(bucket.width) == rows.length[:, None] - 1  # [batch, width]
+        last = jnp.where(ends_prompt[..., None], features.hidden, 0).sum(axis=1, keepdims=True)
+        nothing = Proposal(tokens[:, :0], jnp.zeros_like(starts))
+        choice = context.sampler.choose(target.head, last, nothing.tokens)
+        sequences, outcome = _accept(state.sequences, context, bucket, choice, nothing, ends_prompt.any(axis=1))
+    with jax.named_scope("commit"):
+        cache = target.commit(cache, pending, view, view.counts)
+    with jax.named_scope("observe"):
+        following = jnp.where(ends_prompt, choice.tokens, rows.read(starts + 1, bucket.width))
+        verified = Verified(view, tokens, following, features, proposed=False)
+        draft_state = drafter.observe(state.draft, dataclasses.replace(context, cache=cache), verified)
+    return State(sequences, cache, draft_state), (outcome, features.hidden)
+
+
+def score_prompt(
+    models: Models, state: State, hidden: jax.Array, following: jax.Array, *, top: int
+) -> tuple[State, Logprobs]:
+    """The logprobs of the tokens [batch, width] that follow a chunk's final states."""
+    return state, Logprobs.of(models.target.head.logits(hidden, models.target.vocab_size), following, top)
+
+
+def admit(models: Models, state: State, slot: jax.Array, request: Sequences) -> tuple[State, None]:
+    """Puts a request, which has no row axis, in a slot."""
+    sequences = jax.tree.map(lambda stored, new: stored.at[slot].set(new), state.sequences, request)
+    return state._replace(sequences=sequences), None
+
+
+def _context(target: Target, state: State, batch: Batch, bucket: Bucket) -> Context:
+    rows = state.sequences.gather(batch.slots)
+    sampler = Sampler(rows, full_logits=bucket.top_logprobs is not None)
+    return Context(target, state.cache, rows, batch.slots, batch.page_table, sampler)
+
+
+def _within_bounds(proposal: Proposal, rows: Sequences, vocab_size: int) -> Proposal:
+    """Makes any proposal safe to verify, and leaves room for the target's own token after it."""
+    tokens = jnp.clip(proposal.tokens, 0, vocab_size - 1).astype(jnp.int32)
+    most = jnp.clip(rows.room - 1, 0, tokens.shape[1])
+    return Proposal(tokens, jnp.clip(proposal.counts, 0, most).astype(jnp.int32))
+
+
+def _accept(
+    sequences: Sequences, context: Context, bucket: Bucket, choice: Choice, proposal: Proposal, active: jax.Array
+) -> tuple[Sequences, Outcome]:
+    """Keeps the target's tokens up to the first that differs from its draft, is a stop token or could not be chosen."""
+    rows, offsets = context.rows, jnp.arange(choice.tokens.shape[1])
+
+    def leading(mask: jax.Array) -> jax.Array:
+        return jnp.where(mask, mask.shape[1], offsets[: mask.shape[1]]).min(axis=1, initial=mask.shape[1])
+
+    accepted = leading((choice.tokens[:, :-1] == proposal.tokens) & (offsets[:-1] < proposal.counts[:, None]))
+    before_stop = leading(~jnp.take_along_axis(rows.is_stop, choice.tokens, axis=1))
+    reached = jnp.where(active & ~rows.finished, jnp.minimum(accepted, before_stop) + 1, 0)
+    counts = jnp.minimum(reached, leading(~choice.failed))
+    failed = counts < reached
+    finished = failed | (counts > before_stop) | (counts == rows.room)
+
+    logprobs = None
+    if choice.logits is not None and bucket.top_logprobs is not None:
+        logprobs = Logprobs.of(choice.logits, choice.tokens, bucket.top_logprobs)
+    outcome = Outcome(choice.tokens, counts, proposal.counts, accepted, failed, logprobs)
+    return sequences.append(context.slots, choice.tokens, counts, finished), outcome

@@ -1,0 +1,1 @@
+"""Model families. Each file holds only what makes its family different."""

@@ -1,0 +1,46 @@
+"""Output tokens to text as they come, with stop strings."""
+
+from collections.abc import Sequence
+
+from jaxspec.prompts import Tokenizer
+
+
+class OutputText:
+    def __init__(self, tokenizer: Tokenizer | None, stops: Sequence[str]):
+        self.text = ""
+        self.stopped = False
+        self._tokenizer: Tokenizer = tokenizer
+        self._stops = stops
+        self._overlap = max(map(len, stops), default=1) - 1
+        # A token's text can depend on the tokens before it, so new ones are decoded behind the last that were read.
+        self._read: list[int] = []
+        self._unread: list[int] = []
+
+    @property
+    def settled(self) -> str:
+        """The text that no stop string can take back."""
+        return self.text[: max(len(self.text) - self._overlap, 0)]
+
+    def add(self, token: int, may_stop: bool) -> None:
+        if self._tokenizer is not None:
+            self._unread.append(token)
+            self._extend(may_stop, final=False)
+
+    def finish(self) -> None:
+        if self._unread and not self.stopped:
+            self._extend(may_stop=False, final=True)
+
+    def _extend(self, may_stop: bool, final: bool) -> None:
+        new = self._decode(self._read + self._unread)[len(self._decode(self._read)) :]
+        whole = new.rstrip("\ufffd")  # The rest of a character may be in the next token.
+        if may_stop:
+            text, start = self.text + whole, max(len(self.text) - self._overlap, 0)
+            if found := [at for stop in self._stops if (at := text.find(stop, start)) >= 0]:
+                self.text, self.stopped = text[: min(found)], True
+                return
+        if final or (new and new == whole):
+            self.text += new
+            self._read, self._unread = self._unread, []
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -1,0 +1,1 @@
+"""GPU kernels in Pallas: pure functions of arrays. `jaxspec.ops` defines what each one computes."""
