@@ -71,10 +71,14 @@ class Checkpoint:
 def _find_family(fields: dict[str, Any], name: str) -> Family:
     model_type = fields.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise CheckpointError(f"{name} has model_type {model_type!r}. The supported families are {', '.join(FAMILIES)}.")
+        raise CheckpointError(
+            f"{name} has model_type {model_type!r}. The supported families are {', '.join(FAMILIES)}."
+        )
     family = FAMILIES[model_type]
     architectures = fields.get("architectures") or [family.architecture]
-    if not isinstance(architectures, list) or family.architecture.lower() not in [str(a).lower() for a in architectures]:
+    if not isinstance(architectures, list) or family.architecture.lower() not in [
+        str(a).lower() for a in architectures
+    ]:
         raise CheckpointError(f"{name} is a {architectures}. Of its family, only {family.architecture} is supported.")
     if fields.get("quantization_config"):
         raise CheckpointError(f"{name} has a quantization_config. Use its float32, float16 or bfloat16 original.")

@@ -57,7 +57,11 @@ def _weight_files(source: Source) -> list[Path]:
     names = [SINGLE]
     if source.has(INDEX):
         weight_map = source.read_json(INDEX).get("weight_map")
-        if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
+        if (
+            not isinstance(weight_map, dict)
+            or not weight_map
+            or not all(isinstance(v, str) for v in weight_map.values())
+        ):
             raise CheckpointError(f'{INDEX} of {source.name} has no "weight_map" from tensors to files.')
         names = sorted(set(weight_map.values()))
     source.fetch([glob.escape(name) for name in names])

@@ -124,7 +124,10 @@ class GenerationDefaults:
 
     def apply(self, given: SamplingParams) -> SamplingParams:
         """`given`, with the checkpoint's value for each field that it leaves open."""
-        merged = {name: value for source in (self.params, given) for name, value in vars(source).items() if value is not None}
+        merged = {
+            name: value for source in (self.params, given) for name, value in vars(source).items() if value is not None
+        }
+        merged["logit_bias"] = {**(self.params.logit_bias or {}), **(given.logit_bias or {})}
         if given.temperature is None:
             asks_to_sample = given.n > 1 or (given.seed, given.top_k, given.top_p, given.min_p) != (None,) * 4
             merged["temperature"] = merged.get("temperature", 1.0) if self.samples or asks_to_sample else 0.0

@@ -43,7 +43,7 @@ class Sampler:
         self.vocab_size = rows.logit_bias.shape[1]
 
     def choose(self, head: TokenTable, hidden: jax.Array, drafts: jax.Array, first: jax.Array | int = 0) -> Choice:
-        """Entry i of hidden [batch, width, hidden] chooses the token after the first `first + i` drafts [batch, depth]."""
+        """Entry i of hidden [batch, width, hidden] chooses what follows `first + i` of the drafts [batch, depth]."""
         rows = self.rows
         drafts_seen = first + jnp.arange(hidden.shape[1])
         positions = rows.length[:, None] + drafts_seen

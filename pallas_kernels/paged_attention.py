@@ -31,7 +31,7 @@ def choose_tiling(query_rows: int, dim: int, dtype: jnp.dtype) -> Tiling:
     dim = tile_size(dim, 1024)
     if dtype == jnp.float32:  # Exact float32 products run without tensor cores, with their operands in registers.
         return Tiling(16, 16, dim, warps=8)
-    return Tiling(tile_size(query_rows, 8192 // dim), tile_size(64, 8192 // dim), dim, warps=4 if dim <= 128 else 8)
+    return Tiling(tile_size(query_rows, min(64, 8192 // dim)), tile_size(64, 8192 // dim), dim, 4 if dim <= 128 else 8)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "causal", "splits", "interpret"))

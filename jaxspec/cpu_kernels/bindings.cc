@@ -9,6 +9,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 using F32 = ffi::Buffer<ffi::F32>;
+using Matrix = ffi::BufferR2<ffi::F32>;
 using S32 = ffi::Buffer<ffi::S32>;
 using U32 = ffi::Buffer<ffi::U32>;
 
@@ -19,19 +20,17 @@ Threads& SharedThreads() {
   return threads;
 }
 
-// Calls run(tiles of x, weights in their own type).
+// Calls run(the packed weights, in their own type).
 template <typename Run>
-ffi::Error WithOperands(F32 x, ffi::AnyBuffer weights, int64_t outputs, Run run) {
+ffi::Error WithWeights(ffi::AnyBuffer weights, int64_t outputs, int64_t inputs, Run run) {
   const auto shape = weights.dimensions();
-  if (x.dimensions().size() != 2 || shape.size() != 3 || shape[0] * kPanel < outputs ||
-      shape[1] != x.dimensions()[1] || shape[2] != kPanel) {
-    return ffi::Error::InvalidArgument("the weights were not packed for this product by this build of the kernels");
+  if (shape.size() != 3 || shape[0] * kPanel < outputs || shape[1] != inputs || shape[2] != kPanel) {
+    return ffi::Error::InvalidArgument("the weights were not packed for this call by this build of the kernels");
   }
-  const RowTiles tiles(x.typed_data(), x.dimensions()[0], shape[1]);
   switch (weights.element_type()) {
-    case ffi::F32: run(tiles, static_cast<const Float32*>(weights.untyped_data())); break;
-    case ffi::F16: run(tiles, static_cast<const Float16*>(weights.untyped_data())); break;
-    case ffi::BF16: run(tiles, static_cast<const BFloat16*>(weights.untyped_data())); break;
+    case ffi::F32: run(static_cast<const Float32*>(weights.untyped_data())); break;
+    case ffi::F16: run(static_cast<const Float16*>(weights.untyped_data())); break;
+    case ffi::BF16: run(static_cast<const BFloat16*>(weights.untyped_data())); break;
     default: return ffi::Error::InvalidArgument("the weights must be float32, float16 or bfloat16");
   }
   return ffi::Error::Success();
@@ -39,19 +38,32 @@ ffi::Error WithOperands(F32 x, ffi::AnyBuffer weights, int64_t outputs, Run run)
 
 ffi::Error AllocateHandler(ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success(); }
 
-ffi::Error MatmulHandler(F32 x, ffi::AnyBuffer weights, ffi::Result<F32> out) {
-  const int64_t outputs = out->dimensions().back();
-  return WithOperands(x, weights, outputs, [&](const RowTiles& tiles, auto* typed) {
-    Matmul(SharedThreads(), tiles, typed, outputs, out->typed_data());
+ffi::Error TakeRowsHandler(ffi::AnyBuffer weights, S32 rows, ffi::Result<F32> out) {
+  const int64_t inputs = out->dimensions().back();
+  return WithWeights(weights, 1, inputs, [&](auto* packed) {
+    for (size_t i = 0; i < rows.element_count(); ++i) {
+      const int64_t row = std::clamp<int64_t>(rows.typed_data()[i], 0, weights.dimensions()[0] * kPanel - 1);
+      TakeRow(packed, row, inputs, out->typed_data() + i * inputs);
+    }
   });
 }
 
-ffi::Error ArgmaxHandler(F32 x, ffi::AnyBuffer weights, F32 temperatures, U32 keys, S32 token_ids, ffi::Result<S32> ids,
-                         ffi::Result<F32> scores, int64_t outputs, int64_t vocab_size, float soft_cap) {
+ffi::Error MatmulHandler(Matrix x, ffi::AnyBuffer weights, ffi::Result<F32> out) {
+  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = out->dimensions().back();
+  return WithWeights(weights, outputs, inputs, [&](auto* packed) {
+    Matmul(SharedThreads(), RowTiles(x.typed_data(), rows, inputs), packed, outputs, out->typed_data());
+  });
+}
+
+ffi::Error ArgmaxHandler(Matrix x, ffi::AnyBuffer weights, F32 temperatures, U32 keys, S32 token_ids,
+                         ffi::Result<S32> ids, ffi::Result<F32> scores, int64_t outputs, int64_t vocab_size,
+                         float soft_cap) {
+  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1];
   const ArgmaxOptions options{temperatures.typed_data(), keys.typed_data(),
                               token_ids.element_count() ? token_ids.typed_data() : nullptr, vocab_size, soft_cap};
-  return WithOperands(x, weights, outputs, [&](const RowTiles& tiles, auto* typed) {
-    Argmax(SharedThreads(), tiles, typed, outputs, options, ids->typed_data(), scores->typed_data());
+  return WithWeights(weights, outputs, inputs, [&](auto* packed) {
+    Argmax(SharedThreads(), RowTiles(x.typed_data(), rows, inputs), packed, outputs, options, ids->typed_data(),
+           scores->typed_data());
   });
 }
 
@@ -72,10 +84,12 @@ ffi::Error AttentionHandler(F32 queries, F32 pages, S32 page_table, S32 starts, 
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(allocate, AllocateHandler, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(matmul, MatmulHandler, ffi::Ffi::Bind().Arg<F32>().Arg<ffi::AnyBuffer>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(take_rows, TakeRowsHandler, ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<F32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(matmul, MatmulHandler, ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::AnyBuffer>().Ret<F32>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(argmax, ArgmaxHandler,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<F32>().Arg<U32>().Arg<S32>()
+                              ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::AnyBuffer>().Arg<F32>().Arg<U32>().Arg<S32>()
                                   .Ret<S32>().Ret<F32>()
                                   .Attr<int64_t>("outputs").Attr<int64_t>("vocab_size").Attr<float>("soft_cap"));
 

@@ -29,11 +29,10 @@ def pack(matrix: np.ndarray, *, instruction_set: str) -> np.ndarray:
     return packed
 
 
-def take_rows(packed: jax.Array, rows: jax.Array) -> jax.Array:
-    panel, lane = jnp.divmod(rows, packed.shape[2])
-    # Gathering single elements of the raw bits stops XLA from transposing or widening the whole table first.
-    inputs = jnp.arange(packed.shape[1])
-    return packed[panel[..., None], inputs, lane[..., None]]
+def take_rows(packed: jax.Array, rows: jax.Array, *, instruction_set: str) -> jax.Array:
+    """Native because XLA, inside a loop, widens a whole 16-bit table before it gathers from it."""
+    result = jax.ShapeDtypeStruct((*rows.shape, packed.shape[1]), jnp.float32)
+    return jax.ffi.ffi_call(library.handler_name("take_rows", instruction_set), result)(packed, rows)
 
 
 def matmul(x: jax.Array, packed: jax.Array, outputs: int, *, instruction_set: str) -> jax.Array:

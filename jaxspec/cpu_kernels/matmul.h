@@ -15,7 +15,7 @@ namespace jaxspec {
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = kRegisters / 2 - 2;  // Two sums a row, and four registers for the operands.
 constexpr int kGroup = 4;                      // Panels taken together.
-constexpr int kPrefetchBytes = 1024;
+constexpr int kPrefetchBytes = 2048;
 
 template <typename Weight>
 void PackPanels(const Weight* matrix, int64_t outputs, int64_t inputs, Weight* packed) {
@@ -28,6 +28,16 @@ void PackPanels(const Weight* matrix, int64_t outputs, int64_t inputs, Weight* p
         }
       }
     }
+  }
+}
+
+template <typename Weight>
+void TakeRow(const Weight* packed, int64_t row, int64_t inputs, float* out) {
+  for (int64_t k = 0; k < inputs; ++k) {
+    Floats wide[2];
+    Weight::Widen(packed + (row / kPanel * inputs + k) * kPanel, wide);
+    const int lane = Weight::Lane(row % kPanel);
+    out[k] = wide[lane / kLanes][lane % kLanes];
   }
 }
 

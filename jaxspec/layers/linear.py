@@ -33,7 +33,7 @@ class TokenTable(nnx.Module):
         self.token_ids: jax.Array | None = nnx.data(None)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
-        """[...] to [..., hidden]. A target may choose an id that only its own padded vocabulary has; any row will do."""
+        """[...] to [..., hidden]. A draft may meet an id from its target's padding, for which any row will do."""
         rows = self.compute.kernels.take_rows(self.weight[...], jnp.clip(tokens, 0, self.size - 1))
         return rows.astype(self.compute.dtype)
 

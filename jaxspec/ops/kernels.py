@@ -41,7 +41,7 @@ def cpu_kernels(instruction_set: str) -> Kernels:
         names=(name, name, name),
         allocate=partial(calls.allocate, instruction_set=instruction_set),
         pack=partial(calls.pack, instruction_set=instruction_set),
-        take_rows=calls.take_rows,
+        take_rows=partial(calls.take_rows, instruction_set=instruction_set),
         matmul=partial(calls.matmul, instruction_set=instruction_set),
         paged_attention=partial(calls.paged_attention, instruction_set=instruction_set),
         local_argmax=partial(calls.local_argmax, instruction_set=instruction_set),

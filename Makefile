@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+KERNEL_SOURCES := $(wildcard jaxspec/cpu_kernels/*.h jaxspec/cpu_kernels/*.cc)
+ifeq ($(shell uname -s),Linux)
+CUDA_COMPILER := .venv/cuda-compiler/.installed
+endif
+
+.PHONY: demo test test-all test-quick lint bench
+
+demo: .venv/.installed
+	$(BIN)/jaxspec generate HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" \
+		--draft HuggingFaceTB/SmolLM2-135M-Instruct --max-tokens 128
+
+test test-all: .venv/.installed-dev $(CUDA_COMPILER)
+	$(PYTEST)
+
+test-quick: .venv/.installed-dev
+	$(PYTEST) -m "not real_weights and not gpu_compile and not packaging"
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.installed
+	$(BIN)/python benchmarks/decode.py
+	$(BIN)/python benchmarks/footprint.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml setup.py $(KERNEL_SOURCES) | $(BIN)/python
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml setup.py $(KERNEL_SOURCES) | $(BIN)/python
+	$(BIN)/pip install --editable ".[dev]"
+	touch $@ .venv/.installed
+
+# XLA's GPU compiler, in a folder that only the tests see: with no GPU, JAX logs an error whenever it finds the plugin.
+.venv/cuda-compiler/.installed: pyproject.toml | .venv/.installed-dev
+	version=$$($(BIN)/python -c "import jax; print(jax.__version__)") && \
+		$(BIN)/pip install --upgrade --target $(@D) "jax-cuda13-plugin==$$version" "nvidia-cuda-nvcc>=13,<14"
+	touch $@

@@ -1,0 +1,58 @@
+import functools
+import os
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+import jaxspec
+from tests import tiny
+
+jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return tiny.save(tiny.model(), tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def draft(tmp_path_factory):
+    """The target, disturbed: it is right about half of the time."""
+    return tiny.save(tiny.disturbed(tiny.model()), tmp_path_factory.mktemp("draft"))
+
+
+@pytest.fixture(scope="session")
+def engine(target, draft):
+    """Engines on the tiny target, shared between tests. The drafter "model" is the tiny draft."""
+
+    @functools.cache
+    def build(drafter=None, **options):
+        return jaxspec.Engine(target, draft if drafter == "model" else drafter, **{"chunk_tokens": 16, **options})
+
+    return build
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows whenever XLA compiles."""
+    events = []
+
+    def listen(event, seconds, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            events.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_executables():
+    """Each compiled program holds memory mappings, of which a process gets a limited number."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,76 @@
+"""Compiles for NVIDIA cards with XLA's own compiler, on a machine that has none."""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+# Compute capability, multiprocessors, and the most shared memory that a block may have.
+CARDS = {"NVIDIA A100": (8, 108, 166912), "NVIDIA H100": (9, 132, 232448)}
+
+
+class Build(NamedTuple):
+    compiled: jax.stages.Compiled
+    spilled_bytes: dict[str, int]  # By kernel.
+
+
+def find_ptxas():
+    spec = importlib.util.find_spec("nvidia")
+    from_wheel = [
+        path
+        for folder in (spec.submodule_search_locations if spec else ())
+        for path in Path(folder).glob("*/bin/ptxas")
+    ]
+    return from_wheel[0] if from_wheel else shutil.which("ptxas")
+
+
+def absent_device(card):
+    major, cores, shared = CARDS[card]
+    figures = {
+        "core_count": cores,
+        "shared_memory_per_block": 48 * 1024,
+        "shared_memory_per_block_optin": shared,
+        "shared_memory_per_core": shared + 1024,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        "registers_per_block_limit": 2**16,
+        "registers_per_core_limit": 2**16,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "fpus_per_core": 128,
+        "clock_rate_ghz": 1.5,
+        "l2_cache_size": 40 * 10**6,
+        "memory_bandwidth": 2 * 10**12,
+        "device_memory_size": 80 * 10**9,
+    }
+    info = " ".join(f"{name}: {value}" for name, value in figures.items())
+    info += f" cuda_compute_capability {{ major: {major} }}"
+    config = f'platform_name: "CUDA" device_description_str: "{card}" gpu_device_info {{ {info} }}'
+    jax.devices()  # Loads the plugin.
+    return topologies.get_topology_desc("", "cuda", target_config=config, topology="1x1x1").devices[0]
+
+
+def build(card, jitted, args, dump):
+    sharding = jax.NamedSharding(jax.sharding.Mesh([absent_device(card)], ("x",)), jax.P())
+    args = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
+    device = jax.sharding.AbstractDevice(device_kind=card, num_cores=None, platform="cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        lowered = jitted.trace(*args).lower(lowering_platforms=("cuda",))
+    compiled = lowered.compile({"xla_dump_to": str(dump), "xla_dump_emitter_re": "ptx"})
+
+    spilled = {}
+    for path in dump.glob("*.ptx"):
+        if re.search(r"\.entry (paged_attention|local_argmax)", code := path.read_text()):
+            architecture = re.search(r"\.target (\w+)", code)[1]
+            assert architecture.startswith(f"sm_{CARDS[card][0]}0")
+            command = [find_ptxas(), "-v", "-arch", architecture, path, "-o", path.with_suffix(".cubin")]
+            log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+            spilled |= {k: int(n) for k, n in re.findall(r"properties for (\w+)\n.* (\d+) bytes spill stores", log)}
+    return Build(compiled, spilled)

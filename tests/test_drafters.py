@@ -1,0 +1,152 @@
+"""What drafters propose. Equal output proves nothing here: a broken drafter only gets slow."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxspec
+from jaxspec.convert.checkpoint import Checkpoint
+from jaxspec.drafters.base import Context
+from jaxspec.drafters.draft_model import DraftModel
+from jaxspec.drafters.ngram import NGram
+from jaxspec.layers.weights import Compute
+from jaxspec.ops.kernels import choose_kernels
+from jaxspec.sampling import Sampler
+from jaxspec.sequences import Sequences
+from tests import tiny
+
+
+def spied(drafter, calls):
+    """Wraps a drafter so that each choice appends (the tokens that it follows, its depth, its logits) to `calls`."""
+
+    def note(tokens, length, room, drafts, first, logits):
+        for row in np.flatnonzero(first < room - 1):
+            calls.append(
+                ([*tokens[row, : length[row]].tolist(), *drafts[row, :first].tolist()], first + 1, logits[row])
+            )
+
+    class SpyingSampler(Sampler):
+        def choose(self, head, hidden, drafts, first=0):
+            rows, logits = self.rows, head.logits(hidden, self.vocab_size)[:, 0]
+            values = rows.tokens, rows.length, rows.room, drafts, first, logits
+            jax.debug.callback(lambda *values: note(*map(np.array, values)), *values)
+            return super().choose(head, hidden, drafts, first)
+
+    class Spy(jaxspec.Drafter):
+        def __init__(self):
+            self.inner, self.taps = drafter, drafter.taps
+
+        def init_state(self, layout):
+            return self.inner.init_state(layout)
+
+        def propose(self, state, context, depth):
+            sampler = SpyingSampler(context.rows, context.sampler.full_logits)
+            return self.inner.propose(state, dataclasses.replace(context, sampler=sampler), depth)
+
+        def observe(self, state, context, verified):
+            return self.inner.observe(state, context, verified)
+
+    return Spy()
+
+
+@pytest.mark.parametrize(("kernels", "chunk_tokens"), [("auto", 7), ("auto", 20), ("xla", 7), ("pallas-interpret", 7)])
+def test_draft_model_logits_match_transformers_at_every_depth(target, draft, kernels, chunk_tokens):
+    calls = []
+    model = Checkpoint(draft).load(Compute(choose_kernels(kernels, jax.devices()[0]), jnp.dtype("float32")), None)
+    options = {"depth": 3, "kernels": kernels, "chunk_tokens": chunk_tokens, "max_batch": 2, "cache_tokens": 112}
+    engine = jaxspec.Engine(target, spied(DraftModel(model), calls), **options)
+    outs = engine.generate(
+        [tiny.prompt(20), tiny.prompt(1), tiny.prompt(33, 1)], max_tokens=45, temperature=0.5, seed=0
+    )
+    assert {count for out in outs for count in out.stats.tokens_by_step[:-1]} == {1, 2, 3, 4}
+    assert {int(depth) for _, depth, _ in calls} == {1, 2, 3}
+    for tokens, _, logits in calls:
+        np.testing.assert_allclose(logits, tiny.reference_logits(draft, tokens)[-1], atol=1e-4)
+
+
+def resized(model, vocab_size):
+    """New rows would win every time, if they were allowed to."""
+    model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    model.lm_head.weight.data[tiny.VOCAB :] = 100 * torch.randn_like(model.lm_head.weight[tiny.VOCAB :])
+    return model
+
+
+@pytest.mark.parametrize("logprobs", [None, 1])
+@pytest.mark.parametrize(("vocab_size", "least_acceptance"), [(320, 1), (258, 0.4)])
+def test_padded_vocabularies_of_different_size(tmp_path, engine, vocab_size, least_acceptance, logprobs):
+    options = {"max_tokens": 100, "temperature": 1, "seed": 0, "logprobs": logprobs}
+    out = engine(tiny.save(resized(tiny.model(), vocab_size), tmp_path)).generate([1, 2], **options)
+    tiny.assert_same(out, engine().generate([1, 2], **options))
+    assert max(out.token_ids) >= 258
+    assert out.stats.acceptance[0] >= least_acceptance
+
+
+def test_a_draft_of_another_family_with_a_short_context_and_no_tokenizer(tmp_path, engine):
+    other = tiny.model("qwen3", hidden_size=32, num_hidden_layers=1, num_key_value_heads=1, max_position_embeddings=8)
+    out = engine(tiny.save(other, tmp_path, with_tokenizer=False)).generate(tiny.prompt(30))
+    assert len(out.token_ids) == tiny.CONTEXT - 30
+    tiny.assert_same(out, engine().generate(tiny.prompt(30)))
+
+
+def lookup(tokens, depth, shortest, longest):
+    for size in range(longest, shortest - 1, -1):
+        for end in range(len(tokens) - 1, size - 1, -1):
+            if tokens[end - size : end] == tokens[-size:]:
+                return (tokens[end:] * depth)[:depth]
+    return []
+
+
+@settings(max_examples=300)
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=24), st.integers(1, 3))
+def test_ngram_proposes_what_a_plain_search_finds(tokens, shortest):
+    stored = jnp.array([(tokens + [1, 0, 2] * 8)[:24]])  # What lies past the length is junk.
+    rows = Sequences.empty(1, 24, 3)._replace(tokens=stored, length=jnp.array([len(tokens)]))
+    proposal, _ = NGram(shortest, 4).propose((), Context(None, None, rows, None, None, None), 5)
+    assert proposal.tokens[0, : proposal.counts[0]].tolist() == lookup(tokens, 5, shortest, 4)
+
+
+def test_ngram_drafts_are_accepted_on_a_loop(engine):
+    out = engine("ngram").generate([7] * 48, max_tokens=21, logit_bias={7: 100})
+    assert out.stats.tokens_by_step == [5] * 4
+
+
+def test_a_drafter_sees_the_targets_states_and_following_tokens(target):
+    seen = {}
+
+    def note(starts, counts, *columns):
+        for index in range(counts[0]):
+            seen[int(starts[0]) + index] = [np.array(column[0, index]) for column in columns]
+
+    class Watcher(NGram):
+        taps = (0, 1)
+
+        def observe(self, state, context, verified):
+            view, features = verified.view, verified.features
+            jax.debug.callback(
+                note, view.starts, view.counts, verified.tokens, verified.following, *features.taps, features.hidden
+            )
+            return state
+
+    prompt = [7, 8] * 10
+    out = jaxspec.Engine(target, Watcher(), chunk_tokens=8).generate(prompt, max_tokens=30, logit_bias={7: 4, 8: 4})
+    assert 0 < out.stats.acceptance[0] < 1
+    tokens = prompt + out.token_ids
+    inputs, following, *states = map(np.array, zip(*(seen[position] for position in sorted(seen)), strict=True))
+    assert (inputs.tolist(), following.tolist()) == (tokens[:-1], tokens[1:])
+    expected = tiny.reference(target)(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
+    np.testing.assert_allclose(states, torch.cat(expected).detach(), atol=1e-3)
+
+
+def test_a_drafter_that_proposes_nonsense_changes_nothing(engine):
+    class Wild(jaxspec.Drafter):
+        def propose(self, state, context, depth):
+            sign = context.rows.length % 2 * 2 - 1
+            return jaxspec.Proposal(jnp.tile(sign[:, None] * 10**6, depth), sign * 99), state
+
+    tiny.assert_same(engine(Wild()).generate([1, 2], max_tokens=30), engine().generate([1, 2], max_tokens=30))

@@ -1,0 +1,71 @@
+"""Each family and each config trait against transformers, on tiny random checkpoints."""
+
+import numpy as np
+import pytest
+import torch
+
+import jaxspec
+from tests import tiny
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SHORT = {"original_max_position_embeddings": 32}
+WINDOW = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+CASES = {
+    "llama": ("llama", {}),
+    "llama, tied, no grouping": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4, "head_dim": 12}),
+    "llama, biases": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 1e-2}),
+    "qwen2": ("qwen2", {}),
+    "qwen2, window": ("qwen2", WINDOW),
+    "qwen3": ("qwen3", {}),
+    "qwen3, tied, biases, window": ("qwen3", {"tie_word_embeddings": True, "attention_bias": True, **WINDOW}),
+}
+
+
+def check(folder, atol=1e-4, **options):
+    prompt = tiny.prompt(70)
+    engine = jaxspec.Engine(folder, chunk_tokens=32, **options)
+    out = engine.generate(prompt, max_tokens=20, logprobs=3, prompt_logprobs=0)
+    tiny.assert_matches_reference(folder, prompt, out, atol)
+    expected = tiny.reference_logprobs(folder, prompt)[np.arange(69), prompt[1:]]
+    actual = [entry[token] for entry, token in zip(out.prompt_logprobs[1:], prompt[1:], strict=True)]
+    np.testing.assert_allclose(actual, expected, atol=atol)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+@pytest.mark.parametrize("case", CASES)
+def test_family(tmp_path, case, kernels):
+    family, traits = CASES[case]
+    check(tiny.save(tiny.model(family, **traits), tmp_path, with_tokenizer=False), kernels=kernels)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_give_float32_results_on_a_cpu(tmp_path, stored, kernels):
+    check(tiny.save(tiny.model("qwen3").to(stored), tmp_path, with_tokenizer=False), kernels=kernels)
+
+
+def test_dtype_rounds_the_weights(tmp_path, target):
+    rounded = tiny.save(tiny.model().to(torch.bfloat16), tmp_path)
+    prompt, options = tiny.prompt(9), {"max_tokens": 12, "logprobs": 1}
+    tiny.assert_matches_reference(rounded, prompt, jaxspec.generate(target, prompt, dtype="bfloat16", **options))
+    tiny.assert_matches_reference(rounded, prompt, jaxspec.generate(rounded, prompt, dtype="float32", **options))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"rope_parameters": ..., "rope_theta": 1e6},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "rope_theta": 1e4},
+        {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": LLAMA3 | SHORT},
+        {"rope_parameters": ..., "rope_scaling": {"type": "linear", "factor": 4.0}},
+        {"rope_parameters": ..., "rope_scaling": {"type": "yarn", "factor": 4.0} | SHORT},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "beta_fast": 2, "truncate": False} | SHORT},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "mscale": 2.0, "mscale_all_dim": 1.0} | SHORT},
+    ],
+)
+def test_rope_settings(tmp_path, target, fields):
+    folder = tiny.clone(target, tmp_path)
+    tiny.edit_json(folder / "config.json", **fields)
+    check(folder, atol=2e-4)
+    assert not np.allclose(*(tiny.reference_logprobs(one, tiny.prompt(70)) for one in (folder, target)), atol=0.01)

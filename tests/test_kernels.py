@@ -1,0 +1,231 @@
+"""Every implementation of each hot operation, against float64 NumPy and against the XLA definition."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import special
+
+from jaxspec import noise
+from jaxspec.cache import PAGE_SIZE
+from jaxspec.cpu_kernels.library import usable_instruction_sets
+from jaxspec.ops.kernels import XLA, cpu_kernels, pallas_kernels
+
+ON_GPU = jax.default_backend() == "gpu"
+PALLAS = pallas_kernels(interpret=not ON_GPU)
+NATIVE = [] if ON_GPU else [cpu_kernels(name) for name in usable_instruction_sets()]
+SEEDS = st.integers(0, 2**32 - 1)
+
+
+def each(*kernels):
+    return pytest.mark.parametrize("kernels", kernels, ids=lambda one: one.names[1])
+
+
+def rounded(array, dtype):
+    return np.asarray(array).astype(jnp.dtype(dtype))
+
+
+@each(XLA, *NATIVE)
+@settings(max_examples=25)
+@given(SEEDS, st.integers(1, 33), st.integers(1, 300), st.integers(1, 200), st.sampled_from(["f4", "f2", "bfloat16"]))
+def test_matmul_and_lookup(kernels, seed, rows, outputs, inputs, dtype):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, inputs)).astype(np.float32) * (rng.random((rows, 1)) < 0.8)
+    weight = rounded(rng.normal(size=(outputs, inputs)), dtype)
+    packed = jnp.asarray(kernels.pack(weight))
+    np.testing.assert_allclose(kernels.matmul(x, packed, outputs), x.astype(float) @ weight.astype(float).T, atol=1e-4)
+    ids = rng.integers(0, outputs, (2, 3), np.int32)
+    np.testing.assert_array_equal(np.asarray(kernels.take_rows(packed, ids), np.float32), weight[ids].astype("f4"))
+
+
+@each(*NATIVE)
+def test_every_float16_value_widens_exactly(kernels):
+    weight = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(256, 256)
+    widened = kernels.take_rows(kernels.pack(weight), np.arange(256, dtype=np.int32))
+    np.testing.assert_array_equal(widened, weight.astype(np.float32))
+
+
+@each(*NATIVE)
+def test_a_native_product_does_not_depend_on_the_other_rows(kernels):
+    rng = np.random.default_rng(0)
+    x, packed = rng.normal(size=(31, 96)).astype("f4"), kernels.pack(rounded(rng.normal(size=(333, 96)), "bfloat16"))
+    together = kernels.matmul(x, packed, 333)
+    for rows in range(1, 16):
+        np.testing.assert_array_equal(kernels.matmul(x[:rows], packed, 333), together[:rows])
+
+
+def attention_case(seed, width, kv_heads, group, dim, dtype="f4", longest=150):
+    """Three sequences in shuffled pages. Whatever they do not own is NaN."""
+    rng = np.random.default_rng(seed)
+    starts, counts = rng.integers(0, longest, 3, np.int32), rng.integers(0, width + 1, 3, np.int32)
+    counts[0] = width
+    table_width = (longest + width) // PAGE_SIZE + 2
+    table = 1 + rng.permutation(3 * table_width).reshape(3, table_width).astype(np.int32)
+    pages = np.full((table.size + 1, 2, kv_heads, PAGE_SIZE, dim), np.nan)
+    for row, length in enumerate(starts + counts):
+        positions = np.arange(length)
+        pages[table[row, positions // PAGE_SIZE], :, :, positions % PAGE_SIZE] = rng.normal(
+            size=(length, 2, kv_heads, dim)
+        )
+        table[row, -(-length // PAGE_SIZE) :] = 0
+    return (
+        rounded(rng.normal(size=(3, width, kv_heads * group, dim)), dtype),
+        rounded(pages, dtype),
+        table,
+        starts,
+        counts,
+    )
+
+
+def dense_attention(queries, pages, table, starts, counts, scale, window, causal):
+    out, group = np.zeros(queries.shape), queries.shape[2] // pages.shape[2]
+    for row, (start, count) in enumerate(zip(starts, counts, strict=True)):
+        for index in range(count):
+            seen = np.arange(
+                max(start + index + 1 - window, 0) if window else 0, start + (index + 1 if causal else count)
+            )
+            entries = pages[table[row, seen // PAGE_SIZE], :, :, seen % PAGE_SIZE].astype(float).repeat(group, axis=2)
+            scores = np.einsum("hd,khd->hk", queries[row, index].astype(float), entries[:, 0]) * scale
+            out[row, index] = np.einsum("hk,khd->hd", special.softmax(scores, axis=1), entries[:, 1])
+    return out
+
+
+def check_attention(attend, case, window=None, causal=True):
+    options = {"scale": case[0].shape[-1] ** -0.5, "window": window, "causal": causal}
+    actual = jax.jit(functools.partial(attend, **options))(*case)
+    assert actual.dtype == case[0].dtype
+    for expected in (
+        dense_attention(*case, **options),
+        jax.jit(functools.partial(XLA.paged_attention, **options))(*case),
+    ):
+        tolerance = 1e-5 if actual.dtype == np.float32 else 2e-2
+        np.testing.assert_allclose(
+            np.asarray(actual, float), np.asarray(expected, float), atol=tolerance, equal_nan=False
+        )
+
+
+@each(XLA, PALLAS, *NATIVE)
+@settings(max_examples=20)
+@given(
+    SEEDS,
+    st.sampled_from([1, 2, 5, 19]),
+    st.integers(1, 3),
+    st.sampled_from([1, 3, 4]),
+    st.sampled_from([6, 16, 24, 64]),
+    st.sampled_from([None, 1, 8, 40]),
+    st.booleans(),
+)
+def test_attention(kernels, seed, width, kv_heads, group, dim, window, causal):
+    check_attention(kernels.paged_attention, attention_case(seed, width, kv_heads, group, dim), window, causal)
+
+
+@pytest.mark.parametrize("dim", [64, 80, 128, 256, 512])
+@pytest.mark.parametrize("dtype", ["f4", "bfloat16"])
+@pytest.mark.parametrize("width", [5, 48])
+def test_pallas_attention_at_each_head_size(dim, dtype, width):
+    check_attention(PALLAS.paged_attention, attention_case(dim, width, 2, 2, dim, dtype))
+
+
+@pytest.mark.parametrize("splits", [1, 3, 32])
+@pytest.mark.parametrize("window", [None, 100])
+def test_pallas_attention_at_any_number_of_splits(splits, window):
+    case = attention_case(1, 5, 1, 2, 16, longest=600)
+    check_attention(functools.partial(PALLAS.paged_attention, splits=splits), case, window)
+
+
+@each(XLA, PALLAS, *NATIVE)
+def test_a_nan_key_reaches_only_the_queries_that_see_it(kernels):
+    queries, pages, table, starts, counts = attention_case(0, 5, 1, 2, 16)
+    position = starts[0] + 3
+    pages[table[0, position // PAGE_SIZE], 0, :, position % PAGE_SIZE, 0] = np.nan
+    out = np.asarray(kernels.paged_attention(queries, jnp.asarray(pages), table, starts, counts, scale=1.0))
+    assert np.isnan(out[0, 3:]).all()
+    assert np.isfinite(out[0, :3]).all()
+    assert np.isfinite(out[1:]).all()
+
+
+def local_argmax(kernels, x, weight, temperatures=None, keys=None, token_ids=None, **options):
+    temperatures = np.zeros(len(x), np.float32) if temperatures is None else temperatures
+    keys = np.zeros((len(x), 2), np.uint32) if keys is None else keys
+    run = jax.jit(functools.partial(kernels.local_argmax, **{"vocab_size": len(weight), **options}))
+    return jax.device_get(run(x, kernels.pack(weight), temperatures, keys, token_ids=token_ids))
+
+
+@each(XLA, PALLAS, *NATIVE)
+@settings(max_examples=20)
+@given(SEEDS, st.integers(1, 20), st.integers(2, 700), st.sampled_from([8, 48, 100]), *[st.booleans()] * 3)
+def test_local_argmax(kernels, seed, rows, outputs, hidden, capped, mapped, half):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, hidden)).astype("f4") * (rng.random((rows, 1)) < 0.9)
+    weight = rounded(rng.normal(size=(outputs, hidden)) * hidden**-0.5, "bfloat16" if half else "f4")
+    temperatures, keys = rng.choice([0, 0.7, 2], rows).astype("f4"), rng.integers(0, 2**32, (rows, 2), np.uint32)
+    ids = rng.permutation(2 * outputs)[:outputs].astype(np.int32) if mapped else np.arange(outputs)
+    vocab_size = int(np.sort(ids)[rng.integers(outputs // 2, outputs)]) + 1
+
+    products = x.astype(float) @ weight.astype(float).T
+    scores = np.full((rows, 2 * outputs), -np.inf)
+    scores[:, ids] = 2 * np.tanh(products / 2) if capped else products
+    scores = scores[:, :vocab_size] + temperatures[:, None] * np.asarray(
+        noise.gumbel(keys[:, :1], keys[:, 1:], np.arange(vocab_size))
+    )
+
+    options = {"vocab_size": vocab_size, "soft_cap": 2.0 if capped else None, "token_ids": ids if mapped else None}
+    winners, best = local_argmax(kernels, x, weight, temperatures, keys, **options)
+    np.testing.assert_array_equal(winners, scores.argmax(1))
+    np.testing.assert_allclose(best, scores.max(1), atol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "hidden"), [(1, 64), (5, 576), (70, 200)])
+def test_pallas_local_argmax_in_bfloat16(rows, hidden):
+    rng = np.random.default_rng(0)
+    x, weight = (rounded(rng.normal(size=(count, hidden)), "bfloat16") for count in (rows, 333))
+    sampling = np.full(rows, 5, "f4"), rng.integers(0, 2**32, (rows, 2), np.uint32)
+    actual, expected = (local_argmax(kernels, x, weight, *sampling) for kernels in (PALLAS, XLA))
+    np.testing.assert_array_equal(actual[0], expected[0])
+    np.testing.assert_allclose(actual[1], expected[1], rtol=1e-5)
+
+
+def argmax_of(kernels, logits, **options):
+    """The winner among given logits, and its score."""
+    weight = np.pad(np.asarray(logits, np.float32)[:, None], ((0, 0), (0, 15)))
+    (winner,), (score,) = local_argmax(kernels, np.eye(1, 16, dtype=np.float32), weight, **options)
+    return winner, score
+
+
+@each(XLA, PALLAS, *NATIVE)
+class TestArgmaxEdges:
+    SIZE = 1001  # No multiple of any tile.
+
+    def logits(self, fill, **values):
+        logits = np.full(self.SIZE, fill, np.float32)
+        for name, value in values.items():
+            logits[int(name.removeprefix("at"))] = value
+        return logits
+
+    def test_padding_loses_to_negative_logits(self, kernels):
+        assert argmax_of(kernels, self.logits(-5, at1000=-2)) == (1000, -2)
+        assert argmax_of(kernels, self.logits(-5, at7=-2, at900=9), vocab_size=900) == (7, -2)
+
+    def test_the_lowest_id_wins_a_tie_across_tiles(self, kernels):
+        assert argmax_of(kernels, self.logits(0, at130=1, at131=1, at640=1, at1000=1)) == (130, 1)
+
+    def test_the_lowest_mapped_id_wins_a_tie(self, kernels):
+        ids = np.random.default_rng(0).permutation(3000)[: self.SIZE].astype(np.int32)
+        logits = self.logits(0, at3=1, at4=1, at500=1, at999=1)
+        assert argmax_of(kernels, logits, vocab_size=3000, token_ids=ids) == (ids[logits == 1].min(), 1)
+
+    def test_a_row_of_minus_infinity_stays_in_range(self, kernels):
+        assert argmax_of(kernels, self.logits(-np.inf)) == (0, -np.inf)
+
+    @pytest.mark.parametrize("place", ["at0", "at500", "at1000"])
+    def test_a_nan_is_reported_and_stays_in_range(self, kernels, place):
+        winner, score = argmax_of(kernels, self.logits(0, at200=1, at800=2, **{place: np.nan}))
+        assert winner == 0
+        assert np.isnan(score)
+
+    def test_a_nan_in_the_padding_is_masked(self, kernels):
+        assert argmax_of(kernels, self.logits(0, at5=1, at1000=np.nan), vocab_size=1000) == (5, 1)
