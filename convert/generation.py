@@ -46,8 +46,8 @@ def read_generation_defaults(source: Source, config: Any, tokenizer: Any) -> Gen
     except (OptionError, TypeError) as error:
         raise CheckpointError(f"In {FILENAME} of {source.name}: {error}") from error
 
-    candidates = stored.get("eos_token_id"), config.eos_token_id, getattr(tokenizer, "eos_token_id", None), []
-    eos = next(candidate for candidate in candidates if candidate is not None)
+    candidates = stored.get("eos_token_id"), config.eos_token_id, getattr(tokenizer, "eos_token_id", None)
+    eos: Any = next((candidate for candidate in candidates if candidate is not None), [])
     eos = eos if isinstance(eos, list) else [eos]
     if not all(map(is_integer, eos)):
         raise CheckpointError(f"eos_token_id of {source.name} must be a token id or a list of them, not {eos!r}.")

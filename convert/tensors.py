@@ -12,7 +12,11 @@ from jaxspec.convert.source import Source
 from jaxspec.errors import CheckpointError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-FLOAT_TYPES = {"F32": jnp.dtype("float32"), "F16": jnp.dtype("float16"), "BF16": jnp.dtype("bfloat16")}
+FLOAT_TYPES: dict[str, np.dtype] = {
+    "F32": jnp.dtype("float32"),
+    "F16": jnp.dtype("float16"),
+    "BF16": jnp.dtype("bfloat16"),
+}
 
 
 class Header(NamedTuple):

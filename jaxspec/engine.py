@@ -199,7 +199,8 @@ def generate(model: str | os.PathLike, prompt: Prompt | Sequence[Prompt], params
 def _each(params: Params, options: dict[str, Any], count: int) -> list[SamplingParams]:
     """The sampling options of each of `count` prompts."""
     checks.known_names(options, OPTION_NAMES)
-    each = params if isinstance(params, list | tuple) else [SamplingParams() if params is None else params] * count
+    params = SamplingParams() if params is None else params
+    each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * count
     if not all(isinstance(one, SamplingParams) for one in each):
         raise OptionError(f"params must be a SamplingParams or a list of them, not {params!r}.")
     if len(each) != count:

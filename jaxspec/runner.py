@@ -45,6 +45,7 @@ class Runner:
         self._compiled: dict[Hashable, Any] = {}
         self._compile_seconds = 0.0
 
+    @jax.enable_x64(False)  # The kernels take 32-bit arrays, whatever the user's own code has switched on.
     def __call__(self, program: Program, *args: Any, **static: Hashable) -> Any:
         """Dispatches a program on the state, and returns its other results without waiting for them."""
         if self._state is None:

@@ -42,6 +42,8 @@ class Scheduler:
         self._seats: list[Seat] = []  # Oldest first.
         self._flight: Flight | None = None
         self._landed_at = 0.0
+        self._cancelled: set[Request] = set()
+        self._advancing = False
         self._free_all_pages()
 
     @property
@@ -52,14 +54,14 @@ class Scheduler:
         self._waiting.extend(requests)
 
     def cancel(self, requests: Iterable[Request]) -> None:
-        cancelled = set(requests)
-        self._waiting = collections.deque(request for request in self._waiting if request not in cancelled)
-        for seat in [seat for seat in self._seats if seat.request in cancelled]:
-            self._release(seat)
+        self._cancelled.update(requests)
+        if not self._advancing:  # The garbage collector may close an abandoned stream in the middle of a turn.
+            self._drop_cancelled()
 
     def advance(self) -> None:
         """Runs one prompt chunk or one step. If that is interrupted, the running requests wait to start afresh."""
         try:
+            self._advancing = True
             self._advance()
         except BaseException:
             unfinished = [seat.request for seat in self._seats if not seat.request.finish_reason]
@@ -68,6 +70,16 @@ class Scheduler:
             self._free_all_pages()
             self._runner.reset()
             raise
+        finally:
+            self._drop_cancelled()
+            self._advancing = False
+
+    def _drop_cancelled(self) -> None:
+        cancelled, self._cancelled = self._cancelled, set()
+        if cancelled:
+            self._waiting = collections.deque(request for request in self._waiting if request not in cancelled)
+            for seat in [seat for seat in self._seats if seat.request in cancelled]:
+                self._release(seat)
 
     def _advance(self) -> None:
         self._grow()

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxspec.cache import Layout
 from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal, Verified
+from jaxspec.errors import OptionError
 from jaxspec.sampling import Choice, Logprobs, Sampler
 from jaxspec.sequences import Sequences
 from jaxspec.targets.base import Cache, Target
@@ -63,7 +64,7 @@ def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tup
 
     with jax.named_scope("propose"):
         proposal, draft_state = drafter.propose(state.draft, context, bucket.width - 1)
-        proposal = _within_bounds(proposal, rows, target.vocab_size)
+        proposal = _within_bounds(proposal, rows, bucket.width - 1, target.vocab_size)
     with jax.named_scope("verify"):
         tokens = jnp.concatenate([rows.read(rows.length - 1, 1), proposal.tokens], axis=1)
         view = context.view(rows.length - 1, jnp.minimum(proposal.counts + 1, rows.room))
@@ -128,10 +129,13 @@ def _context(target: Target, state: State, batch: Batch, bucket: Bucket) -> Cont
     return Context(target, state.cache, rows, batch.slots, batch.page_table, sampler)
 
 
-def _within_bounds(proposal: Proposal, rows: Sequences, vocab_size: int) -> Proposal:
+def _within_bounds(proposal: Proposal, rows: Sequences, depth: int, vocab_size: int) -> Proposal:
     """Makes any proposal safe to verify, and leaves room for the target's own token after it."""
+    shapes, expected = [jnp.shape(part) for part in proposal], [(*rows.length.shape, depth), rows.length.shape]
+    if shapes != expected:
+        raise OptionError(f"The drafter's tokens and counts must have shapes {expected}, not {shapes}.")
     tokens = jnp.clip(proposal.tokens, 0, vocab_size - 1).astype(jnp.int32)
-    most = jnp.clip(rows.room - 1, 0, tokens.shape[1])
+    most = jnp.clip(rows.room - 1, 0, depth)
     return Proposal(tokens, jnp.clip(proposal.counts, 0, most).astype(jnp.int32))
 
 

@@ -150,3 +150,12 @@ def test_a_drafter_that_proposes_nonsense_changes_nothing(engine):
             return jaxspec.Proposal(jnp.tile(sign[:, None] * 10**6, depth), sign * 99), state
 
     tiny.assert_same(engine(Wild()).generate([1, 2], max_tokens=30), engine().generate([1, 2], max_tokens=30))
+
+
+def test_a_proposal_of_the_wrong_shape_is_named(engine):
+    class TooDeep(NGram):
+        def propose(self, state, context, depth):
+            return super().propose(state, context, depth + 1)
+
+    with pytest.raises(jaxspec.JaxspecError, match=r"shapes \[\(1, 4\), \(1,\)\], not \[\(1, 5\)"):
+        engine(TooDeep()).generate([1, 2], max_tokens=3)

@@ -238,3 +238,20 @@ def test_threads_may_share_engines(engine):
         outs = list(pool.map(lambda token: engines[token % 2].generate([token], max_tokens=30), range(8)))
     for token, out in enumerate(outs):
         tiny.assert_same(out, engine().generate([token], max_tokens=30))
+
+
+def test_a_stream_that_is_collected_in_the_middle_of_a_turn(engine, monkeypatch):
+    speculative, expected = engine("model"), engine().generate([2], max_tokens=20)
+    abandoned = speculative.stream([1])
+    next(abandoned)
+    record = Request.record
+    monkeypatch.setattr(Request, "record", lambda *args: (record(*args), abandoned.close()))
+    tiny.assert_same(speculative.generate([2], max_tokens=20), expected)
+    tiny.assert_no_page_is_held(speculative)
+
+
+def test_64_bit_mode_changes_nothing(engine, target, draft):
+    options = {"max_tokens": 9, "seed": 1, "top_k": 4, "logprobs": 1}
+    with jax.enable_x64(True):
+        out = jaxspec.generate(target, [1], draft=draft, depth=5, **options)
+    tiny.assert_same(out, engine().generate([1], **options))
