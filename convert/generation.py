@@ -13,20 +13,27 @@ FILENAME = "generation_config.json"
 SAME_NAME = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
 RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
 # Settings that change transformers' output and have no counterpart here, each with the value that turns it off.
-UNSUPPORTED = {
+UNSUPPORTED: dict[str, Any] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
     "guidance_scale": 1,
+    "max_time": None,
     "min_length": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
+    "num_return_sequences": 1,
     "penalty_alpha": 0,
     "sequence_bias": [],
+    "token_healing": False,
     "top_h": None,
     "typical_p": 1,
     "watermarking_config": None,
@@ -42,7 +49,8 @@ def read_generation_defaults(source: Source, config: Any, tokenizer: Any) -> Gen
 
     options = {RENAMED.get(name, name): stored[name] for name in (*SAME_NAME, *RENAMED) if name in stored}
     try:
-        params = SamplingParams(logit_bias=dict.fromkeys(stored.get("suppress_tokens", ()), -math.inf), **options)
+        banned = {token: -math.inf for token in stored.get("suppress_tokens", ()) if token < config.vocab_size}
+        params = SamplingParams(logit_bias=banned, **options)
     except (OptionError, TypeError) as error:
         raise CheckpointError(f"In {FILENAME} of {source.name}: {error}") from error
 

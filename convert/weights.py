@@ -18,7 +18,7 @@ from jaxspec.ops.kernels import Kernels
 def has_own_head(tensors: Tensors, names: NameTable) -> bool:
     """Whether the checkpoint stores an LM head that is more than a copy of its embedding."""
     if names.head not in tensors.headers or names.embedding not in tensors.headers:
-        return names.head in tensors.headers
+        return False
     head, embedding = tensors.read(names.head), tensors.read(names.embedding)
     return head.dtype != embedding.dtype or not np.array_equal(head.view(np.uint16), embedding.view(np.uint16))
 
@@ -30,6 +30,10 @@ def fill(model: Any, tensors: Tensors, names: NameTable, kernels: Kernels, dtype
         for path, variable in nnx.iter_graph(model)
         if isinstance(variable, nnx.Param)
     ]
+    only_head = names.head in tensors.headers and names.embedding not in tensors.headers
+    if only_head and not any(names.head in sources for _, sources in plan):
+        # Some writers keep a tied matrix under the head's name alone.
+        plan = [(variable, [names.head] if sources == [names.embedding] else sources) for variable, sources in plan]
     used = {name for _, sources in plan for name in sources}
     if missing := sorted(used - tensors.headers.keys()):
         raise CheckpointError(f"{tensors.name} lacks {_some(missing)}, which its config.json calls for.")

@@ -8,6 +8,13 @@ from typing import Any
 from jaxspec.errors import OptionError
 
 
+def plain(value: Any) -> Any:
+    """Arrays, tuples and ranges as lists; array scalars as numbers."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple | range) else value
+
+
 def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 

@@ -15,7 +15,8 @@ class Stats:
         drafted: For each draft position, the steps that verified a draft there.
         accepted: For each draft position, the steps that accepted every draft up to it.
         prompt_seconds: Time in the prompt pass, without compilation.
-        decode_seconds: Time in the steps that it took part in, without compilation.
+        decode_seconds: Wall time of the steps that it took part in, without compilation. In a stream, this
+            includes the reader's pauses.
     """
 
     tokens_by_step: list[int]

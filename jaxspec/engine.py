@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import os
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jaxspec.cache import PAGE_SIZE
 from jaxspec.completion import Piece
 from jaxspec.convert.checkpoint import Checkpoint
 from jaxspec.drafters.base import Drafter
-from jaxspec.errors import OptionError, PromptError
+from jaxspec.errors import JaxspecWarning, OptionError, PromptError
 from jaxspec.loading import load_models
 from jaxspec.memory import free_bytes, plan_layout
 from jaxspec.ops.kernels import OPERATIONS, choose_kernels
@@ -39,7 +40,7 @@ class Engine:
         dtype: Of the weights: "auto" keeps them as stored; "float32"; "bfloat16". A CPU computes in float32 anyway.
         max_context: The most tokens in a prompt and its output together. By default, the model's limit.
         max_batch: The most requests that run at once. Further ones wait.
-        cache_tokens: Positions in the page pool. By default max_batch x max_context, within a quarter of free memory.
+        cache_tokens: Positions in the page pool. By default max_batch x max_context, within a share of free memory.
         chunk_tokens: Prompt tokens per forward pass. By default 128 on a CPU and 512 elsewhere.
         kernels: "auto" is the fastest that runs. "xla", "cpu", "pallas" and "pallas-interpret" run or raise.
         revision: The model's branch, tag or commit on the hub.
@@ -144,10 +145,18 @@ class Engine:
                         if not request.finish_reason:
                             self._scheduler.advance()
                         finished = request.finish_reason is not None
+                    if finished:
+                        self._warn_if_the_pool_ended(request)
                     yield
         finally:
             with self._lock:
                 self._scheduler.cancel(requests)
+
+    def _warn_if_the_pool_ended(self, request: Request) -> None:
+        allowed = min(request.prompt_length + (request.params.max_tokens or self.max_context), self.max_context)
+        if request.finish_reason == "length" and len(request.tokens) < allowed:
+            message = f"An output ended early because it filled the cache. Raise cache_tokens ({self.cache_tokens})."
+            warnings.warn(message, JaxspecWarning, stacklevel=4)
 
     def _requests(self, prompt: Any, given: SamplingParams) -> list[Request]:
         params = self._defaults.apply(given)

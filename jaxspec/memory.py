@@ -1,6 +1,7 @@
 """Sizing the page pool."""
 
 import dataclasses
+from pathlib import Path
 
 import jax
 import psutil
@@ -9,14 +10,19 @@ from jaxspec import step
 from jaxspec.cache import PAGE_SIZE, Layout, pages_for
 from jaxspec.errors import OptionError
 
-DEFAULT_SHARE = 0.25  # Of free memory. Several engines may share a process.
+# Shares of free memory that the default pool may take. Several engines may share a process.
+USUAL_SHARE, SHARE_FOR_ONE_CONTEXT = 0.25, 0.6
+CONTAINER = Path("/sys/fs/cgroup")
 
 
 def free_bytes(device: jax.Device) -> int:
     stats = device.memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    return psutil.virtual_memory().available
+    available, limit_file = psutil.virtual_memory().available, CONTAINER / "memory.max"
+    if limit_file.exists() and (limit := limit_file.read_text().strip()).isdecimal():
+        return min(available, int(limit) - psutil.Process().memory_info().rss)
+    return available
 
 
 def state_bytes(models: step.Models, layout: Layout) -> int:
@@ -29,7 +35,8 @@ def plan_layout(models: step.Models, slots: int, max_context: int, cache_tokens:
     fixed_bytes = state_bytes(models, layout)
     page_bytes = state_bytes(models, dataclasses.replace(layout, pages=1)) - fixed_bytes
     if cache_tokens is None:
-        pages = max(1, min(slots * layout.table_width, int(DEFAULT_SHARE * free / page_bytes)))
+        usual = min(slots * layout.table_width, int(USUAL_SHARE * free / page_bytes))
+        pages = max(1, usual, min(layout.table_width, int(SHARE_FOR_ONE_CONTEXT * free / page_bytes)))
     else:
         pages = pages_for(cache_tokens)
     if (needed := fixed_bytes + pages * page_bytes) > free:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from jaxspec import checks
 from jaxspec.errors import OptionError
@@ -55,9 +55,13 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
+    def __new__(cls, **options: Any) -> Self:
+        checks.known_names(options, OPTION_NAMES)
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
+            value = checks.plain(getattr(self, field.name))
             if value is not None or field.default is not None:
                 object.__setattr__(self, field.name, _CHECKS[field.name](field.name, value))
         if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
@@ -78,9 +82,9 @@ def _strings(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _token_ids(name: str, value: Any) -> tuple[int, ...]:
-    if not isinstance(value, Iterable):
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes):
         raise OptionError(f"{name} must be a list of token ids, not {value!r}.")
-    return tuple(checks.integer(f"Each id in {name}", token, 0) for token in value)
+    return tuple(checks.integer(f"Each id in {name}", checks.plain(token), 0) for token in value)
 
 
 def _biases(name: str, value: Any) -> dict[int, float]:

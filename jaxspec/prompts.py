@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from jaxspec.checks import is_integer
+from jaxspec.checks import is_integer, plain
 from jaxspec.errors import PromptError
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -14,13 +14,13 @@ Tokenizer = Any  # One of transformers'.
 
 def split_batch(prompts: Any) -> tuple[list[Any], bool]:
     """The prompts in an argument, and whether it was a list of them."""
-    prompts = _plain(prompts)
-    is_batch = isinstance(prompts, list) and bool(prompts) and isinstance(_plain(prompts[0]), str | list)
+    prompts = plain(prompts)
+    is_batch = isinstance(prompts, list) and bool(prompts) and isinstance(plain(prompts[0]), str | list)
     return (prompts if is_batch else [prompts]), is_batch
 
 
 def encode(prompt: Any, tokenizer: Tokenizer | None, vocab_size: int) -> list[int]:
-    prompt = _plain(prompt)
+    prompt = plain(prompt)
     if not isinstance(prompt, str | list):
         raise PromptError(
             f"A prompt is a string, a list of chat messages or a list of token ids, not {type(prompt).__name__}."
@@ -37,18 +37,11 @@ def encode(prompt: Any, tokenizer: Tokenizer | None, vocab_size: int) -> list[in
         prompt = tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
     if not prompt:
         raise PromptError("The prompt is empty. Give at least one token.")
-    tokens = [_plain(token) for token in prompt]
+    tokens = [plain(token) for token in prompt]
     for index, token in enumerate(tokens):
         if not is_integer(token) or not 0 <= token < vocab_size:
             raise PromptError(f"Prompt token {index} is {token!r}. Token ids are integers from 0 to {vocab_size - 1}.")
     return tokens
-
-
-def _plain(value: Any) -> Any:
-    """Arrays, tuples and ranges as lists; array scalars as numbers."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return list(value) if isinstance(value, tuple | range) else value
 
 
 def _render_chat(messages: list[Any], tokenizer: Tokenizer) -> str:

@@ -1,5 +1,6 @@
 """One sample of one prompt on the host: what it sends to the device, and what it makes of the results."""
 
+import functools
 import secrets
 from typing import Any
 
@@ -30,7 +31,8 @@ class Request:
         self.params, self.max_length = params, max_length
         self.tokens, self.prompt_length = list(prompt), len(prompt)
         self.finish_reason: FinishReason | None = None
-        self.text = OutputText(tokenizer, params.stop or ())
+        self._new_text = functools.partial(OutputText, tokenizer, params.stop or (), prompt)
+        self.text = self._new_text()
         self.stats = Stats([], [0] * depth, [0] * depth)
         self._key = noise.request_key(secrets.randbits(64) if params.seed is None else params.seed, sample_index)
         self._held_back = {*eos_token_ids, *(params.stop_token_ids or ())}
@@ -92,17 +94,11 @@ class Request:
     def record(self, outcome: Outcome, row: int) -> None:
         """Takes this request's row of a step or a prompt chunk."""
         before = len(self.tokens)
-        for index, token in enumerate(outcome.tokens[row, : outcome.counts[row]].tolist()):
-            if self.params.logprobs is not None and outcome.logprobs is not None:
-                self._logprobs.append(float(outcome.logprobs.chosen[row, index]))
-                self._top_logprobs.append(_likeliest(outcome.logprobs, (row, index), self.params.logprobs))
-            self._append(token)
-            if self.finish_reason:
-                break
-        if outcome.failed[row] and not self.finish_reason:
-            self.finish_reason = "error"
-        if self.finish_reason:
-            self.text.finish()
+        try:
+            self._take_tokens(outcome, row)
+        except BaseException:  # Ctrl-C in another caller's turn must not leave this request half updated.
+            self._rewind(before)
+            raise
         if self.prompt_length < before < len(self.tokens):
             self._count_step(len(self.tokens) - before, int(outcome.drafted[row]), int(outcome.accepted[row]))
 
@@ -126,6 +122,26 @@ class Request:
             prompt_logprobs=None if self.params.prompt_logprobs is None else self._prompt_logprobs,
             stats=self.stats,
         )
+
+    def _take_tokens(self, outcome: Outcome, row: int) -> None:
+        for index, token in enumerate(outcome.tokens[row, : outcome.counts[row]].tolist()):
+            if self.params.logprobs is not None and outcome.logprobs is not None:
+                self._logprobs.append(float(outcome.logprobs.chosen[row, index]))
+                self._top_logprobs.append(_likeliest(outcome.logprobs, (row, index), self.params.logprobs))
+            self._append(token)
+            if self.finish_reason:
+                break
+        if outcome.failed[row] and not self.finish_reason:
+            self.finish_reason = "error"
+        if self.finish_reason:
+            self.text.finish()
+
+    def _rewind(self, length: int) -> None:
+        kept = self.tokens[self.prompt_length : length]
+        del self.tokens[self.prompt_length :], self._logprobs[len(kept) :], self._top_logprobs[len(kept) :]
+        self.text, self.finish_reason = self._new_text(), None
+        for token in kept:
+            self._append(token)
 
     def _append(self, token: int) -> None:
         self.tokens.append(token)

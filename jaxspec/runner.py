@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxspec import step
 from jaxspec.cache import Layout
+from jaxspec.errors import OptionError
 
 logger = logging.getLogger("jaxspec")
 Program = Callable[..., tuple[step.State, Any]]
@@ -20,6 +21,12 @@ def flatten(models: step.Models) -> tuple[Hashable, list[Any]]:
     """The modules' structure and their arrays. Walking a module tree takes milliseconds, so it is done once."""
     graph, variables = nnx.split(models)
     weights, tree = jax.tree.flatten(variables)
+    try:
+        hash(graph)
+    except TypeError as error:
+        raise OptionError(
+            f"A Drafter's attributes must be arrays, modules or hashable ({error}). Use tuples."
+        ) from None
     return (graph, tree), weights
 
 
@@ -39,7 +46,7 @@ class Runner:
     def __init__(self, models: step.Models, layout: Layout):
         self.layout, self.vocab_size = layout, models.target.vocab_size
         self._structure, weights = flatten(models)
-        self._weights = jax.device_put(weights)
+        self._weights, self._weights_given = jax.device_put(weights), weights
         self._init_state = functools.partial(step.init_state, models, layout)
         self._state: step.State | None = None
         self._compiled: dict[Hashable, Any] = {}
@@ -49,7 +56,7 @@ class Runner:
     def __call__(self, program: Program, *args: Any, **static: Hashable) -> Any:
         """Dispatches a program on the state, and returns its other results without waiting for them."""
         if self._state is None:
-            self._state = self._init_state()
+            self._state = _unshared(self._init_state(), self._weights_given)
         key = program, *static.values(), *(leaf.shape for leaf in jax.tree.leaves(args))
         if key not in self._compiled:
             jax.block_until_ready(self._state)  # Work that ran during compilation would vanish from the clock.
@@ -68,3 +75,15 @@ class Runner:
     def clock(self) -> float:
         """Seconds, on a clock that stands still during compilation."""
         return time.perf_counter() - self._compile_seconds
+
+
+def _unshared(state: step.State, weights: list[Any]) -> step.State:
+    """Donation consumes a buffer, so an array that is also a weight, or is in the state twice, is copied."""
+    seen = set(map(id, weights))
+
+    def own(array: jax.Array) -> jax.Array:
+        shared = id(array) in seen
+        seen.add(id(array))
+        return array.copy() if shared else array
+
+    return jax.tree.map(own, state)

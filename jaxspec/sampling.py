@@ -75,8 +75,9 @@ def _penalise(logits: jax.Array, rows: Sequences, drafts: jax.Array, drafts_seen
     def count(tokens: jax.Array, counted: jax.Array) -> jax.Array:
         """Tokens [batch, n] and which to count [batch, width or 1, n], to counts [batch, width or 1, vocab]."""
         batch, width, _ = counted.shape
-        where = jnp.arange(batch)[:, None, None], jnp.arange(width)[:, None], tokens[:, None]
-        return jnp.zeros((batch, width, vocab_size)).at[where].add(counted.astype(jnp.float32))
+        ids = jnp.where(counted, tokens[:, None], vocab_size)
+        where = jnp.arange(batch)[:, None, None], jnp.arange(width)[:, None], ids
+        return jnp.zeros((batch, width, vocab_size)).at[where].add(1, mode="drop")
 
     index = jnp.arange(rows.tokens.shape[1])
     is_prompt, is_real = index < _per_row(rows.prompt_length), index < _per_row(rows.length)

@@ -6,14 +6,14 @@ from jaxspec.prompts import Tokenizer
 
 
 class OutputText:
-    def __init__(self, tokenizer: Tokenizer | None, stops: Sequence[str]):
+    def __init__(self, tokenizer: Tokenizer | None, stops: Sequence[str], prompt: list[int]):
         self.text = ""
         self.stopped = False
         self._tokenizer: Tokenizer = tokenizer
         self._stops = stops
         self._overlap = max(map(len, stops), default=1) - 1
         # A token's text can depend on the tokens before it, so new ones are decoded behind the last that were read.
-        self._read: list[int] = []
+        self._read = [] if tokenizer is None else self._last_whole_characters(prompt)
         self._unread: list[int] = []
 
     @property
@@ -41,6 +41,13 @@ class OutputText:
         if final or (new and new == whole):
             self.text += new
             self._read, self._unread = self._unread, []
+        elif not new and self._read:  # Special tokens, which must not pile up.
+            self._unread = []
+
+    def _last_whole_characters(self, prompt: list[int]) -> list[int]:
+        """With these before it, a SentencePiece tokenizer keeps the output's first space."""
+        endings = (prompt[-count:] for count in range(1, 9))
+        return next((tokens for tokens in endings if (text := self._decode(tokens)) and "\ufffd" not in text), [])
 
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)

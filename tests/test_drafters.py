@@ -159,3 +159,26 @@ def test_a_proposal_of_the_wrong_shape_is_named(engine):
 
     with pytest.raises(jaxspec.JaxspecError, match=r"shapes \[\(1, 4\), \(1,\)\], not \[\(1, 5\)"):
         engine(TooDeep()).generate([1, 2], max_tokens=3)
+
+
+def test_a_drafters_state_may_repeat_an_array_or_hold_its_weights(engine):
+    class Sharing(NGram):
+        def __init__(self):
+            super().__init__()
+            self.table = jnp.ones(3)
+
+        def init_state(self, layout):
+            zeros = jnp.zeros(layout.slots)
+            return zeros, zeros, self.table
+
+    drafter = Sharing()
+    tiny.assert_same(engine(drafter).generate([1, 2], max_tokens=9), engine().generate([1, 2], max_tokens=9))
+    assert drafter.table.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("name", "value", "message"), [("sizes", [1], "hashable"), ("taps", (9,), "target has 2")])
+def test_an_unusable_drafter_attribute_is_named(engine, name, value, message):
+    drafter = NGram()
+    setattr(drafter, name, value)
+    with pytest.raises(jaxspec.JaxspecError, match=message):
+        engine(drafter).generate([1, 2], max_tokens=3)

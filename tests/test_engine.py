@@ -13,6 +13,7 @@ from jaxspec.cpu_kernels import library
 from jaxspec.errors import JaxspecWarning
 from jaxspec.ops import kernels
 from jaxspec.request import Request
+from jaxspec.text import OutputText
 from tests import tiny
 
 CHAT = [{"role": "user", "content": "hi"}]
@@ -49,7 +50,7 @@ def test_defaults_come_from_the_generation_config(tmp_path, engine, target):
     folder, stored = tiny.clone(target, tmp_path), {"temperature": 0.6, "top_k": 9, "repetition_penalty": 1.4}
     banned = engine().generate([1], seed=3, max_tokens=1, **stored).token_ids[0]
     tiny.edit_json(
-        folder / "generation_config.json", do_sample=True, max_new_tokens=14, suppress_tokens=[banned], **stored
+        folder / "generation_config.json", do_sample=True, max_new_tokens=14, suppress_tokens=[banned, 999], **stored
     )
     tuned, explicit = (
         jaxspec.Engine(folder, chunk_tokens=16),
@@ -105,6 +106,9 @@ def test_a_checkpoint_that_does_not_sample_is_greedy_until_sampling_is_asked_for
         ([1], {"stop": [3]}, "stop"),
         ([1], {"stop_token_ids": [270]}, "stop_token_ids"),
         ([1], {"stop_token_ids": 5}, "stop_token_ids"),
+        ([1], {"stop_token_ids": np.array(5)}, "stop_token_ids"),
+        ([1], {"stop_token_ids": b"ab"}, "stop_token_ids"),
+        ([1], {"ignore_eos": np.array([1, 0])}, "ignore_eos"),
         ([1], {"ignore_eos": "no"}, "ignore_eos"),
         ([1], {"repetition_penalty": 0}, "repetition_penalty"),
         ([1], {"presence_penalty": 3}, "presence_penalty"),
@@ -213,23 +217,39 @@ def test_leaving_a_stream_frees_its_pages(engine):
     tiny.assert_same(speculative.generate([2], max_tokens=20), engine().generate([2], max_tokens=20))
 
 
-def test_an_interrupt_leaves_the_engine_and_an_open_stream_usable(engine, monkeypatch):
-    speculative = engine("model")
-    stream = speculative.stream([1], max_tokens=40)
-    pieces = [next(stream), next(stream)]
-    calls, record = itertools.count(), Request.record
+@pytest.mark.parametrize("interrupted_token", range(0, 12, 2))
+def test_an_interrupt_leaves_the_engine_and_an_open_stream_usable(engine, monkeypatch, interrupted_token):
+    speculative, options = engine("model"), {"max_tokens": 8, "logprobs": 1}
+    stream = speculative.stream([1], **options)
+    pieces, calls, add = [next(stream)], itertools.count(), OutputText.add
 
-    def interrupt_once(*args):
-        if next(calls) == 4:
+    def interrupt_once(*args, **keywords):
+        if next(calls) == interrupted_token:
             raise KeyboardInterrupt
-        record(*args)
+        add(*args, **keywords)
 
-    monkeypatch.setattr(Request, "record", interrupt_once)
+    monkeypatch.setattr(OutputText, "add", interrupt_once)
     with pytest.raises(KeyboardInterrupt):
-        speculative.generate([[2], [3]])
-    tokens = [token for piece in [*pieces, *stream] for token in piece.token_ids]
-    assert tokens == engine().generate([1], max_tokens=40).token_ids
+        speculative.generate([2])
+    pieces += stream
+    tiny.assert_same(pieces[-1].completion, engine().generate([1], **options))
+    assert "".join(piece.text for piece in pieces) == pieces[-1].completion.text
     tiny.assert_no_page_is_held(speculative)
+
+
+def test_a_misspelt_field_of_sampling_params():
+    with pytest.raises(JaxspecError, match="Did you mean 'max_tokens'"):
+        SamplingParams(max_token=3)
+
+
+def test_the_default_pool_holds_one_context_if_it_can_and_warns_if_it_ends_an_output(target, draft, monkeypatch):
+    def build(free):
+        monkeypatch.setattr("jaxspec.engine.free_bytes", lambda device: free)
+        return jaxspec.Engine(target, draft, max_batch=2)
+
+    assert [build(free).cache_tokens for free in (10**9, 700_000, 250_000)] == [256, 160, 128]
+    with pytest.warns(JaxspecWarning, match=r"cache_tokens \(48\)"):
+        assert len(build(100_000).generate([1]).token_ids) == 47
 
 
 def test_threads_may_share_engines(engine):

@@ -1,10 +1,13 @@
 """Each family and each config trait against transformers, on tiny random checkpoints."""
 
+import types
+
 import numpy as np
 import pytest
 import torch
 
 import jaxspec
+from jaxspec.loading import load_models
 from tests import tiny
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -69,3 +72,15 @@ def test_rope_settings(tmp_path, target, fields):
     tiny.edit_json(folder / "config.json", **fields)
     check(folder, atol=2e-4)
     assert not np.allclose(*(tiny.reference_logprobs(one, tiny.prompt(70)) for one in (folder, target)), atol=0.01)
+
+
+def test_bfloat16_activations_and_cache_as_on_a_gpu(tmp_path, monkeypatch):
+    gpu = types.SimpleNamespace(platform="gpu")
+    monkeypatch.setattr("jaxspec.engine.load_models", lambda *args: load_models(*args[:-1], gpu))
+    folder, prompt = tiny.save(tiny.model("qwen3").to(torch.bfloat16), tmp_path), tiny.prompt(40)
+    engine = jaxspec.Engine(folder, folder, kernels="pallas-interpret", chunk_tokens=32, max_batch=1)
+    out = engine.generate(prompt, max_tokens=30, logprobs=0)
+    assert engine._scheduler._runner._state.cache[0].dtype == "bfloat16"
+    expected = tiny.reference_logprobs(folder, prompt + out.token_ids)[39:-1]
+    np.testing.assert_allclose(out.logprobs, expected[np.arange(30), out.token_ids], atol=0.1)
+    assert out.stats.acceptance[0] > 0.8

@@ -94,11 +94,13 @@ def test_a_stored_head_wins_over_the_tie_flag(folder, assert_like_target):
     assert_like_target(folder)
 
 
-def test_a_tied_head_that_is_stored_twice_and_old_rope_buffers(tmp_path):
+def test_a_tied_matrix_under_either_name_or_both_beside_old_rope_buffers(tmp_path):
     folder = tiny.save(tiny.model(tie_word_embeddings=True), tmp_path)
     expected = jaxspec.generate(folder, [1], max_tokens=5, logprobs=1)
     extra = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
     tiny.edit_tensors(folder, lambda t: t.update(extra | {"lm_head.weight": t["model.embed_tokens.weight"].clone()}))
+    tiny.assert_same(jaxspec.generate(folder, [1], max_tokens=5, logprobs=1), expected)
+    tiny.edit_tensors(folder, lambda tensors: tensors.pop("model.embed_tokens.weight"))
     tiny.assert_same(jaxspec.generate(folder, [1], max_tokens=5, logprobs=1), expected)
 
 
@@ -121,6 +123,8 @@ def test_a_generation_setting_that_is_not_applied_is_named(folder):
         ({"rope_parameters": {"rope_type": "novel"}}, "novel"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"rope_parameters": {"rope_theta": 0}}, "rope_theta"),
+        ({"max_position_embeddings": 0}, "max_position_embeddings"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"intermediate_size": 64}, r"down_proj.weight is \[48, 72\]"),
         ({"num_hidden_layers": 1}, "holds model.layers.1"),

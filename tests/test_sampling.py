@@ -99,7 +99,7 @@ def reference_generation(folder, prompt, count, options):
         {"temperature": 1.5, "top_k": 4},
         {"temperature": 1.5, "top_p": 0.5},
         {"temperature": 1.5, "min_p": 0.3},
-        {"temperature": 2.0, "min_p": 0.3, "top_k": 12, "top_p": 0.7},
+        {"temperature": 2.0, "min_p": 0.4, "top_k": 6, "top_p": 0.7},
         {"temperature": 0, "repetition_penalty": 0.5},
         {"temperature": 0, "repetition_penalty": 1.8, "logit_bias": {5: 4, 6: 4, 7: 4}},
         {"temperature": 0, "presence_penalty": 2, "logit_bias": {5: 4, 6: 4, 7: 4}},

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models
 
 import jaxspec
+from jaxspec.text import OutputText
 from tests import tiny
 
 DEPTH = 4
@@ -104,6 +107,18 @@ def test_stop_strings_and_characters_that_straddle_steps(reciter, right_for, opt
 
 def test_output_cut_inside_a_character_decodes_as_the_tokenizer_does(reciter):
     assert reciter(None).generate(">", max_tokens=3).text == "a\ufffd"
+
+
+def test_a_sentencepiece_tokenizer_keeps_the_first_space():
+    pieces = ["▁Hello", "▁world", "<0xC3>", "<0xA9>", "</s>"]
+    core = Tokenizer(models.WordLevel({piece: index for index, piece in enumerate(pieces)}, "</s>"))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    core.decoder = decoders.Sequence(steps)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    text = OutputText(tokenizer, [" Hello"], prompt=[0, 2, 3])
+    for token in (1, 2, 3, 4, 4, 1, 0):
+        text.add(token, may_stop=True)
+    assert (text.text, text.stopped) == (" worldé world", True)
 
 
 def poisoned(folder, tmp_path, tensor, index):

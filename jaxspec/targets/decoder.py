@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxspec.cache import Layout, View
-from jaxspec.errors import CheckpointError
+from jaxspec.errors import CheckpointError, OptionError
 from jaxspec.layers.attention import Attention, AttentionConfig
 from jaxspec.layers.linear import TokenTable
 from jaxspec.layers.mlp import GatedMLP
@@ -37,6 +37,8 @@ class DecoderConfig:
             raise CheckpointError(f"hidden_act {config.hidden_act!r} is not supported for this family, only 'silu'.")
         if getattr(config, "rope_interleaved", False):
             raise CheckpointError("rope_interleaved is not supported. Export the weights in transformers' layout.")
+        if config.max_position_embeddings < 2 or not config.rope_parameters["rope_theta"] > 0:
+            raise CheckpointError("max_position_embeddings must be at least 2, and rope_theta positive.")
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         if heads % kv_heads:
             raise CheckpointError(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads}).")
@@ -98,6 +100,8 @@ class Decoder(nnx.Module):
     def __call__(
         self, inputs: jax.Array, cache: list[jax.Array], view: View, taps: tuple[int, ...] = ()
     ) -> tuple[Features, list[jax.Array], None]:
+        if not all(0 <= tap <= len(self.layers) for tap in taps):
+            raise OptionError(f"The drafter reads layers {taps}, but the target has {len(self.layers)}.")
         width = inputs.shape[1]
         rotate = self.rotary.at(view.positions(width))
         # Zeros stay zeros through the layers, and the CPU kernels skip them: padding is free there.
