@@ -15,7 +15,6 @@ from jaxspec import SamplingParams, noise
 from tests import tiny
 
 LOOP = [5, 6, 7] * 7
-SIGNIFICANCE = 0.01
 
 
 def filtered(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
@@ -34,10 +33,10 @@ def six_tokens(tmp_path_factory):
 
 
 def joint_fit(six_tokens, planted=None, **options):
-    """The p-value of the first three tokens of 3,000 seeds. The second is the first that a draft can supply."""
+    """The p-value of the first three tokens of 6,000 seeds. The second is the first that a draft can supply."""
     target, draft = six_tokens
     engine = jaxspec.Engine(target, draft, depth=2, max_batch=32, chunk_tokens=4)
-    params = [SamplingParams(seed=seed, max_tokens=3, logit_bias=planted, **options) for seed in range(3000)]
+    params = [SamplingParams(seed=seed, max_tokens=3, logit_bias=planted, **options) for seed in range(6000)]
     outs = engine.generate([[1, 2]] * len(params), params)
     assert 0.2 < np.mean([out.stats.accepted[0] for out in outs]) < 0.95
     counts = collections.Counter(tuple(out.token_ids) for out in outs)
@@ -57,11 +56,11 @@ def joint_fit(six_tokens, planted=None, **options):
 
 @pytest.mark.parametrize("options", [{"temperature": 0.7, "top_k": 3}, {"temperature": 1.0}], ids=["top-k", "fused"])
 def test_joint_frequencies_fit_the_target(six_tokens, options):
-    assert joint_fit(six_tokens, **options) > SIGNIFICANCE
+    assert joint_fit(six_tokens, **options) > 0.01
 
 
 def test_a_planted_bias_fails_that_fit(six_tokens):
-    assert joint_fit(six_tokens, planted={0: 0.3}, temperature=1.0) < SIGNIFICANCE
+    assert joint_fit(six_tokens, planted={0: 0.3}, temperature=1.0) < 1e-4
 
 
 def test_noise_is_gumbel_and_independent_along_every_axis():
