@@ -153,7 +153,7 @@ class Engine:
                 self._scheduler.cancel(requests)
 
     def _warn_if_the_pool_ended(self, request: Request) -> None:
-        allowed = min(request.prompt_length + (request.params.max_tokens or self.max_context), self.max_context)
+        allowed = self._allowed_length(request.prompt_length, request.params.max_tokens)
         if request.finish_reason == "length" and len(request.tokens) < allowed:
             message = f"An output ended early because it filled the cache. Raise cache_tokens ({self.cache_tokens})."
             warnings.warn(message, JaxspecWarning, stacklevel=4)
@@ -175,13 +175,17 @@ class Engine:
         if params.stop and self.tokenizer is None:
             raise OptionError("stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
 
+    def _allowed_length(self, prompt_length: int, max_tokens: int | None) -> int:
+        """Of prompt and output together, if the pool is large enough."""
+        return min(prompt_length + (max_tokens or self.max_context), self.max_context)
+
     def _max_length(self, prompt_length: int, max_tokens: int | None, was_asked_for: bool) -> int:
         if prompt_length >= self.max_context:
             raise PromptError(
                 f"The prompt has {prompt_length} tokens, which leaves no room for output within max_context "
                 f"({self.max_context}). Shorten it."
             )
-        max_length = min(prompt_length + (max_tokens or self.max_context), self.max_context)
+        max_length = self._allowed_length(prompt_length, max_tokens)
         needed = max_length if was_asked_for else prompt_length + 1
         if needed > self.cache_tokens:
             raise PromptError(

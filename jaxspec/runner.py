@@ -46,8 +46,8 @@ class Runner:
     def __init__(self, models: step.Models, layout: Layout):
         self.layout, self.vocab_size = layout, models.target.vocab_size
         self._structure, weights = flatten(models)
-        self._weights, self._weights_given = jax.device_put(weights), weights
-        self._init_state = functools.partial(step.init_state, models, layout)
+        self._weights = jax.device_put(weights)
+        self._init_state = lambda: _unshared(step.init_state(models, layout), weights)
         self._state: step.State | None = None
         self._compiled: dict[Hashable, Any] = {}
         self._compile_seconds = 0.0
@@ -56,7 +56,7 @@ class Runner:
     def __call__(self, program: Program, *args: Any, **static: Hashable) -> Any:
         """Dispatches a program on the state, and returns its other results without waiting for them."""
         if self._state is None:
-            self._state = _unshared(self._init_state(), self._weights_given)
+            self._state = self._init_state()
         key = program, *static.values(), *(leaf.shape for leaf in jax.tree.leaves(args))
         if key not in self._compiled:
             jax.block_until_ready(self._state)  # Work that ran during compilation would vanish from the clock.
