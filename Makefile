@@ -12,11 +12,14 @@ demo: .venv/.installed
 	$(BIN)/jaxspec generate HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" \
 		--draft HuggingFaceTB/SmolLM2-135M-Instruct --max-tokens 128
 
-test test-all: .venv/.installed-dev $(CUDA_COMPILER)
+test: .venv/.installed-dev $(CUDA_COMPILER)
+	$(PYTEST) -m "not exhaustive"
+
+test-all: .venv/.installed-dev $(CUDA_COMPILER)
 	$(PYTEST)
 
 test-quick: .venv/.installed-dev
-	$(PYTEST) -m "not real_weights and not gpu_compile and not packaging"
+	$(PYTEST) -m "not exhaustive and not real_weights and not gpu_compile and not packaging"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,74 +1,72 @@
-"""A Hugging Face checkpoint. Opening one reads only its small files, so an unusable one is refused early."""
+"""A model's Hugging Face checkpoint. Opening one reads only its small files, so an unusable one is refused early."""
 
 import copy
 import functools
-import logging
-import math
-import os
+import re
 from typing import Any
 
-import jax.numpy as jnp
-
-from jaxspec.convert import weights
+from jaxspec.convert.drafts import find_format
 from jaxspec.convert.families import FAMILIES, Family
 from jaxspec.convert.generation import read_generation_defaults
+from jaxspec.convert.names import Plan
 from jaxspec.convert.source import Source
 from jaxspec.convert.tensors import Tensors
 from jaxspec.convert.tokenizer import load_tokenizer
-from jaxspec.convert.upstream import transformers
+from jaxspec.convert.upstream import read_config
 from jaxspec.errors import CheckpointError
-from jaxspec.layers.weights import Compute
-from jaxspec.ops.kernels import XLA
+from jaxspec.layers.weights import SHAPES_ONLY, Compute
 from jaxspec.params import GenerationDefaults
-from jaxspec.targets.base import Target
-
-logger = logging.getLogger("jaxspec")
 
 
 class Checkpoint:
-    def __init__(self, location: str | os.PathLike, revision: str | None = None, role: str = "model"):
-        self._source = Source(location, revision, role)
-        self.name = self._source.name
-        fields = self._source.read_json("config.json")
-        self._family = _find_family(fields, self.name)
+    """`config` is the transformers config of its text model."""
+
+    def __init__(self, source: Source):
+        self._source, self.name = source, source.name
+        self._family = _find_family(source)
         try:
-            self.config = transformers().AutoConfig.for_model(**fields)
-            self.max_context = self._family.build(self.config, Compute(XLA, jnp.dtype("float32"))).max_context
+            self._whole_config = read_config(source.config, self._family.config_type)
+            self.config = _text_config(self._whole_config)
+            self.max_context = self._family.build(self.config, SHAPES_ONLY).max_context
         except Exception as error:  # Besides our refusals: whatever transformers' validators raise.
             raise CheckpointError(f"config.json of {self.name} cannot be used: {error}") from error
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self._source, self.config)
+        return load_tokenizer(self._source, self._whole_config)
 
     @functools.cached_property
     def generation_defaults(self) -> GenerationDefaults:
         return read_generation_defaults(self._source, self.config, self.tokenizer)
 
     @functools.cached_property
-    def _tensors(self) -> Tensors:
-        tensors = Tensors(self._source)
-        if not tensors.headers:
-            raise CheckpointError(f"The weight files of {self.name} hold no tensors.")
-        return tensors
+    def tensors(self) -> Tensors:
+        """The first use downloads them."""
+        return Tensors(self._source)
 
-    @property
-    def stored_dtype(self) -> jnp.dtype:
-        """The type of the largest tensor."""
-        headers = self._tensors.headers
-        return self._tensors.dtype(max(headers, key=lambda name: math.prod(headers[name].shape)))
+    def plan(self, compute: Compute) -> Plan:
+        config, stored = copy.copy(self.config), self.tensors.headers
+        names = self._family.names(config, stored)
+        embedding, head = names.rename("embed_tokens.weight"), names.rename("lm_head.weight")
+        if config.tie_word_embeddings and head in stored:
+            if embedding not in stored:  # Some writers keep a tied matrix under the head's name alone.
+                names = names.extended({re.escape(embedding): head})
+            elif self.tensors.are_equal(head, embedding):
+                names = names.extended({}, re.escape(head))
+            else:
+                config.tie_word_embeddings = False  # As in transformers, the tensor wins over the flag.
+        return Plan(self._family.build(config, compute), names)
 
-    def load(self, compute: Compute, weight_dtype: jnp.dtype | None) -> Target:
-        tensors, names, config = self._tensors, self._family.names, copy.copy(self.config)
-        logger.info("Loading %s", self.name)
-        if config.tie_word_embeddings and weights.has_own_head(tensors, names):
-            config.tie_word_embeddings = False  # As in transformers, the tensor wins over the flag.
-        model = self._family.build(config, compute)
-        weights.fill(model, tensors, names, compute.kernels, weight_dtype)
-        return model
+    def plan_head(self, compute: Compute) -> Plan | None:
+        """Of the MTP head, if the checkpoint holds one."""
+        plan_head = self._family.plan_head
+        return None if plan_head is None else plan_head(self.config, self.tensors.headers, compute)
 
 
-def _find_family(fields: dict[str, Any], name: str) -> Family:
+def _find_family(source: Source) -> Family:
+    name, fields = source.name, source.config
+    if draft_format := find_format(source):
+        raise CheckpointError(f"The {draft_format.NAME} {name} cannot run alone. Pass it as the draft of its target.")
     model_type = fields.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise CheckpointError(
@@ -80,6 +78,14 @@ def _find_family(fields: dict[str, Any], name: str) -> Family:
         str(a).lower() for a in architectures
     ]:
         raise CheckpointError(f"{name} is a {architectures}. Of its family, only {family.architecture} is supported.")
-    if fields.get("quantization_config"):
-        raise CheckpointError(f"{name} has a quantization_config. Use its float32, float16 or bfloat16 original.")
     return family
+
+
+def _text_config(whole: Any) -> Any:
+    """A multimodal config nests it, and keeps some of its settings at the top."""
+    text = whole.get_text_config()
+    text.architectures = whole.architectures
+    text.tie_word_embeddings = text.tie_word_embeddings or whole.tie_word_embeddings
+    if getattr(whole, "eos_token_id", None) is not None:
+        text.eos_token_id = whole.eos_token_id
+    return text

@@ -1,23 +1,41 @@
 """The supported families, by the `model_type` of their config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from jaxspec.convert.llama import NAMES as LLAMA_NAMES
-from jaxspec.convert.names import NameTable
+from jaxspec.convert import gemma4, llama, mimo, qwen3_5
+from jaxspec.convert.names import NameTable, Plan
 from jaxspec.layers.weights import Compute
-from jaxspec.targets import llama, qwen2, qwen3
 from jaxspec.targets.base import Target
+from jaxspec.targets.gemma4 import Gemma4
+from jaxspec.targets.llama import build as build_llama
+from jaxspec.targets.qwen2 import build as build_qwen2
+from jaxspec.targets.qwen3 import build as build_qwen3
+from jaxspec.targets.qwen3_5 import build as build_qwen3_5
+from jaxspec.targets.qwen3_moe import build as build_qwen3_moe
 
 
 class Family(NamedTuple):
-    architecture: str  # The transformers class that it reproduces.
-    build: Callable[[Any, Compute], Target]  # From a transformers config to a model with unfilled weights.
-    names: NameTable
+    """Its functions take the transformers config of the text model, and some the names of the stored tensors."""
+
+    architecture: str  # The class that it reproduces.
+    build: Callable[[Any, Compute], Target]  # A model with unfilled weights.
+    names: Callable[[Any, Collection[str]], NameTable] = llama.names
+    plan_head: Callable[[Any, Collection[str], Compute], Plan | None] | None = None  # Its MTP head, if one is stored.
+    config_type: str | None = None  # Whose config class reads its config, where transformers has none for it.
 
 
+QWEN3_5 = build_qwen3_5, qwen3_5.names, qwen3_5.plan_head
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM", llama.build, LLAMA_NAMES),
-    "qwen2": Family("Qwen2ForCausalLM", qwen2.build, LLAMA_NAMES),
-    "qwen3": Family("Qwen3ForCausalLM", qwen3.build, LLAMA_NAMES),
+    "llama": Family("LlamaForCausalLM", build_llama),
+    "qwen2": Family("Qwen2ForCausalLM", build_qwen2),
+    "qwen3": Family("Qwen3ForCausalLM", build_qwen3),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", build_qwen3_moe),
+    "qwen3_5": Family("Qwen3_5ForConditionalGeneration", *QWEN3_5),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", *QWEN3_5),
+    "qwen3_5_moe": Family("Qwen3_5MoeForConditionalGeneration", *QWEN3_5),
+    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", *QWEN3_5),
+    "mimo": Family("MiMoForCausalLM", build_qwen2, mimo.names, mimo.plan_head, config_type="qwen2"),
+    "gemma4": Family("Gemma4ForConditionalGeneration", Gemma4, gemma4.names),
+    "gemma4_text": Family("Gemma4ForCausalLM", Gemma4, gemma4.names),
 }

@@ -1,15 +1,21 @@
-"""The tensor names of Llama, which Qwen2 and Qwen3 share."""
+"""The tensor names of Llama, which Qwen2, Qwen3 and Qwen3-MoE share and the other families start from."""
 
-from jaxspec.convert.names import NameTable
+import re
+from collections.abc import Collection
+from typing import Any
 
-NAMES = NameTable(
-    sources={
-        r"(.+)\.qkv_proj\.(\w+)": (r"model.\1.q_proj.\2", r"model.\1.k_proj.\2", r"model.\1.v_proj.\2"),
-        r"(.+)\.gate_up_proj\.(\w+)": (r"model.\1.gate_proj.\2", r"model.\1.up_proj.\2"),
-        r"lm_head\.weight": ("lm_head.weight",),
-        r"(.+)": (r"model.\1",),
-    },
-    embedding="model.embed_tokens.weight",
-    head="lm_head.weight",
-    derived=r".*\.rotary_emb\.inv_freq",
-)
+from jaxspec.convert.names import ATTENTION, NameTable
+
+ROPE_BUFFERS = r".*\.rotary_emb\.inv_freq"  # The config determines them.
+
+
+def names(config: Any, stored: Collection[str]) -> NameTable:
+    prefix = "model.language_model."  # In a multimodal checkpoint.
+    if not any(name.startswith(prefix) for name in stored):
+        prefix = "model."
+    return NameTable({**ATTENTION, r"^(?!lm_head\.)": prefix}, (ROPE_BUFFERS,))
+
+
+def count_numbered(prefix: str, stored: Collection[str]) -> int:
+    """How many modules are stored as `prefix` and a number."""
+    return len({match[1] for name in stored if (match := re.match(rf"{re.escape(prefix)}(\d+)\.", name))})

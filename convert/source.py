@@ -1,5 +1,6 @@
 """A checkpoint's files, in a folder or on the hub. Files download only when they are asked for."""
 
+import functools
 import json
 import os
 from collections.abc import Sequence
@@ -43,6 +44,15 @@ class Source:
                 f"hub ({reason}). Check the name, the revision and the network; for a gated model, run `hf auth login`."
             ) from error
         self.folder = Path(folder)
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        fields = self.read_json("config.json")
+        if fields.get("quantization_config"):
+            raise CheckpointError(
+                f"{self.name} has a quantization_config. Use its float32, float16 or bfloat16 original."
+            )
+        return fields
 
     def has(self, filename: str) -> bool:
         return (self.folder / filename).is_file()

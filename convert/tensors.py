@@ -1,6 +1,7 @@
 """Reads safetensors files, single or sharded, one tensor at a time."""
 
 import glob
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,6 +43,13 @@ class Tensors:
                 other = self.headers[repeated[0]].path.name
                 raise CheckpointError(f"{self.name} stores {repeated[0]} twice, in {other} and in {path.name}.")
             self.headers |= headers
+        if not self.headers:
+            raise CheckpointError(f"The weight files of {self.name} hold no tensors.")
+
+    @property
+    def main_dtype(self) -> np.dtype:
+        """The type of the largest tensor."""
+        return self.dtype(max(self.headers, key=lambda name: math.prod(self.headers[name].shape)))
 
     def dtype(self, name: str) -> np.dtype:
         stored = self.headers[name].dtype
@@ -51,6 +59,18 @@ class Tensors:
 
     def read(self, name: str) -> np.ndarray:
         self.dtype(name)
+        return self._read(name)
+
+    def read_integers(self, name: str) -> np.ndarray:
+        if (stored := self.headers[name].dtype) not in ("I32", "I64"):
+            raise CheckpointError(f"{name} of {self.name} is stored as {stored}. Token ids must be I32 or I64.")
+        return self._read(name)
+
+    def are_equal(self, *names: str) -> bool:
+        first, second = map(self.read, names)
+        return first.dtype == second.dtype and np.array_equal(first.view(np.uint16), second.view(np.uint16))
+
+    def _read(self, name: str) -> np.ndarray:
         # Opened anew each time: the pages of a file that stays mapped would double the resident memory.
         with safe_open(self.headers[name].path, framework="numpy") as file:
             return file.get_tensor(name)

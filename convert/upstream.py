@@ -1,5 +1,6 @@
-"""Imports transformers on first use, since that takes seconds."""
+"""transformers, imported on first use, since that takes seconds."""
 
+import copy
 import functools
 import logging
 from typing import Any
@@ -17,3 +18,9 @@ def transformers() -> Any:
     finally:
         logger.removeFilter(is_relevant)
     return transformers
+
+
+def read_config(fields: dict[str, Any], model_type: str | None = None) -> Any:
+    """transformers' config, which knows each family's defaults and older spellings."""
+    fields = copy.deepcopy(fields) | {"model_type": model_type or fields["model_type"]}
+    return transformers().AutoConfig.for_model(**fields)

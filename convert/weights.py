@@ -1,64 +1,88 @@
-"""Fills a model's weights from a checkpoint's tensors, after accounting for every one of them."""
+"""Fills a module's weights from a checkpoint's tensors, after accounting for every one of them."""
 
-import re
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 
-from jaxspec.convert.names import NameTable
+from jaxspec.convert.names import Plan
 from jaxspec.convert.tensors import Tensors
 from jaxspec.errors import CheckpointError
-from jaxspec.layers.weights import Matrix
+from jaxspec.layers.weights import Matrix, TokenIds
 from jaxspec.ops.kernels import Kernels
 
 
-def has_own_head(tensors: Tensors, names: NameTable) -> bool:
-    """Whether the checkpoint stores an LM head that is more than a copy of its embedding."""
-    if names.head not in tensors.headers or names.embedding not in tensors.headers:
-        return False
-    head, embedding = tensors.read(names.head), tensors.read(names.embedding)
-    return head.dtype != embedding.dtype or not np.array_equal(head.view(np.uint16), embedding.view(np.uint16))
+class Located(NamedTuple):
+    path: str
+    variable: nnx.Variable
+    sources: list[str]
 
 
-def fill(model: Any, tensors: Tensors, names: NameTable, kernels: Kernels, dtype: np.dtype | None) -> None:
-    """Gives each parameter its value, as `dtype` or as stored."""
-    plan = [
-        (variable, names.tensors_for(".".join(map(str, path))))
-        for path, variable in nnx.iter_graph(model)
-        if isinstance(variable, nnx.Param)
-    ]
-    only_head = names.head in tensors.headers and names.embedding not in tensors.headers
-    if only_head and not any(names.head in sources for _, sources in plan):
-        # Some writers keep a tied matrix under the head's name alone.
-        plan = [(variable, [names.head] if sources == [names.embedding] else sources) for variable, sources in plan]
-    used = {name for _, sources in plan for name in sources}
+def locate(plan: Plan, tensors: Tensors) -> list[Located]:
+    """Each weight's tensors. It reads no data, and raises for a tensor that is missing, misshapen or unexplained."""
+    variables = {".".join(map(str, path)): v for path, v in nnx.iter_graph(plan.module) if isinstance(v, nnx.Variable)}
+    found = [Located(path, v, plan.names.tensors_for(path, v.shape, tensors.headers)) for path, v in variables.items()]
+    used, faults = {name for one in found for name in one.sources}, []
     if missing := sorted(used - tensors.headers.keys()):
-        raise CheckpointError(f"{tensors.name} lacks {_some(missing)}, which its config.json calls for.")
-    unused = tensors.headers.keys() - used - {names.head}  # A head that goes unused is the embedding's copy.
-    if unexplained := sorted(name for name in unused if not re.fullmatch(names.derived, name)):
-        raise CheckpointError(f"{tensors.name} holds {_some(unexplained)}, for which its config.json has no place.")
-    for variable, sources in plan:
-        _check_shapes(tensors, sources, variable.shape)
+        faults.append(f"lacks {_some(missing)}, which its config.json calls for")
+    if unexplained := sorted(name for name in tensors.headers.keys() - used if not plan.names.ignores(name)):
+        faults.append(f"holds {_some(unexplained)}, for which its config.json has no place")
+    if faults:
+        raise CheckpointError(f"{tensors.name} {', and '.join(faults)}.")
+    for one in found:
+        _check_shapes(tensors, one.sources, one.variable.shape)
+    return found
 
-    for variable, sources in plan:
-        parts = [tensors.read(name) for name in sources]
-        if len({part.dtype for part in parts}) > 1:
-            parts = [part.astype(np.float32) for part in parts]
-        value = np.concatenate(parts) if len(parts) > 1 else parts[0]
-        if isinstance(variable, Matrix):
-            value = kernels.pack(value.astype(dtype or value.dtype, copy=False))
+
+def fill(plan: Plan, tensors: Tensors, kernels: Kernels, dtype: np.dtype | None) -> Any:
+    """The plan's module, with each weight as `dtype` or as stored."""
+
+    def urgency(one: Located) -> tuple[bool, int]:
+        # Ids are checked before a transform uses them. A large matrix is copied while there is still room.
+        return isinstance(one.variable, TokenIds), math.prod(one.variable.shape)
+
+    for path, variable, sources in sorted(locate(plan, tensors), key=urgency, reverse=True):
+        value = tensors.read_integers(*sources) if isinstance(variable, TokenIds) else _join(tensors, sources)
+        if path in plan.names.transforms:
+            value = plan.names.transforms[path](value, tensors)
+        if isinstance(variable, TokenIds):
+            value = _checked_ids(value, variable.vocab_size, f"{sources[0]} of {tensors.name}")
+        elif isinstance(variable, Matrix):
+            value = kernels.pack(value.astype(dtype or value.dtype, copy=False).reshape(variable.shape))
         else:
             value = value.astype(dtype or value.dtype).astype(np.float32)  # Vectors are small, and used in float32.
         variable.set_value(jax.device_put(value))
+    return plan.module
+
+
+def _join(tensors: Tensors, sources: Sequence[str]) -> np.ndarray:
+    parts = [tensors.read(name) for name in sources]
+    if len({part.dtype for part in parts}) > 1:
+        parts = [part.astype(np.float32) for part in parts]
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+
+def _checked_ids(ids: np.ndarray, vocab_size: int, name: str) -> np.ndarray:
+    if ids.min() < 0 or ids.max() >= vocab_size or len(np.unique(ids)) < len(ids):
+        raise CheckpointError(f"{name} must lead to distinct token ids from 0 to {vocab_size - 1}.")
+    return ids.astype(np.int32)
 
 
 def _check_shapes(tensors: Tensors, sources: Sequence[str], expected: tuple[int, ...]) -> None:
-    shapes = [tensors.headers[name].shape for name in sources]
-    if any(not shape or shape[1:] != expected[1:] for shape in shapes) or sum(s[0] for s in shapes) != expected[0]:
-        found = ", ".join(f"{name} is {list(shape)}" for name, shape in zip(sources, shapes, strict=True))
+    shapes = {name: tensors.headers[name].shape for name in sources}
+    if len(expected) == 3 and (len(sources) > 1 or len(shapes[sources[0]]) == 2):
+        # A stack that is stored as matrices, each with an equal share of the rows.
+        share = expected[0] * expected[1] // len(sources), expected[2]
+        for name in sources:
+            _check_shapes(tensors, [name], share)
+    elif (
+        any(not s or s[1:] != expected[1:] for s in shapes.values())
+        or sum(s[0] for s in shapes.values()) != expected[0]
+    ):
+        found = ", ".join(f"{name} is {list(shape)}" for name, shape in shapes.items())
         together = " together" if len(sources) > 1 else ""
         raise CheckpointError(f"In {tensors.name}, {found}, but its config.json calls for {list(expected)}{together}.")
 

@@ -1,6 +1,7 @@
 """The paged KV cache on the device: its sizes, one forward pass's view of it, and writes."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -21,14 +22,11 @@ class Layout:
     pages: int  # Usable pages, with ids from 1.
     slots: int  # Requests that can run at once.
     max_context: int
+    longest_write: int  # The most tokens of one request in a forward pass: a chunk, or depth + 1.
 
     @property
     def table_width(self) -> int:
         return pages_for(self.max_context)
-
-    def pages_shape(self, kv_heads: int, head_dim: int) -> tuple[int, ...]:
-        """Of one layer's keys and values."""
-        return self.pages + 1, 2, kv_heads, PAGE_SIZE, head_dim
 
 
 class View(NamedTuple):
@@ -38,6 +36,7 @@ class View(NamedTuple):
     page_table: jax.Array  # [batch, table_width]
     starts: jax.Array  # [batch]: the position of each row's first token
     counts: jax.Array  # [batch]: how many of its tokens are real; the rest are padding
+    anchors: jax.Array | None = None  # [batch]: positions past which a sliding window stops moving
 
     def positions(self, width: int) -> jax.Array:
         return self.starts[:, None] + jnp.arange(width)
@@ -45,18 +44,57 @@ class View(NamedTuple):
     def is_real(self, width: int) -> jax.Array:
         return jnp.arange(width) < self.counts[:, None]
 
+    def zero_padding(self, x: jax.Array) -> jax.Array:
+        """Of [batch, width, size]. Zeros stay zeros through the layers, and the CPU kernels and experts skip them."""
+        return jnp.where(self.is_real(x.shape[1])[..., None], x, 0)
 
-def write(pages: jax.Array, keys: jax.Array, values: jax.Array, view: View) -> jax.Array:
-    """Stores the real tokens' keys and values, each [batch, width, kv_heads, dim]."""
-    # A masked value still meets its zero weight, and 0 * NaN would reach earlier tokens of the same pass.
-    # A masked key is dropped, so the fault moves there and harms only the queries that really see it.
-    finite = jnp.isfinite(values)
-    entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2)
+    def newest(self, x: jax.Array) -> jax.Array:
+        """[batch, width, size] to [batch, 1, size]: each row's last real entry."""
+        return jnp.take_along_axis(x, jnp.maximum(self.counts - 1, 0)[:, None, None], axis=1)
 
-    _, width, kv_heads, dim = keys.shape
-    columns, offsets = jnp.divmod(view.positions(width), PAGE_SIZE)
-    page_ids = jnp.take_along_axis(view.page_table, columns, axis=1, mode="fill", fill_value=NULL_PAGE)
-    page_ids = jnp.where(view.is_real(width), page_ids, len(pages))
-    # XLA scatters in place only along leading axes, so the pool is addressed as rows of one head each.
-    rows = (page_ids[..., None] * 2 * kv_heads + jnp.arange(2 * kv_heads)) * PAGE_SIZE + offsets[..., None]
-    return pages.reshape(-1, dim).at[rows.ravel()].set(entries.reshape(-1, dim), mode="drop").reshape(pages.shape)
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """One layer's keys and values: the null page, the pages that page tables name, then each slot's own pages.
+
+    A slot's own pages are a ring, which takes every position that has no shared page. A sliding layer has only the
+    ring, so it holds its window and no more.
+    """
+
+    pages: jax.Array  # [1 + shared + slots * per_slot, 2, kv_heads, PAGE_SIZE, dim]
+    shared: int = dataclasses.field(metadata={"static": True})
+    per_slot: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def create(cls, layout: Layout, allocate: Callable[[int], jax.Array], window: int | None, overhang: int) -> "Pool":
+        """`allocate` takes a page count. A pass may write `overhang` positions for which its request has no pages."""
+        shared, per_slot = layout.pages, pages_for(overhang) + 1 if overhang else 0
+        # The slack keeps a pass from overwriting keys that it still reads, or that a rollback brings back into view.
+        if window and (ring := pages_for(window + max(layout.longest_write, overhang))) < layout.table_width:
+            shared, per_slot = 0, ring
+        return cls(allocate(1 + shared + layout.slots * per_slot), shared, per_slot)
+
+    def table(self, view: View) -> jax.Array:
+        """[batch, columns]: the page of every PAGE_SIZE positions."""
+        if not self.per_slot:
+            return view.page_table
+        named = jnp.pad(view.page_table, ((0, 0), (0, self.per_slot)), constant_values=NULL_PAGE)
+        own = 1 + self.shared + view.slots[:, None] * self.per_slot + jnp.arange(named.shape[1]) % self.per_slot
+        return jnp.where(named == NULL_PAGE, own, named) if self.shared else own
+
+    def write(self, keys: jax.Array, values: jax.Array, view: View) -> "Pool":
+        """Stores the real tokens' keys and values, each [batch, width, kv_heads, dim]."""
+        # A masked value still meets its zero weight, and 0 * NaN would reach earlier tokens of the same pass.
+        # A masked key is dropped, so the fault moves there and harms only the queries that really see it.
+        finite = jnp.isfinite(values)
+        entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2)
+
+        _, width, kv_heads, dim = keys.shape
+        columns, offsets = jnp.divmod(view.positions(width), PAGE_SIZE)
+        page_ids = jnp.take_along_axis(self.table(view), columns, axis=1, mode="fill", fill_value=NULL_PAGE)
+        page_ids = jnp.where(view.is_real(width), page_ids, len(self.pages))
+        # XLA scatters in place only along leading axes, so the pool is addressed as rows of one head each.
+        rows = (page_ids[..., None] * 2 * kv_heads + jnp.arange(2 * kv_heads)) * PAGE_SIZE + offsets[..., None]
+        pages = self.pages.reshape(-1, dim).at[rows.ravel()].set(entries.reshape(-1, dim), mode="drop")
+        return dataclasses.replace(self, pages=pages.reshape(self.pages.shape))

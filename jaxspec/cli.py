@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print each completion as a line of JSON; asking for logprobs implies it")
 
     add = command.add_argument_group("engine").add_argument
-    add("--draft", help="none, ngram, or a smaller model's hub id or folder (default: auto)")
+    add("--draft", help="none, mtp, ngram, or a draft's hub id or folder (default: mtp if there is a head, else ngram)")
     add("--depth", type=int, help="draft tokens per step (default: 4)")
     add("--dtype", choices=DTYPES, help="of the weights (default: as stored)")
     add("--max-context", type=int, help="the most tokens in prompt and output together")

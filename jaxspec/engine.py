@@ -11,12 +11,14 @@ from typing import Any
 import jax
 
 from jaxspec import checks, prompts
-from jaxspec.cache import PAGE_SIZE
+from jaxspec.cache import PAGE_SIZE, Layout
 from jaxspec.completion import Piece
 from jaxspec.convert.checkpoint import Checkpoint
+from jaxspec.convert.source import Source
 from jaxspec.drafters.base import Drafter
+from jaxspec.drafters.none import NoDrafter
 from jaxspec.errors import JaxspecWarning, OptionError, PromptError
-from jaxspec.loading import load_models
+from jaxspec.loading import Loader
 from jaxspec.memory import free_bytes, plan_layout
 from jaxspec.ops.kernels import OPERATIONS, choose_kernels
 from jaxspec.params import OPTION_NAMES, SamplingParams
@@ -24,9 +26,10 @@ from jaxspec.prompts import Prompt
 from jaxspec.request import Request
 from jaxspec.runner import Runner
 from jaxspec.scheduler import Scheduler
+from jaxspec.step import Models
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-MAX_DEPTH = 64
+USUAL_DEPTH, MAX_DEPTH = 4, 64
 
 
 class Engine:
@@ -34,9 +37,10 @@ class Engine:
 
     Args:
         model: A hub id or a Hugging Face folder.
-        draft: None for plain decoding; "ngram"; the hub id or folder of a smaller model with the same tokenizer; or a
-            `Drafter`. "auto" is "ngram" for a checkpoint with no MTP head.
-        depth: Draft tokens per step.
+        draft: None for plain decoding; "mtp" for the head inside the checkpoint; "ngram"; a `Drafter`; or the hub id or
+            folder of a DFlash or EAGLE-3 draft, a Gemma 4 assistant or a smaller model with the same tokenizer.
+            "auto" is "mtp" if there is a head, and else "ngram".
+        depth: Draft tokens per step. By default 4, or as many as a smaller DFlash block holds.
         dtype: Of the weights: "auto" keeps them as stored; "float32"; "bfloat16". A CPU computes in float32 anyway.
         max_context: The most tokens in a prompt and its output together. By default, the model's limit.
         max_batch: The most requests that run at once. Further ones wait.
@@ -56,7 +60,7 @@ class Engine:
         model: str | os.PathLike,
         draft: str | os.PathLike | Drafter | None = "auto",
         *,
-        depth: int = 4,
+        depth: int | None = None,
         dtype: str = "auto",
         max_context: int | None = None,
         max_batch: int = 8,
@@ -68,8 +72,8 @@ class Engine:
     ):
         checks.known_names(unknown, ENGINE_OPTIONS)
         device = jax.devices()[0]
-        depth = checks.integer("depth", depth, 0, MAX_DEPTH)
-        self.depth = 0 if draft is None else depth
+        if depth is not None:
+            depth = checks.integer("depth", depth, 0, MAX_DEPTH)
         self.max_batch = checks.integer("max_batch", max_batch, 1)
         if chunk_tokens is None:
             chunk_tokens = 128 if device.platform == "cpu" else 512
@@ -80,17 +84,22 @@ class Engine:
             max_context = checks.integer("max_context", max_context, 2)
         chosen = choose_kernels(kernels, device)
         self.kernels = dict(zip(OPERATIONS, chosen.names, strict=True))
+        loader = Loader(dtype, chosen, device.platform)
 
-        checkpoint = Checkpoint(model, revision)
+        checkpoint = Checkpoint(Source(model, revision, role="model"))
         self.tokenizer, self._defaults = checkpoint.tokenizer, checkpoint.generation_defaults
         self.max_context = max_context or checkpoint.max_context
         if self.max_context > checkpoint.max_context:
             raise OptionError(f"max_context is {max_context}, but the model's limit is {checkpoint.max_context}.")
-        models = load_models(checkpoint, draft, self.depth, dtype, chosen, device)
+        drafter = loader.drafter(draft, checkpoint)  # First, so that its faults do not wait for the target's weights.
+        self.depth = 0 if draft is None else _depth(depth, drafter)
+        models = Models(loader.model(checkpoint), drafter if self.depth else NoDrafter())
         self._vocab_size = models.target.vocab_size
-        layout = plan_layout(models, self.max_batch, self.max_context, cache_tokens, free_bytes(device))
+        chunk_tokens = min(chunk_tokens, self.max_context)
+        layout = Layout(0, self.max_batch, self.max_context, longest_write=max(chunk_tokens, self.depth + 1))
+        layout = plan_layout(models, layout, cache_tokens, free_bytes(device))
         self.cache_tokens = layout.pages * PAGE_SIZE
-        self._scheduler = Scheduler(Runner(models, layout), self.depth, min(chunk_tokens, self.max_context))
+        self._scheduler = Scheduler(Runner(models, layout), self.depth, chunk_tokens)
         self._lock = threading.RLock()
 
     def generate(self, prompt: Prompt | Sequence[Prompt], params: Params = None, **options: Any) -> Any:
@@ -207,6 +216,13 @@ def generate(model: str | os.PathLike, prompt: Prompt | Sequence[Prompt], params
     engine_options = {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
     _each(params, options, len(prompts.split_batch(prompt)[0]))  # A bad option should not wait for a download.
     return Engine(model, **engine_options).generate(prompt, params, **options)
+
+
+def _depth(asked: int | None, drafter: Drafter) -> int:
+    most = drafter.max_depth or MAX_DEPTH
+    if asked is not None and asked > most:
+        raise OptionError(f"depth is {asked}, but this drafter's block holds at most {most} drafts. Lower depth.")
+    return min(USUAL_DEPTH, most) if asked is None else asked
 
 
 def _each(params: Params, options: dict[str, Any], count: int) -> list[SamplingParams]:

@@ -30,13 +30,14 @@ def state_bytes(models: step.Models, layout: Layout) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
 
 
-def plan_layout(models: step.Models, slots: int, max_context: int, cache_tokens: int | None, free: int) -> Layout:
-    layout = Layout(0, slots, max_context)
-    fixed_bytes = state_bytes(models, layout)
+def plan_layout(models: step.Models, layout: Layout, cache_tokens: int | None, free: int) -> Layout:
+    """Gives pages to a layout that has none."""
+    slots, fixed_bytes = layout.slots, state_bytes(models, layout)
     page_bytes = state_bytes(models, dataclasses.replace(layout, pages=1)) - fixed_bytes
     if cache_tokens is None:
-        usual = min(slots * layout.table_width, int(USUAL_SHARE * free / page_bytes))
-        pages = max(1, usual, min(layout.table_width, int(SHARE_FOR_ONE_CONTEXT * free / page_bytes)))
+        affordable = (free - fixed_bytes) / max(page_bytes, 1)  # Pages cost nothing if every layer slides.
+        usual = min(slots * layout.table_width, int(USUAL_SHARE * affordable))
+        pages = max(1, usual, min(layout.table_width, int(SHARE_FOR_ONE_CONTEXT * affordable)))
     else:
         pages = pages_for(cache_tokens)
     if (needed := fixed_bytes + pages * page_bytes) > free:

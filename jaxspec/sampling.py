@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxspec import noise
-from jaxspec.layers.linear import TokenTable
+from jaxspec.layers.linear import Head
 from jaxspec.ops.argmax import noisy_argmax
 from jaxspec.sequences import Sequences
 
@@ -42,7 +42,7 @@ class Sampler:
         self.rows, self.full_logits = rows, full_logits
         self.vocab_size = rows.logit_bias.shape[1]
 
-    def choose(self, head: TokenTable, hidden: jax.Array, drafts: jax.Array, first: jax.Array | int = 0) -> Choice:
+    def choose(self, head: Head, hidden: jax.Array, drafts: jax.Array, first: jax.Array | int = 0) -> Choice:
         """Entry i of hidden [batch, width, hidden] chooses what follows `first + i` of the drafts [batch, depth]."""
         rows = self.rows
         drafts_seen = first + jnp.arange(hidden.shape[1])

@@ -64,11 +64,11 @@ def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tup
 
     with jax.named_scope("propose"):
         proposal, draft_state = drafter.propose(state.draft, context, bucket.width - 1)
-        proposal = _within_bounds(proposal, rows, bucket.width - 1, target.vocab_size)
+        proposal = _within_bounds(proposal, context, bucket.width - 1)
     with jax.named_scope("verify"):
         tokens = jnp.concatenate([rows.read(rows.length - 1, 1), proposal.tokens], axis=1)
         view = context.view(rows.length - 1, jnp.minimum(proposal.counts + 1, rows.room))
-        features, cache, pending = target(target.embed(tokens), state.cache, view, drafter.taps)
+        features, cache, pending = target(tokens, state.cache, view, drafter.taps)
         choice = context.sampler.choose(target.head, features.hidden, proposal.tokens)
     with jax.named_scope("accept"):
         sequences, outcome = _accept(state.sequences, context, bucket, choice, proposal, ~rows.finished)
@@ -94,7 +94,7 @@ def prefill(
     with jax.named_scope("verify"):
         tokens = rows.read(starts, bucket.width)
         view = context.view(starts, jnp.where(rows.finished, 0, jnp.minimum(rows.length - starts, bucket.width)))
-        features, cache, pending = target(target.embed(tokens), state.cache, view, drafter.taps)
+        features, cache, pending = target(tokens, state.cache, view, drafter.taps)
     with jax.named_scope("sample"):
         ends_prompt = view.positions(bucket.width) == rows.length[:, None] - 1  # [batch, width]
         last = jnp.where(ends_prompt[..., None], features.hidden, 0).sum(axis=1, keepdims=True)
@@ -129,14 +129,13 @@ def _context(target: Target, state: State, batch: Batch, bucket: Bucket) -> Cont
     return Context(target, state.cache, rows, batch.slots, batch.page_table, sampler)
 
 
-def _within_bounds(proposal: Proposal, rows: Sequences, depth: int, vocab_size: int) -> Proposal:
-    """Makes any proposal safe to verify, and leaves room for the target's own token after it."""
-    shapes, expected = [jnp.shape(part) for part in proposal], [(*rows.length.shape, depth), rows.length.shape]
+def _within_bounds(proposal: Proposal, context: Context, depth: int) -> Proposal:
+    """Makes any proposal safe to verify."""
+    shapes, expected = [jnp.shape(part) for part in proposal], [(*context.slots.shape, depth), context.slots.shape]
     if shapes != expected:
         raise OptionError(f"The drafter's tokens and counts must have shapes {expected}, not {shapes}.")
-    tokens = jnp.clip(proposal.tokens, 0, vocab_size - 1).astype(jnp.int32)
-    most = jnp.clip(rows.room - 1, 0, depth)
-    return Proposal(tokens, jnp.clip(proposal.counts, 0, most).astype(jnp.int32))
+    tokens = jnp.clip(proposal.tokens, 0, context.target.vocab_size - 1).astype(jnp.int32)
+    return Proposal(tokens, jnp.clip(proposal.counts, 0, context.wanted(depth)).astype(jnp.int32))
 
 
 def _accept(

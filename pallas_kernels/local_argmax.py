@@ -5,27 +5,14 @@ the tiles' winners. No logit reaches memory.
 """
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxspec import noise
-from jaxspec.pallas_kernels.backend import Ref, dot, launch, load_tile, tile_size
-
-
-class Tiling(NamedTuple):
-    rows: int
-    outputs: int
-    inputs: int
-
-
-def choose_tiling(rows: int, hidden: int, dtype: jnp.dtype) -> Tiling:
-    if dtype == jnp.float32:  # Exact float32 products run without tensor cores, with their operands in registers.
-        return Tiling(16, 64, 16)
-    return Tiling(tile_size(rows, 64), 64, tile_size(hidden, 128))
+from jaxspec.pallas_kernels.backend import Ref, launch
+from jaxspec.pallas_kernels.product import Tiling, choose_tiling, multiply_tile
 
 
 @functools.partial(jax.jit, static_argnames=("vocab_size", "soft_cap", "interpret"))
@@ -76,13 +63,7 @@ def _best_of_tile(
     # A ragged tile repeats the last row or output. A repeat changes no winner, so it needs no mask.
     rows = jnp.minimum(first_row + jnp.arange(tiling.rows), x_ref.shape[0] - 1)
     columns = jnp.minimum(tile * tiling.outputs + jnp.arange(tiling.outputs), outputs - 1)
-
-    def add_block(block: jax.Array, logits: jax.Array) -> jax.Array:
-        x = load_tile(x_ref, rows, block * tiling.inputs, tiling.inputs)
-        return logits + dot(x, load_tile(weight_ref, columns, block * tiling.inputs, tiling.inputs), 1)
-
-    zeros = jnp.zeros((tiling.rows, tiling.outputs), jnp.float32)
-    logits = lax.fori_loop(0, pl.cdiv(x_ref.shape[1], tiling.inputs), add_block, zeros)
+    logits = multiply_tile(x_ref, rows, weight_ref, columns, tiling)
     if soft_cap:
         logits = soft_cap * jnp.tanh(logits / soft_cap)
     ids = (columns if token_ids_ref is None else token_ids_ref[columns])[None]

@@ -44,6 +44,7 @@ def paged_attention(
     *,
     scale: float,
     window: int | None = None,
+    anchors: jax.Array | None = None,
     causal: bool = True,
     splits: int | None = None,
     interpret: bool = False,
@@ -72,7 +73,7 @@ def paged_attention(
         warps=tiling.warps,
         stages=2,
         interpret=interpret,
-    )(queries.reshape(-1, dim), pages.reshape(-1, dim), page_table, starts, counts)
+    )(queries.reshape(-1, dim), pages.reshape(-1, dim), page_table, starts, counts, anchors)
 
     shares = jnp.exp(tops - tops.max(axis=2, keepdims=True))
     total = (shares * totals).sum(axis=2)
@@ -87,6 +88,7 @@ def _attend(
     table_ref: Ref,
     starts_ref: Ref,
     counts_ref: Ref,
+    anchors_ref: Ref | None,
     tops_ref: Ref,
     totals_ref: Ref,
     blends_ref: Ref,
@@ -112,7 +114,8 @@ def _attend(
 
     ends = start + (tokens + 1 if causal else count)
     ends = jnp.where(tokens < count, jnp.minimum(ends, table_ref.shape[1] * page_size), 0)
-    begins = jnp.maximum(start + tokens + 1 - window, 0) if window else jnp.zeros_like(tokens)
+    measured_from = start + tokens if anchors_ref is None else jnp.minimum(start + tokens, anchors_ref[sequence])
+    begins = jnp.maximum(measured_from + 1 - window, 0) if window else jnp.zeros_like(tokens)
     end = ends.max()
     first_block, last_block = begins.min() // tiling.keys, pl.cdiv(end, tiling.keys)
     share = pl.cdiv(jnp.maximum(last_block - first_block, 0), splits)

@@ -6,13 +6,25 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import jaxspec
-from tests import tiny
+from tests import pairs, tiny
 
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def cases(names, sample):
+    """Parameters, of which only the sample runs in CI."""
+    assert set(sample) <= set(names)
+    return [pytest.param(name, marks=() if name in sample else pytest.mark.exhaustive) for name in names]
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    """The pairs of `tests.pairs` by name, shared between tests. Clone a folder before editing it."""
+    return functools.cache(lambda name: pairs.PAIRS[name](tmp_path_factory.mktemp("pair")))
 
 
 @pytest.fixture(scope="session")
@@ -49,6 +61,16 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def assert_refused(compilations):
+    def check(model, message, **options):
+        with pytest.raises(jaxspec.JaxspecError, match=message):
+            jaxspec.Engine(model, **options)
+        assert not compilations
+
+    return check
 
 
 @pytest.fixture(scope="module", autouse=True)

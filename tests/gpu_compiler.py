@@ -67,7 +67,7 @@ def build(card, jitted, args, dump):
 
     spilled = {}
     for path in dump.glob("*.ptx"):
-        if re.search(r"\.entry (paged_attention|local_argmax)", code := path.read_text()):
+        if re.search(r"\.entry (paged_attention|local_argmax|expert_matmul)", code := path.read_text()):
             architecture = re.search(r"\.target (\w+)", code)[1]
             assert architecture.startswith(f"sm_{CARDS[card][0]}0")
             command = [find_ptxas(), "-v", "-arch", architecture, path, "-o", path.with_suffix(".cubin")]

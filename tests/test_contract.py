@@ -1,15 +1,21 @@
 """The promise, for every drafter: the tokens and logprobs of plain decoding."""
 
+import dataclasses
+import functools
+
+import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxspec
 from jaxspec import SamplingParams
 from tests import tiny
+from tests.conftest import cases
 
-DRAFTERS = ["ngram", "model"]
+DRAFTERS = ["ngram", "model", "mtp", "assistant", "dflash", "eagle3", "mtp, mimo, three steps", "recurrent model"]
+EXHAUSTIVE = pytest.mark.exhaustive
 LOOP = [5, 6, 7] * 7
 PROMPTS = [tiny.prompt(1), tiny.prompt(37, seed=1), LOOP, tiny.prompt(16, seed=2)]
 FUSED = [SamplingParams(temperature=0), *(SamplingParams(temperature=t, seed=7) for t in (1, 0.3, 0.7))]
@@ -29,27 +35,53 @@ def check_against_solo_plain(speculative, plain, prompts, params, **options):
     return outs
 
 
-@pytest.mark.parametrize("params", [FUSED, FULL], ids=["fused", "full"])
-@pytest.mark.parametrize("depth", [1, 2, 4, 7])
-@pytest.mark.parametrize("drafter", DRAFTERS)
-def test_every_drafter_and_depth_gives_plain_decoding(engine, drafter, depth, params):
-    outs = check_against_solo_plain(engine(drafter, depth=depth, max_batch=4), engine(), PROMPTS, params, max_tokens=60)
-    assert sum(out.stats.drafted[0] for out in outs) > 0
+class Contender:
+    """A drafter with its tiny target. Its engines are shared between the tests that follow one another."""
+
+    def __init__(self, pair):
+        self.engine = functools.cache(lambda **options: jaxspec.Engine(*pair[:2], chunk_tokens=16, **options))
+        self.plain = jaxspec.Engine(pair.target, None, chunk_tokens=16)
+        self.least_hits = int(pair.draft != "ngram")  # With the target's noise, even random weights guess some tokens.
 
 
-@pytest.mark.parametrize("params", [FUSED, FULL], ids=["fused", "full"])
-@pytest.mark.parametrize("kernels", ["xla", "pallas-interpret"])
-@pytest.mark.parametrize("drafter", DRAFTERS)
-def test_every_set_of_kernels_gives_plain_decoding(engine, drafter, kernels, params):
-    speculative = engine(drafter, depth=3, kernels=kernels, max_batch=2, cache_tokens=256)
-    assert speculative.kernels["paged_attention"] == speculative.kernels["local_argmax"] == kernels
-    check_against_solo_plain(speculative, engine(), PROMPTS, params, max_tokens=20)
+@pytest.fixture(scope="module", params=cases(DRAFTERS, DRAFTERS[:-1]))
+def drafter(request, pair):
+    yield Contender(pair(request.param))
+    jax.clear_caches()
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
-def test_one_word_repeated(engine, drafter):
-    prompt = "a" * 48
-    tiny.assert_same(engine(drafter).generate(prompt, max_tokens=40), engine().generate(prompt, max_tokens=40))
+ROUTES = pytest.mark.parametrize("params", [FUSED, FULL], ids=["fused", "full"])
+
+
+@ROUTES
+@pytest.mark.parametrize("depth", cases([1, 2, 4, 7], [4]))
+def test_every_drafter_and_depth_gives_plain_decoding(drafter, depth, params):
+    speculative = drafter.engine(depth=depth, max_batch=4)
+    outs = check_against_solo_plain(speculative, drafter.plain, PROMPTS, params, max_tokens=60)
+    assert sum(out.stats.drafted[0] for out in outs) > sum(out.stats.accepted[0] for out in outs) >= drafter.least_hits
+
+
+@pytest.mark.parametrize("params", [pytest.param(FUSED, id="fused"), pytest.param(FULL, id="full", marks=EXHAUSTIVE)])
+@pytest.mark.parametrize("kernels", cases(["xla", "pallas-interpret"], ["pallas-interpret"]))
+def test_every_set_of_kernels_gives_plain_decoding(drafter, kernels, params):
+    speculative = drafter.engine(depth=3, kernels=kernels, max_batch=2, cache_tokens=256)
+    assert {name for operation, name in speculative.kernels.items() if operation != "matmul"} == {kernels}
+    check_against_solo_plain(speculative, drafter.plain, PROMPTS, params, max_tokens=20)
+
+
+def test_one_word_repeated(drafter):
+    check_against_solo_plain(drafter.engine(depth=4, max_batch=4), drafter.plain, ["a" * 48], FUSED[:1], max_tokens=40)
+
+
+def test_output_runs_to_the_context_limit_beside_another_request(drafter):
+    prompts = [tiny.prompt(tiny.CONTEXT - room, seed=room) for room in (1, 2, 5)]
+    outs = check_against_solo_plain(drafter.engine(depth=4, max_batch=4), drafter.plain, [*prompts, LOOP], FUSED)
+    assert [len(out.token_ids) for out in outs] == [1, 2, 5, tiny.CONTEXT - len(LOOP)]
+
+
+def test_four_requests_in_a_pool_that_fits_two(drafter):
+    prompts, speculative = [tiny.prompt(10, seed) for seed in range(4)], drafter.engine(cache_tokens=96, max_batch=4)
+    check_against_solo_plain(speculative, drafter.plain, prompts, FULL, max_tokens=38)
 
 
 def test_both_routes_choose_alike(engine):
@@ -92,22 +124,6 @@ def test_prompt_logprobs_across_chunks_for_one_row_of_a_batch(engine, target, le
     tiny.assert_same(other, engine().generate(LOOP, max_tokens=5))
 
 
-@pytest.mark.parametrize("right_for", [0, 2, None])
-@pytest.mark.parametrize("depth", [4, 11])
-def test_sliding_window(tmp_path, depth, right_for):
-    model = tiny.model("qwen3", use_sliding_window=True, sliding_window=8, max_window_layers=0)
-    folder, prompt = tiny.save(model, tmp_path, with_tokenizer=False), tiny.prompt(5)
-    script = prompt + jaxspec.generate(folder, prompt, draft=None, max_tokens=40).token_ids
-    out = tiny.scripted(folder, [script], right_for, depth=depth).generate(prompt, max_tokens=40, logprobs=2)
-    tiny.assert_matches_reference(folder, prompt, out)
-
-
-@pytest.mark.parametrize("drafter", [None, *DRAFTERS])
-def test_four_requests_in_a_pool_that_fits_two(engine, drafter):
-    prompts = [tiny.prompt(10, seed) for seed in range(4)]
-    check_against_solo_plain(engine(drafter, cache_tokens=96, max_batch=4), engine(), prompts, FULL, max_tokens=38)
-
-
 def test_a_request_may_fill_the_pool_exactly(engine):
     out = engine("model", cache_tokens=96, max_batch=4).generate(LOOP, max_tokens=96 - len(LOOP))
     tiny.assert_same(out, engine().generate(LOOP, max_tokens=96 - len(LOOP)))
@@ -141,11 +157,19 @@ PARAMS = st.builds(
 )
 
 
-@settings(max_examples=60)
-@given(
-    st.sampled_from([None, *DRAFTERS]),
-    st.lists(st.tuples(st.lists(TOKENS, min_size=1, max_size=50), PARAMS), min_size=1, max_size=7),
-)
-def test_any_batch_in_a_tight_pool_equals_solo_plain_runs(engine, drafter, requests):
+REQUESTS = st.lists(st.tuples(st.lists(TOKENS, min_size=1, max_size=50), PARAMS), min_size=1, max_size=7)
+
+
+@settings(max_examples=20)
+@given(REQUESTS)
+def test_any_batch_in_a_tight_pool_equals_solo_plain_runs(drafter, requests):
     prompts, params = map(list, zip(*requests, strict=True))
-    check_against_solo_plain(engine(drafter, cache_tokens=96, max_batch=4), engine(), prompts, params)
+    check_against_solo_plain(drafter.engine(cache_tokens=96, max_batch=4), drafter.plain, prompts, params)
+
+
+@settings(max_examples=20)
+@given(REQUESTS)
+@example([(tiny.prompt(10, seed), dataclasses.replace(one, max_tokens=38)) for seed, one in enumerate(FULL)])
+def test_the_same_holds_with_no_drafter(engine, requests):
+    prompts, params = map(list, zip(*requests, strict=True))
+    check_against_solo_plain(engine(cache_tokens=96, max_batch=4), engine(), prompts, params)

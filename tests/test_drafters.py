@@ -1,6 +1,4 @@
-"""What drafters propose. Equal output proves nothing here: a broken drafter only gets slow."""
-
-import dataclasses
+"""What drafters are given, and what becomes of their proposals."""
 
 import jax
 import jax.numpy as jnp
@@ -11,63 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxspec
-from jaxspec.convert.checkpoint import Checkpoint
 from jaxspec.drafters.base import Context
-from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.ngram import NGram
-from jaxspec.layers.weights import Compute
-from jaxspec.ops.kernels import choose_kernels
-from jaxspec.sampling import Sampler
 from jaxspec.sequences import Sequences
 from tests import tiny
-
-
-def spied(drafter, calls):
-    """Wraps a drafter so that each choice appends (the tokens that it follows, its depth, its logits) to `calls`."""
-
-    def note(tokens, length, room, drafts, first, logits):
-        for row in np.flatnonzero(first < room - 1):
-            calls.append(
-                ([*tokens[row, : length[row]].tolist(), *drafts[row, :first].tolist()], first + 1, logits[row])
-            )
-
-    class SpyingSampler(Sampler):
-        def choose(self, head, hidden, drafts, first=0):
-            rows, logits = self.rows, head.logits(hidden, self.vocab_size)[:, 0]
-            values = rows.tokens, rows.length, rows.room, drafts, first, logits
-            jax.debug.callback(lambda *values: note(*map(np.array, values)), *values)
-            return super().choose(head, hidden, drafts, first)
-
-    class Spy(jaxspec.Drafter):
-        def __init__(self):
-            self.inner, self.taps = drafter, drafter.taps
-
-        def init_state(self, layout):
-            return self.inner.init_state(layout)
-
-        def propose(self, state, context, depth):
-            sampler = SpyingSampler(context.rows, context.sampler.full_logits)
-            return self.inner.propose(state, dataclasses.replace(context, sampler=sampler), depth)
-
-        def observe(self, state, context, verified):
-            return self.inner.observe(state, context, verified)
-
-    return Spy()
-
-
-@pytest.mark.parametrize(("kernels", "chunk_tokens"), [("auto", 7), ("auto", 20), ("xla", 7), ("pallas-interpret", 7)])
-def test_draft_model_logits_match_transformers_at_every_depth(target, draft, kernels, chunk_tokens):
-    calls = []
-    model = Checkpoint(draft).load(Compute(choose_kernels(kernels, jax.devices()[0]), jnp.dtype("float32")), None)
-    options = {"depth": 3, "kernels": kernels, "chunk_tokens": chunk_tokens, "max_batch": 2, "cache_tokens": 112}
-    engine = jaxspec.Engine(target, spied(DraftModel(model), calls), **options)
-    outs = engine.generate(
-        [tiny.prompt(20), tiny.prompt(1), tiny.prompt(33, 1)], max_tokens=45, temperature=0.5, seed=0
-    )
-    assert {count for out in outs for count in out.stats.tokens_by_step[:-1]} == {1, 2, 3, 4}
-    assert {int(depth) for _, depth, _ in calls} == {1, 2, 3}
-    for tokens, _, logits in calls:
-        np.testing.assert_allclose(logits, tiny.reference_logits(draft, tokens)[-1], atol=1e-4)
+from tests.oracles.targets import reference
 
 
 def resized(model, vocab_size):
@@ -139,7 +85,7 @@ def test_a_drafter_sees_the_targets_states_and_following_tokens(target):
     tokens = prompt + out.token_ids
     inputs, following, *states = map(np.array, zip(*(seen[position] for position in sorted(seen)), strict=True))
     assert (inputs.tolist(), following.tolist()) == (tokens[:-1], tokens[1:])
-    expected = tiny.reference(target)(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
+    expected = reference(target)(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
     np.testing.assert_allclose(states, torch.cat(expected).detach(), atol=1e-3)
 
 

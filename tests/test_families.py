@@ -1,14 +1,16 @@
 """Each family and each config trait against transformers, on tiny random checkpoints."""
 
-import types
+import functools
 
 import numpy as np
 import pytest
 import torch
 
 import jaxspec
-from jaxspec.loading import load_models
+from jaxspec.loading import Loader
 from tests import tiny
+from tests.conftest import cases
+from tests.oracles import gemma4, qwen
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"original_max_position_embeddings": 32}
@@ -22,11 +24,31 @@ CASES = {
     "qwen3": ("qwen3", {}),
     "qwen3, tied, biases, window": ("qwen3", {"tie_word_embeddings": True, "attention_bias": True, **WINDOW}),
 }
+partial = functools.partial
+PUBLISHED = {
+    "qwen3 moe": qwen.save_qwen3_moe,
+    "qwen3 moe, fused, a dense layer": partial(qwen.save_qwen3_moe, fused=True, mlp_only_layers=[0]),
+    "qwen3 moe, raw shares, window": partial(
+        qwen.save_qwen3_moe, norm_topk_prob=False, decoder_sparse_step=2, **WINDOW
+    ),
+    "qwen3.5": qwen.save_qwen3_5,
+    "qwen3.5, text only, tied": partial(qwen.save_qwen3_5, multimodal=False, tie_word_embeddings=True),
+    "qwen3.5, biases, bfloat16": partial(qwen.save_qwen3_5, attention_bias=True, dtype="bfloat16"),
+    "qwen3.5 moe": partial(qwen.save_qwen3_5, moe=True),
+    "mimo": qwen.save_mimo,
+    **{f"gemma4 {size}": partial(gemma4.save_gemma4, size=size) for size in gemma4.SIZES},
+    "gemma4 e2b, text only": partial(gemma4.save_gemma4, size="e2b", multimodal=False),
+    "gemma4 26b, text only, bfloat16": partial(gemma4.save_gemma4, size="26b", multimodal=False, dtype="bfloat16"),
+    "gemma4 31b, untied, biases": partial(
+        gemma4.save_gemma4, size="31b", tie_word_embeddings=False, attention_bias=True
+    ),
+}
+SAMPLE = ["qwen3 moe", "qwen3.5 moe", "mimo", "gemma4 e4b", "gemma4 26b", "gemma4 e2b, text only"]
 
 
 def check(folder, atol=1e-4, **options):
     prompt = tiny.prompt(70)
-    engine = jaxspec.Engine(folder, chunk_tokens=32, **options)
+    engine = jaxspec.Engine(folder, **{"chunk_tokens": 32, **options})
     out = engine.generate(prompt, max_tokens=20, logprobs=3, prompt_logprobs=0)
     tiny.assert_matches_reference(folder, prompt, out, atol)
     expected = tiny.reference_logprobs(folder, prompt)[np.arange(69), prompt[1:]]
@@ -39,6 +61,17 @@ def check(folder, atol=1e-4, **options):
 def test_family(tmp_path, case, kernels):
     family, traits = CASES[case]
     check(tiny.save(tiny.model(family, **traits), tmp_path, with_tokenizer=False), kernels=kernels)
+
+
+@pytest.mark.parametrize("kernels", cases(["auto", "xla"], ["auto"]))
+@pytest.mark.parametrize("case", cases(PUBLISHED, SAMPLE))
+def test_family_in_its_published_layout(tmp_path, case, kernels):
+    check(PUBLISHED[case](tmp_path), kernels=kernels)
+
+
+@pytest.mark.parametrize("chunk_tokens", cases([1, 3, 64, 100, 128], [100]))
+def test_recurrent_layers_in_chunks_of_any_size(pair, chunk_tokens):
+    check(pair("mtp").target, chunk_tokens=chunk_tokens, draft=None)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
@@ -75,12 +108,11 @@ def test_rope_settings(tmp_path, target, fields):
 
 
 def test_bfloat16_activations_and_cache_as_on_a_gpu(tmp_path, monkeypatch):
-    gpu = types.SimpleNamespace(platform="gpu")
-    monkeypatch.setattr("jaxspec.engine.load_models", lambda *args: load_models(*args[:-1], gpu))
+    monkeypatch.setattr("jaxspec.engine.Loader", lambda *args: Loader(*args[:-1], "gpu"))
     folder, prompt = tiny.save(tiny.model("qwen3").to(torch.bfloat16), tmp_path), tiny.prompt(40)
     engine = jaxspec.Engine(folder, folder, kernels="pallas-interpret", chunk_tokens=32, max_batch=1)
     out = engine.generate(prompt, max_tokens=30, logprobs=0)
-    assert engine._scheduler._runner._state.cache[0].dtype == "bfloat16"
+    assert engine._scheduler._runner._state.cache[0].pages.dtype == "bfloat16"
     expected = tiny.reference_logprobs(folder, prompt + out.token_ids)[39:-1]
     np.testing.assert_allclose(out.logprobs, expected[np.arange(30), out.token_ids], atol=0.1)
     assert out.stats.acceptance[0] > 0.8

@@ -1,6 +1,7 @@
 """The Pallas kernels, and the whole step at a real model's size, compile for real cards. Nothing here runs."""
 
 import functools
+import itertools
 import math
 import re
 import sys
@@ -8,16 +9,16 @@ import sys
 import jax
 import jax.numpy as jnp
 import pytest
-import transformers
 from flax import nnx
 
+from benchmarks import shapes
 from jaxspec import runner, step
 from jaxspec.cache import PAGE_SIZE, Layout
 from jaxspec.drafters.draft_model import DraftModel
+from jaxspec.drafters.ngram import NGram
 from jaxspec.layers.weights import Compute, Matrix
 from jaxspec.ops.kernels import pallas_kernels
 from jaxspec.pallas_kernels import local_argmax
-from jaxspec.targets import qwen3
 from tests.gpu_compiler import CARDS, build
 
 pytestmark = [
@@ -26,9 +27,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*Triton:DeprecationWarning"),
 ]
 KERNELS = pallas_kernels(interpret=False)
-QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 40960}
-QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
-QWEN3_06B = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
 
 
 def array(dtype, *shape):
@@ -71,6 +69,15 @@ def test_local_argmax_compiles_without_spills_or_logits(tmp_path, card, dtype, r
     assert built.compiled.memory_analysis().temp_size_in_bytes < 4 * rows * outputs
 
 
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(("rows", "stack"), [(32, (256, 1024, 2048)), (4096, (128, 2816, 704)), (4096, (8, 1000, 200))])
+def test_expert_matmul_compiles_without_spills(tmp_path, card, dtype, rows, stack):
+    multiply = jax.jit(functools.partial(KERNELS.expert_matmul, outputs=stack[1]))
+    args = array(dtype, rows, stack[2]), array(dtype, *stack), array("int32", rows)
+    assert list(build(card, multiply, args, tmp_path).spilled_bytes.values()) == [0]
+
+
 def test_oversized_tiles_show_up_as_spills(tmp_path, monkeypatch):
     monkeypatch.setattr(local_argmax, "choose_tiling", lambda *args: local_argmax.Tiling(128, 256, 16))
     args = array("bfloat16", 256, 64), array("bfloat16", 512, 64), array("float32", 256), array("uint32", 256, 2)
@@ -79,39 +86,65 @@ def test_oversized_tiles_show_up_as_spills(tmp_path, monkeypatch):
     assert spilled > 0
 
 
-def abstract_qwen3(**shape):
-    model = qwen3.build(transformers.Qwen3Config(**QWEN3, **shape), Compute(KERNELS, jnp.dtype("bfloat16")))
-    for _, variable in nnx.iter_graph(model):
+def abstract(plan):
+    for _, variable in nnx.iter_graph(plan.module):
         if isinstance(variable, Matrix):
             variable.set_value(array("bfloat16", *variable.shape))
-    return model
+    return plan.module
 
 
-@pytest.mark.parametrize(
-    ("program", "rows", "bucket"),
-    [
-        (step.decode, 1, step.Bucket(5, None)),
-        (step.decode, 8, step.Bucket(5, 32)),
-        (step.prefill, 1, step.Bucket(512, None)),
-    ],
-    ids=["decode", "decode with full logits", "prefill"],
-)
-def test_the_step_of_qwen3_8b_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_path, program, rows, bucket):
-    target = abstract_qwen3(**QWEN3_8B)
-    assert sum(math.prod(weight.shape) for weight in jax.tree.leaves(nnx.state(target))) == 8_190_735_360
-    models = step.Models(target, DraftModel(abstract_qwen3(**QWEN3_06B, tie_word_embeddings=True)))
-    layout = Layout(pages=8192, slots=8, max_context=40960)
+def abstract_models(target, draft):
+    compute = Compute(KERNELS, jnp.dtype("bfloat16"))
+    if draft == "ngram":
+        return step.Models(abstract(shapes.plans(shapes.TARGETS[target], None, compute)[0]), NGram())
+    if draft in shapes.TARGETS:
+        model, smaller = (abstract(shapes.plans(shapes.TARGETS[name], None, compute)[0]) for name in (target, draft))
+        return step.Models(model, DraftModel(smaller))
+    plans = shapes.plans(shapes.TARGETS[target], shapes.DRAFTS.get(f"{target} {draft}", draft), compute)
+    return step.Models(*map(abstract, plans))
+
+
+STEPS = [
+    ("Qwen3-8B", "Qwen3-0.6B", 4),
+    ("Qwen3-8B", "DFlash", 15),
+    ("Qwen3-8B", "EAGLE-3", 3),
+    ("Gemma 4 E2B", "assistant", 3),
+    ("Gemma 4 26B-A4B", "ngram", 3),
+    ("Qwen3.5-27B", "mtp", 3),
+    ("Qwen3.5-35B-A3B", "mtp", 3),
+]
+PROGRAMS = ["decode", "decode with full logits", "prefill"]
+
+
+def whole_steps():
+    """CI compiles every program for the first pair, and the step for one pair of each drafter."""
+    for (target, draft, depth), program in itertools.product(STEPS, PROGRAMS):
+        sampled = depth == 4 or (program == "decode" and "-A" not in target)
+        yield pytest.param(target, draft, depth, program, marks=() if sampled else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("target", "draft", "depth", "program"), list(whole_steps()))
+def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_path, target, draft, depth, program):
+    models, layout = abstract_models(target, draft), Layout(pages=8192, slots=8, max_context=40960, longest_write=512)
+    rows, top_logprobs = (8, 32) if "full logits" in program else (1, None)
     structure, weights = runner.flatten(models)
     state = jax.eval_shape(lambda: step.init_state(models, layout))
     args = [weights, state, step.Batch(array("int32", rows), array("int32", rows, layout.table_width))]
-    args += [array("int32", rows)] if program is step.prefill else []
-    compiled, spilled_bytes = build("NVIDIA H100", runner.jitted(program, structure, bucket=bucket), args, tmp_path)
+    if program == "prefill":
+        jitted = runner.jitted(step.prefill, structure, bucket=step.Bucket(512, None))
+        args.append(array("int32", rows))
+    else:
+        jitted = runner.jitted(step.decode, structure, bucket=step.Bucket(depth + 1, top_logprobs))
+    compiled, spilled_bytes = build("NVIDIA H100", jitted, args, tmp_path)
 
     assert set(spilled_bytes.values()) == {0}
     assert any("paged_attention" in name for name in spilled_bytes)
-    assert any("local_argmax" in name for name in spilled_bytes) == (bucket.top_logprobs is None)
-    memory, layer_bytes = compiled.memory_analysis(), 2 * state.cache[0].size
-    assert memory.alias_size_in_bytes >= (36 + 28) * layer_bytes
-    assert memory.temp_size_in_bytes < layer_bytes / 2
-    pool_shapes = f"{layout.pages + 1},2,8,16,128|{state.cache[0].size // 128},128"
-    assert not re.search(rf"bf16\[({pool_shapes})\]\S* (copy|transpose)\(", compiled.as_text())
+    assert any("local_argmax" in name for name in spilled_bytes) == (top_logprobs is None)
+    assert any("expert_matmul" in name for name in spilled_bytes) == ("-A" in target or "Gemma" in target)
+    caches, memory = jax.tree.leaves((state.cache, state.draft)), compiled.memory_analysis()
+    sizes = [leaf.size * leaf.dtype.itemsize for leaf in caches]
+    assert memory.alias_size_in_bytes >= sum(sizes)
+    assert memory.temp_size_in_bytes < max(sizes) / 2, (memory.temp_size_in_bytes, max(sizes))
+    for pages in {leaf.shape for leaf in caches if leaf.ndim == 5}:
+        pool_shapes = f"{','.join(map(str, pages))}|{math.prod(pages[:-1])},{pages[-1]}"
+        assert not re.search(rf"bf16\[({pool_shapes})\]\S* (copy|transpose)\(", compiled.as_text())

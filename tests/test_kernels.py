@@ -42,6 +42,37 @@ def test_matmul_and_lookup(kernels, seed, rows, outputs, inputs, dtype):
     np.testing.assert_array_equal(np.asarray(kernels.take_rows(packed, ids), np.float32), weight[ids].astype("f4"))
 
 
+def expert_case(seed, rows, count, outputs, inputs, dtype):
+    """The matrices that no row names are NaN."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, inputs)) * (rng.random((rows, 1)) < 0.9)
+    experts = np.minimum(rng.integers(-1, 2 * count, rows, np.int32), count - 1)  # The last takes several tiles.
+    stack = rng.normal(size=(count, outputs, inputs))
+    stack[np.setdiff1d(np.arange(count), experts)] = np.nan
+    return x, rounded(stack, dtype), experts
+
+
+def check_expert_matmul(kernels, x, stack, experts):
+    products = np.einsum("ri,roi->ro", x.astype(float), stack[experts].astype(float))
+    actual = jax.jit(kernels.expert_matmul, static_argnums=3)(x, kernels.pack(stack), experts, stack.shape[1])
+    np.testing.assert_allclose(actual, np.where(experts[:, None] >= 0, products, 0), atol=1e-4, equal_nan=False)
+
+
+@each(XLA, PALLAS, *NATIVE)
+@settings(max_examples=15)
+@given(SEEDS, st.integers(1, 70), st.integers(1, 12), st.integers(1, 150), st.integers(1, 70), st.booleans())
+def test_expert_matmul(kernels, seed, rows, count, outputs, inputs, half):
+    x, stack, experts = expert_case(seed, rows, count, outputs, inputs, "bfloat16" if half else "f4")
+    check_expert_matmul(kernels, x.astype("f4"), stack, experts)
+    check_expert_matmul(kernels, x.astype("f4"), stack, np.full_like(experts, -1))
+
+
+@pytest.mark.parametrize("rows", [8, 300])
+def test_pallas_expert_matmul_in_bfloat16(rows):
+    x, stack, experts = expert_case(0, rows, 6, 100, 200, "bfloat16")
+    check_expert_matmul(PALLAS, rounded(x, "bfloat16"), stack, experts)
+
+
 @each(*NATIVE)
 def test_every_float16_value_widens_exactly(kernels):
     weight = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(256, 256)
@@ -81,21 +112,20 @@ def attention_case(seed, width, kv_heads, group, dim, dtype="f4", longest=150):
     )
 
 
-def dense_attention(queries, pages, table, starts, counts, scale, window, causal):
+def dense_attention(queries, pages, table, starts, counts, scale, window, causal, anchors):
     out, group = np.zeros(queries.shape), queries.shape[2] // pages.shape[2]
     for row, (start, count) in enumerate(zip(starts, counts, strict=True)):
         for index in range(count):
-            seen = np.arange(
-                max(start + index + 1 - window, 0) if window else 0, start + (index + 1 if causal else count)
-            )
+            edge = start + index if anchors is None else min(start + index, anchors[row])
+            seen = np.arange(max(edge + 1 - window, 0) if window else 0, start + (index + 1 if causal else count))
             entries = pages[table[row, seen // PAGE_SIZE], :, :, seen % PAGE_SIZE].astype(float).repeat(group, axis=2)
             scores = np.einsum("hd,khd->hk", queries[row, index].astype(float), entries[:, 0]) * scale
             out[row, index] = np.einsum("hk,khd->hd", special.softmax(scores, axis=1), entries[:, 1])
     return out
 
 
-def check_attention(attend, case, window=None, causal=True):
-    options = {"scale": case[0].shape[-1] ** -0.5, "window": window, "causal": causal}
+def check_attention(attend, case, window=None, causal=True, anchors=None):
+    options = {"scale": case[0].shape[-1] ** -0.5, "window": window, "causal": causal, "anchors": anchors}
     actual = jax.jit(functools.partial(attend, **options))(*case)
     assert actual.dtype == case[0].dtype
     for expected in (
@@ -121,6 +151,13 @@ def check_attention(attend, case, window=None, causal=True):
 )
 def test_attention(kernels, seed, width, kv_heads, group, dim, window, causal):
     check_attention(kernels.paged_attention, attention_case(seed, width, kv_heads, group, dim), window, causal)
+
+
+@each(XLA, PALLAS, *NATIVE)
+@pytest.mark.parametrize("causal", [True, False])
+def test_attention_with_a_window_that_stops_moving(kernels, causal):
+    case = attention_case(3, 19, 2, 2, 16)
+    check_attention(kernels.paged_attention, case, 8, causal, anchors=case[3] + np.array([-1, -20, 4], np.int32))
 
 
 @pytest.mark.parametrize("dim", [64, 80, 128, 256, 512])

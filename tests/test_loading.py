@@ -32,16 +32,6 @@ def assert_like_target(engine):
     return check
 
 
-@pytest.fixture
-def assert_refused(compilations):
-    def check(model, message, **options):
-        with pytest.raises(JaxspecError, match=message):
-            jaxspec.Engine(model, **options)
-        assert not compilations
-
-    return check
-
-
 def test_the_index_decides_which_files_are_read(tmp_path, assert_like_target):
     tiny.save(tiny.model(), tmp_path, max_shard_size="60KB")
     index = tmp_path / "model.safetensors.index.json"

@@ -5,6 +5,7 @@ import torch
 
 import jaxspec
 from tests import tiny
+from tests.oracles.targets import reference
 
 pytestmark = pytest.mark.real_weights
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,7 +25,7 @@ def speculative():
 @pytest.mark.parametrize("chat", CHATS, ids=["short", "code", "longer than a chunk"])
 def test_greedy_tokens_and_logprobs_are_transformers(speculative, chat):
     prompt = speculative.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    expected = tiny.reference(TARGET).generate(torch.tensor([prompt]), max_new_tokens=48, do_sample=False)
+    expected = reference(TARGET).generate(torch.tensor([prompt]), max_new_tokens=48, do_sample=False)
     out = speculative.generate(chat, max_tokens=48, logprobs=5)
     assert out.token_ids == expected[0, len(prompt) :].tolist() == speculative.generate(chat, max_tokens=48).token_ids
     assert out.text == speculative.tokenizer.decode(out.token_ids, skip_special_tokens=True)

@@ -1,7 +1,6 @@
 """Tiny random checkpoints in the published layout, and transformers as their oracle."""
 
 import copy
-import functools
 import json
 import shutil
 
@@ -13,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import jaxspec
 from jaxspec.drafters.scripted import Scripted
+from tests.oracles.targets import target_logits
 
 VOCAB, CONTEXT = 270, 128  # The tokenizer has 258 tokens; the rest is padding.
 BOS, EOS = 256, 257
@@ -80,9 +80,13 @@ def clone(folder, destination):
     return shutil.copytree(folder, destination / "copy")
 
 
+def read_json(path):
+    return json.loads(path.read_text())
+
+
 def edit_json(path, **fields):
     """A field set to ... is removed."""
-    content = json.loads(path.read_text()) | fields
+    content = read_json(path) | fields
     path.write_text(json.dumps({name: value for name, value in content.items() if value is not ...}))
 
 
@@ -92,15 +96,9 @@ def edit_tensors(folder, edit):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-@functools.cache
-def reference(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-
-
 def reference_logits(folder, tokens):
     """[tokens, vocab], from one teacher-forced pass."""
-    with torch.no_grad():
-        return reference(folder)(torch.tensor([tokens])).logits[0].double()
+    return torch.from_numpy(target_logits(folder, tokens)).double()
 
 
 def reference_logprobs(folder, tokens):

@@ -47,16 +47,21 @@ struct ArgmaxOptions {
 template <typename Weight>
 void Argmax(Threads& threads, const RowTiles& x, const Weight* weights, int64_t outputs, const ArgmaxOptions& options,
             int32_t* ids, float* scores) {
-  const int64_t rows = x.live_rows.size() + x.zero_rows.size(), tasks = CountTasks(threads, outputs);
+  const int64_t rows = x.live_rows.size() + x.zero_rows.size(), tasks = CountTasks(threads, x, outputs);
   std::vector<Best> winners(tasks * rows);
   Multiply(threads, x, weights, outputs, [&](int64_t task, int64_t row, int64_t first, const float* sums, int count) {
     const auto [temperatures, keys, token_ids, vocab_size, cap] = options;
     const float temperature = temperatures[row];
+    GroupSums capped;
+    if (cap) {
+      for (int i = 0; i < count; i += kLanes) Store(capped + i, cap * Tanh(Load(sums + i) / cap));
+      sums = capped;
+    }
     Best best = winners[task * rows + row];
     for (int i = 0; i < count; ++i) {
       const int32_t id = token_ids ? token_ids[first + i] : first + i;
       if (id >= vocab_size) continue;
-      float score = cap ? cap * std::tanh(sums[i] / cap) : sums[i];
+      float score = sums[i];
       if (temperature > 0) {
         const uint32_t bits = RandomBits(keys + 2 * row, id);
         if (score + temperature * GumbelBound(bits) < best.score) continue;

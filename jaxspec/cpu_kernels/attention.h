@@ -15,6 +15,7 @@ struct Attention {
   const float* pages;         // [pages, 2, kv_heads, page_size, dim]; page_size is a multiple of kLanes
   const int32_t* page_table;  // [batch, table_width]
   const int32_t *starts, *counts;  // [batch]
+  const int32_t* anchors;          // [batch], or null
   float* out;                      // [batch, width, heads, dim], zeroed
   int64_t batch, width, heads, kv_heads, dim, page_size, table_width;
   int64_t window;  // 0 for none
@@ -68,7 +69,8 @@ struct Attention {
       const int64_t token = (first + i) / group, position = starts[row] + token;
       block[i].offset = ((row * width + token) * heads + kv_head * group + (first + i) % group) * dim;
       block[i].end = causal ? std::min(position + 1, length) : length;
-      block[i].begin = window ? std::clamp<int64_t>(position + 1 - window, 0, block[i].end) : 0;
+      const int64_t measured_from = anchors ? std::min<int64_t>(position, anchors[row]) : position;
+      block[i].begin = window ? std::clamp<int64_t>(measured_from + 1 - window, 0, block[i].end) : 0;
     }
     const int64_t begin = block[0].begin / kLanes * kLanes, end = block[count - 1].end;
     if (end <= begin) return;

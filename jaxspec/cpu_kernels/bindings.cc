@@ -20,10 +20,13 @@ Threads& SharedThreads() {
   return threads;
 }
 
+// An optional array comes as an empty one.
+const int32_t* OrNull(S32 array) { return array.element_count() ? array.typed_data() : nullptr; }
+
 // Calls run(the packed weights, in their own type).
 template <typename Run>
 ffi::Error WithWeights(ffi::AnyBuffer weights, int64_t outputs, int64_t inputs, Run run) {
-  const auto shape = weights.dimensions();
+  const auto all = weights.dimensions(), shape = all.size() == 4 ? all.last(3) : all;
   if (shape.size() != 3 || shape[0] * kPanel < outputs || shape[1] != inputs || shape[2] != kPanel) {
     return ffi::Error::InvalidArgument("the weights were not packed for this call by this build of the kernels");
   }
@@ -55,25 +58,38 @@ ffi::Error MatmulHandler(Matrix x, ffi::AnyBuffer weights, ffi::Result<F32> out)
   });
 }
 
+ffi::Error ExpertMatmulHandler(Matrix x, ffi::AnyBuffer stack, S32 experts, ffi::Result<F32> out) {
+  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = out->dimensions().back();
+  const auto shape = stack.dimensions();
+  const int32_t* chosen = experts.typed_data();
+  if (shape.size() != 4 || shape[1] != CeilDiv(outputs, kPanel) ||
+      std::any_of(chosen, chosen + rows, [&](int32_t expert) { return expert >= shape[0]; })) {
+    return ffi::Error::InvalidArgument("the stack does not hold the matrices that this call names");
+  }
+  return WithWeights(stack, outputs, inputs, [&](auto* packed) {
+    Matmul(SharedThreads(), RowTiles(x.typed_data(), rows, inputs, chosen), packed, outputs, out->typed_data());
+  });
+}
+
 ffi::Error ArgmaxHandler(Matrix x, ffi::AnyBuffer weights, F32 temperatures, U32 keys, S32 token_ids,
                          ffi::Result<S32> ids, ffi::Result<F32> scores, int64_t outputs, int64_t vocab_size,
                          float soft_cap) {
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1];
-  const ArgmaxOptions options{temperatures.typed_data(), keys.typed_data(),
-                              token_ids.element_count() ? token_ids.typed_data() : nullptr, vocab_size, soft_cap};
+  const ArgmaxOptions options{temperatures.typed_data(), keys.typed_data(), OrNull(token_ids), vocab_size, soft_cap};
   return WithWeights(weights, outputs, inputs, [&](auto* packed) {
     Argmax(SharedThreads(), RowTiles(x.typed_data(), rows, inputs), packed, outputs, options, ids->typed_data(),
            scores->typed_data());
   });
 }
 
-ffi::Error AttentionHandler(F32 queries, F32 pages, S32 page_table, S32 starts, S32 counts, ffi::Result<F32> out,
-                            float scale, int64_t window, bool causal) {
+ffi::Error AttentionHandler(F32 queries, F32 pages, S32 page_table, S32 starts, S32 counts, S32 anchors,
+                            ffi::Result<F32> out, float scale, int64_t window, bool causal) {
   const auto q = queries.dimensions(), kv = pages.dimensions();
   if (kv[3] % kLanes) return ffi::Error::InvalidArgument("the page size must be a multiple of the vector width");
   std::fill_n(out->typed_data(), out->element_count(), 0.0f);
   Attention{queries.typed_data(), pages.typed_data(), page_table.typed_data(), starts.typed_data(), counts.typed_data(),
-            out->typed_data(), q[0], q[1], q[2], kv[2], q[3], kv[3], page_table.dimensions()[1], window, scale, causal}
+            OrNull(anchors), out->typed_data(), q[0], q[1], q[2], kv[2], q[3], kv[3], page_table.dimensions()[1], window,
+            scale, causal}
       .Run(SharedThreads());
   return ffi::Error::Success();
 }
@@ -88,14 +104,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(take_rows, TakeRowsHandler, ffi::Ffi::Bind().Arg<f
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(matmul, MatmulHandler, ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::AnyBuffer>().Ret<F32>());
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(expert_matmul, ExpertMatmulHandler,
+                              ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<F32>());
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(argmax, ArgmaxHandler,
                               ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::AnyBuffer>().Arg<F32>().Arg<U32>().Arg<S32>()
                                   .Ret<S32>().Ret<F32>()
                                   .Attr<int64_t>("outputs").Attr<int64_t>("vocab_size").Attr<float>("soft_cap"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(attention, AttentionHandler,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>()
-                                  .Attr<float>("scale").Attr<int64_t>("window").Attr<bool>("causal"));
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
+                                  .Ret<F32>().Attr<float>("scale").Attr<int64_t>("window").Attr<bool>("causal"));
 
 extern "C" {
 

@@ -1,6 +1,7 @@
 """The native kernels as functions of JAX arrays. `jaxspec.ops` defines what each one computes."""
 
 import contextlib
+import math
 import mmap
 
 import jax
@@ -15,17 +16,17 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype, *, instruction_set: str) -
     return jax.ffi.ffi_call(library.handler_name("allocate", instruction_set), jax.ShapeDtypeStruct(shape, dtype))()
 
 
-def pack(matrix: np.ndarray, *, instruction_set: str) -> np.ndarray:
-    """[outputs, inputs] to [panels, inputs, panel width], in aligned memory that JAX adopts without a copy."""
+def pack(weight: np.ndarray, *, instruction_set: str) -> np.ndarray:
+    """[..., outputs, inputs] to [..., panels, inputs, panel width], in aligned memory that JAX adopts as it is."""
     native = library.load(instruction_set)
-    (outputs, inputs), width = matrix.shape, native.panel_width()
-    panels = -(-outputs // width)
-    memory = mmap.mmap(-1, panels * inputs * width * matrix.itemsize, flags=mmap.MAP_PRIVATE)
+    (*stacked, outputs, inputs), width = weight.shape, native.panel_width()
+    shape = (*stacked, -(-outputs // width), inputs, width)
+    memory = mmap.mmap(-1, math.prod(shape) * weight.itemsize, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # Huge pages stream faster, where the system has them.
         memory.madvise(mmap.MADV_HUGEPAGE)
-    packed = np.frombuffer(memory, matrix.dtype).reshape(panels, inputs, width)
-    matrix = np.ascontiguousarray(matrix)
-    native.pack_panels(matrix.ctypes.data, outputs, inputs, matrix.itemsize, packed.ctypes.data)
+    packed, weight = np.frombuffer(memory, weight.dtype).reshape(shape), np.ascontiguousarray(weight)
+    for index in np.ndindex(*stacked):
+        native.pack_panels(weight[index].ctypes.data, outputs, inputs, weight.itemsize, packed[index].ctypes.data)
     return packed
 
 
@@ -38,6 +39,13 @@ def take_rows(packed: jax.Array, rows: jax.Array, *, instruction_set: str) -> ja
 def matmul(x: jax.Array, packed: jax.Array, outputs: int, *, instruction_set: str) -> jax.Array:
     result = jax.ShapeDtypeStruct((x.shape[0], outputs), jnp.float32)
     return jax.ffi.ffi_call(library.handler_name("matmul", instruction_set), result)(x, packed)
+
+
+def expert_matmul(
+    x: jax.Array, packed: jax.Array, experts: jax.Array, outputs: int, *, instruction_set: str
+) -> jax.Array:
+    result = jax.ShapeDtypeStruct((x.shape[0], outputs), jnp.float32)
+    return jax.ffi.ffi_call(library.handler_name("expert_matmul", instruction_set), result)(x, packed, experts)
 
 
 def local_argmax(
@@ -74,10 +82,12 @@ def paged_attention(
     *,
     scale: float,
     window: int | None = None,
+    anchors: jax.Array | None = None,
     causal: bool = True,
     instruction_set: str,
 ) -> jax.Array:
     result = jax.ShapeDtypeStruct(queries.shape, jnp.float32)
+    arrays = queries, pages, page_table, starts, counts, np.zeros(0, np.int32) if anchors is None else anchors
     return jax.ffi.ffi_call(library.handler_name("attention", instruction_set), result)(
-        queries, pages, page_table, starts, counts, scale=np.float32(scale), window=np.int64(window or 0), causal=causal
+        *arrays, scale=np.float32(scale), window=np.int64(window or 0), causal=causal
     )

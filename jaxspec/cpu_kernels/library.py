@@ -13,7 +13,7 @@ import psutil
 from jaxspec.errors import KernelError, OptionError
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # In the order of `processor_level` in bindings.cc.
-HANDLERS = ("allocate", "take_rows", "matmul", "argmax", "attention")
+HANDLERS = ("allocate", "take_rows", "matmul", "expert_matmul", "argmax", "attention")
 
 
 def usable_instruction_sets() -> tuple[str, ...]:

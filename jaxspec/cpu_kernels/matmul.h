@@ -1,4 +1,4 @@
-// x [rows, inputs] times packed weights [panels, inputs, kPanel], with float32 sums.
+// x [rows, inputs] times packed weights [panels, inputs, kPanel], or a stack of such matrices, with float32 sums.
 //
 // A panel holds kPanel outputs side by side, so the weights stream from memory once, in order, while the sums of
 // several rows stay in registers. Each sum runs over the inputs in order, whatever the tile or the thread.
@@ -43,28 +43,45 @@ void TakeRow(const Weight* packed, int64_t row, int64_t inputs, float* out) {
 
 // The rows of x, regrouped in tiles of [inputs, rows]. Padding is all zeros and is left out, so it costs nothing.
 struct RowTiles {
-  RowTiles(const float* x, int64_t rows, int64_t inputs) : inputs(inputs) {
+  // The live rows [first, first + rows) that meet one matrix of a stack. A dense product has one share.
+  struct Share {
+    int64_t matrix, first, rows;
+    int64_t Tiles() const { return CeilDiv(rows, kTileRows); }
+    int64_t Top(int64_t tile) const { return first + tile * rows / Tiles(); }
+  };
+
+  // `matrices` [rows] names each row's matrix; a negative one counts as padding.
+  RowTiles(const float* x, int64_t rows, int64_t inputs, const int32_t* matrices = nullptr) : inputs(inputs) {
+    const auto matrix_of = [=](int64_t row) { return matrices ? matrices[row] : 0; };
     for (int64_t row = 0; row < rows; ++row) {
       const bool zero = std::all_of(x + row * inputs, x + (row + 1) * inputs, [](float value) { return value == 0; });
-      (zero ? zero_rows : live_rows).push_back(row);
+      (zero || matrix_of(row) < 0 ? zero_rows : live_rows).push_back(row);
     }
-    count = CeilDiv(live_rows.size(), kTileRows);
+    std::sort(live_rows.begin(), live_rows.end(), [=](int64_t a, int64_t b) { return matrix_of(a) < matrix_of(b); });
+    shares.push_back({live_rows.empty() ? 0 : matrix_of(live_rows[0]), 0, 0});
+    for (int64_t row : live_rows) {
+      const Share last = shares.back();
+      if (matrix_of(row) != last.matrix) shares.push_back({matrix_of(row), last.first + last.rows, 0});
+      ++shares.back().rows;
+    }
     static thread_local std::vector<float> scratch;
     scratch.resize(std::max(scratch.size(), live_rows.size() * inputs));
     values = scratch.data();
-    for (int64_t tile = 0; tile < count; ++tile) {
-      const int64_t first = FirstRow(tile), height = FirstRow(tile + 1) - first;
-      for (int64_t row = 0; row < height; ++row) {
-        const float* from = x + live_rows[first + row] * inputs;
-        for (int64_t k = 0; k < inputs; ++k) values[first * inputs + k * height + row] = from[k];
-      }
+    for (const Share& share : shares) {
+      for (int64_t tile = 0; tile < share.Tiles(); ++tile) Transpose(x, share.Top(tile), share.Top(tile + 1));
     }
   }
 
-  int64_t FirstRow(int64_t tile) const { return tile * live_rows.size() / count; }
+  void Transpose(const float* x, int64_t top, int64_t end) {
+    for (int64_t row = top; row < end; ++row) {
+      const float* from = x + live_rows[row] * inputs;
+      for (int64_t k = 0; k < inputs; ++k) values[top * inputs + k * (end - top) + row - top] = from[k];
+    }
+  }
 
-  int64_t inputs, count;
+  int64_t inputs;
   std::vector<int64_t> live_rows, zero_rows;
+  std::vector<Share> shares;
   float* values;
 };
 
@@ -113,25 +130,28 @@ void MultiplyGroup(const float* x, int rows, const Weight* weights, int panels, 
   for (; panel < panels; ++panel) MultiplyTile<Weight, kRows, 1>(x, weights, inputs, out, panel);
 }
 
-inline int64_t CountTasks(const Threads& threads, int64_t outputs) {
-  return std::min<int64_t>(CeilDiv(outputs, kGroup * kPanel), 16 * threads.count());
+inline int64_t CountTasks(const Threads& threads, const RowTiles& x, int64_t outputs) {
+  return std::min<int64_t>(x.shares.size() * CeilDiv(outputs, kGroup * kPanel), 16 * threads.count());
 }
 
 // Calls take(task, row, first output, sums, count) for every run of outputs of every row; a task's runs ascend.
 template <typename Weight, typename Take>
 void Multiply(Threads& threads, const RowTiles& x, const Weight* weights, int64_t outputs, Take take) {
-  const int64_t groups = CeilDiv(outputs, kGroup * kPanel), tasks = CountTasks(threads, outputs);
+  const int64_t groups = CeilDiv(outputs, kGroup * kPanel), matrix_rows = CeilDiv(outputs, kPanel) * kPanel;
+  const int64_t parts = x.shares.size() * groups, tasks = CountTasks(threads, x, outputs);
   threads.For(tasks, [&](int64_t task) {
     static constexpr GroupSums kZeros = {};
     GroupSums sums[kTileRows];
-    for (int64_t group = task * groups / tasks; group < (task + 1) * groups / tasks; ++group) {
-      const int64_t first = group * kGroup * kPanel, width = std::min<int64_t>(kGroup * kPanel, outputs - first);
-      for (int64_t tile = 0; tile < x.count; ++tile) {
-        const int64_t top = x.FirstRow(tile), height = x.FirstRow(tile + 1) - top;
-        MultiplyGroup(x.values + top * x.inputs, height, weights + first * x.inputs, CeilDiv(width, kPanel), x.inputs,
-                      sums);
+    for (int64_t part = task * parts / tasks; part < (task + 1) * parts / tasks; ++part) {
+      const RowTiles::Share& share = x.shares[part / groups];
+      const int64_t first = part % groups * kGroup * kPanel, width = std::min<int64_t>(kGroup * kPanel, outputs - first);
+      const Weight* group = weights + (share.matrix * matrix_rows + first) * x.inputs;
+      for (int64_t tile = 0; tile < share.Tiles(); ++tile) {
+        const int64_t top = share.Top(tile), height = share.Top(tile + 1) - top;
+        MultiplyGroup(x.values + top * x.inputs, height, group, CeilDiv(width, kPanel), x.inputs, sums);
         for (int64_t row = 0; row < height; ++row) take(task, x.live_rows[top + row], first, sums[row], width);
       }
+      if (part >= groups) continue;
       for (int64_t row : x.zero_rows) take(task, row, first, kZeros, width);
     }
   });

@@ -72,6 +72,12 @@ ALWAYS_INLINE Floats Exp(Floats x) {
   return x < -87.0f ? Floats{} : sum * power;
 }
 
+// Within 2e-7. NaN stays NaN.
+ALWAYS_INLINE Floats Tanh(Floats x) {
+  const Floats decay = Exp(x < 0.0f ? 2.0f * x : -2.0f * x), size = (1.0f - decay) / (1.0f + decay);
+  return x < 0.0f ? -size : size;
+}
+
 // The weight types. Widen reads 2 * kLanes weights as two vectors; Lane(i) is where weight i lands in the pair.
 struct Float32 {
   float bits;

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxspec.cache import Layout, View
@@ -33,6 +34,10 @@ class Context:
     def view(self, starts: jax.Array, counts: jax.Array) -> View:
         return View(self.slots, self.page_table, starts, counts)
 
+    def wanted(self, depth: int) -> jax.Array:
+        """[batch]: how many drafts each row can use, and has pages for. The target's own token must fit after them."""
+        return jnp.clip(self.rows.room - 1, 0, depth)
+
 
 class Verified(NamedTuple):
     """The tokens that the target has just processed and kept: a prompt chunk, or a step's accepted tokens."""
@@ -51,6 +56,7 @@ class Drafter(nnx.Module):
     """
 
     taps: tuple[int, ...] = ()  # The target layers whose input it wants in `Verified.features`.
+    max_depth: int | None = None  # For a drafter that fills a block of fixed size.
 
     def init_state(self, layout: Layout) -> DraftState:
         return ()

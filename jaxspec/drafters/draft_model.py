@@ -17,7 +17,7 @@ class DraftModelState(NamedTuple):
 
 
 class DraftModel(Drafter):
-    """Rolls back by length alone, so the model's whole cache must be attention pages."""
+    """Attention rolls back by length alone. Recurrent state cannot, so it takes in only tokens that the target kept."""
 
     def __init__(self, model: Target):
         self.model = model
@@ -26,22 +26,23 @@ class DraftModel(Drafter):
         return DraftModelState(self.model.init_cache(layout), jnp.zeros(layout.slots, jnp.int32))
 
     def propose(self, state: DraftModelState, context: Context, depth: int) -> tuple[Proposal, DraftModelState]:
-        rows = context.rows
-        wanted = jnp.clip(rows.room - 1, 0, depth)
+        rows, wanted = context.rows, context.wanted(depth)
+        # Every forward has room for the most tokens that can be unseen, which lets one loop body serve all depths.
+        # The last draft of a step is never fed back, so after a full acceptance that is at least two.
+        width = depth + 1 if self.model.recurrent else 2
 
         def draft_one(index: jax.Array, carry: tuple) -> tuple:
-            cache, seen, unseen, drafts = carry
+            cache, seen, drafts = carry
             view = context.view(seen, jnp.where(index < wanted, rows.length + index - seen, 0))
-            hidden, cache = self._forward(unseen, cache, view)
-            newest = jnp.take_along_axis(hidden, jnp.maximum(view.counts - 1, 0)[:, None, None], axis=1)
-            token = context.sampler.choose(self.model.head, newest, drafts, index).tokens
-            return cache, seen + view.counts, jnp.tile(token, 2), drafts.at[:, index].set(token[:, 0])
+            ahead = view.positions(width) - rows.length[:, None]
+            tokens = jnp.where(ahead < 0, rows.read(seen, width), jnp.take_along_axis(drafts, ahead, 1, mode="clip"))
+            kept = jnp.where(index > 0, 0, view.counts) if self.model.recurrent else view.counts
+            hidden, cache = self._forward(tokens, cache, view, kept)
+            token = context.sampler.choose(self.model.head, view.newest(hidden), drafts, index).tokens
+            return cache, seen + kept, drafts.at[:, index].set(token[:, 0])
 
-        # The last draft of a step is never fed back, so after a full acceptance two tokens are unseen. Every forward
-        # has room for two, which lets one loop body serve all depths.
-        seen = state.seen[context.slots]
-        start = state.cache, seen, rows.read(seen, 2), jnp.zeros((len(seen), depth), jnp.int32)
-        cache, seen, _, drafts = lax.fori_loop(0, depth, draft_one, start)
+        start = state.cache, state.seen[context.slots], jnp.zeros((len(wanted), depth), jnp.int32)
+        cache, seen, drafts = lax.fori_loop(0, depth, draft_one, start)
         return Proposal(drafts, wanted), DraftModelState(cache, state.seen.at[context.slots].set(seen, mode="drop"))
 
     def observe(self, state: DraftModelState, context: Context, verified: Verified) -> DraftModelState:
@@ -49,9 +50,9 @@ class DraftModel(Drafter):
         if verified.proposed:
             seen = jnp.minimum(seen, state.seen[context.slots])
         else:
-            _, cache = self._forward(verified.tokens, cache, verified.view)
+            _, cache = self._forward(verified.tokens, cache, verified.view, verified.view.counts)
         return DraftModelState(cache, state.seen.at[context.slots].set(seen, mode="drop"))
 
-    def _forward(self, tokens: jax.Array, cache: Cache, view: View) -> tuple[jax.Array, Cache]:
-        features, cache, pending = self.model(self.model.embed(tokens), cache, view)
-        return features.hidden, self.model.commit(cache, pending, view, view.counts)
+    def _forward(self, tokens: jax.Array, cache: Cache, view: View, kept: jax.Array) -> tuple[jax.Array, Cache]:
+        features, cache, pending = self.model(tokens, cache, view)
+        return features.hidden, self.model.commit(cache, pending, view, kept)

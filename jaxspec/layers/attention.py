@@ -1,4 +1,4 @@
-"""Grouped-query self-attention over the paged cache."""
+"""Grouped-query attention over the paged cache."""
 
 import dataclasses
 
@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxspec import cache
+from jaxspec.cache import PAGE_SIZE, Layout, Pool, View
+from jaxspec.errors import CheckpointError
 from jaxspec.layers.linear import Linear
-from jaxspec.layers.norm import RMSNorm
-from jaxspec.layers.rotary import Rotation
+from jaxspec.layers.norm import Norm
+from jaxspec.layers.rotary import Rotary
 from jaxspec.layers.weights import Compute
 
 
@@ -18,42 +19,89 @@ class AttentionConfig:
     heads: int
     kv_heads: int
     head_dim: int
+    rotary: Rotary
     window: int | None = None
+    scale: float | None = None  # Of the scores; by default, 1 / sqrt(head_dim).
+    causal: bool = True  # If false, the tokens of one pass all see one another.
+    lead: int = 0  # Queries are rotated as if they stood this much later.
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    gated: bool = False  # Each head's query is followed by a gate for its output.
+
+    def __post_init__(self) -> None:
+        if self.kv_heads < 1 or self.heads % self.kv_heads:
+            raise CheckpointError(
+                f"num_key_value_heads ({self.kv_heads}) must divide num_attention_heads ({self.heads})."
+            )
 
 
 class Attention(nnx.Module):
-    def __init__(self, hidden: int, config: AttentionConfig, epsilon: float, compute: Compute):
+    """The part that touches the cache. A subclass projects the queries, keys and values."""
+
+    recurrent = False
+
+    def __init__(self, hidden: int, config: AttentionConfig, compute: Compute):
         self.config, self.compute = config, compute
-        heads, kv_heads, dim = config.heads, config.kv_heads, config.head_dim
-        self.qkv_proj = Linear(hidden, (heads + 2 * kv_heads) * dim, compute, bias=config.qkv_bias)
-        self.o_proj = Linear(heads * dim, hidden, compute, bias=config.output_bias)
-        self.q_norm = RMSNorm(dim, epsilon) if config.qk_norm else None
-        self.k_norm = RMSNorm(dim, epsilon) if config.qk_norm else None
+        self.o_proj = Linear(config.heads * config.head_dim, hidden, compute, bias=config.output_bias)
 
-    def init_cache(self, layout: cache.Layout) -> jax.Array:
-        shape = layout.pages_shape(self.config.kv_heads, self.config.head_dim)
-        return self.compute.kernels.allocate(shape, self.compute.dtype)
+    def projection(self, inputs: int, heads: int) -> Linear:
+        return Linear(inputs, heads * self.config.head_dim, self.compute, bias=self.config.qkv_bias)
 
-    def __call__(
-        self, x: jax.Array, pages: jax.Array, view: cache.View, rotate: Rotation
-    ) -> tuple[jax.Array, jax.Array]:
-        """x [batch, width, hidden] attended, and the pages with its keys and values written."""
+    def split_heads(self, x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:2], -1, self.config.head_dim)
+
+    def init_cache(self, layout: Layout, overhang: int = 0) -> Pool:
+        def allocate(pages: int) -> jax.Array:
+            shape = pages, 2, self.config.kv_heads, PAGE_SIZE, self.config.head_dim
+            return self.compute.kernels.allocate(shape, self.compute.dtype)
+
+        return Pool.create(layout, allocate, self.config.window, overhang)
+
+    def store(self, keys: jax.Array, values: jax.Array, pool: Pool, view: View) -> Pool:
+        """Rotates the keys, and writes both [batch, width, kv_heads, dim]."""
+        return pool.write(self.config.rotary.at(view.positions(keys.shape[1]))(keys), values, view)
+
+    def attend(self, queries: jax.Array, pool: Pool, view: View) -> jax.Array:
+        """Rotates queries [batch, width, heads, dim], and gives what they read as [batch, width, heads * dim]."""
         config = self.config
-        projected = self.qkv_proj(x).reshape(*x.shape[:2], -1, config.head_dim)
-        queries, keys, values = jnp.split(projected, [config.heads, config.heads + config.kv_heads], axis=2)
-        if self.q_norm is not None and self.k_norm is not None:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
-        pages = cache.write(pages, rotate(keys), values, view)
         attended = self.compute.kernels.paged_attention(
-            rotate(queries),
-            pages,
-            view.page_table,
+            config.rotary.at(view.positions(queries.shape[1]) + config.lead)(queries),
+            pool.pages,
+            pool.table(view),
             view.starts,
             view.counts,
-            scale=config.head_dim**-0.5,
+            scale=config.scale or config.head_dim**-0.5,
             window=config.window,
+            anchors=view.anchors,
+            causal=config.causal,
         )
-        return self.o_proj(attended.reshape(*x.shape[:2], -1)), pages
+        return attended.reshape(*queries.shape[:2], -1)
+
+    def commit(self, pool: Pool, pending: None, view: View, kept: jax.Array) -> Pool:
+        return pool  # Rejected tokens lie past the sequence's length, where the next step overwrites them.
+
+
+class SelfAttention(Attention):
+    """Queries, keys and values from one product. Its input is `hidden` wide, unless `inputs` says otherwise."""
+
+    def __init__(self, hidden: int, config: AttentionConfig, norm: Norm, compute: Compute, inputs: int | None = None):
+        super().__init__(hidden, config, compute)
+        self.qkv_proj = self.projection(inputs or hidden, config.heads * (1 + config.gated) + 2 * config.kv_heads)
+        self.q_norm = norm(config.head_dim) if config.qk_norm else None
+        self.k_norm = norm(config.head_dim) if config.qk_norm else None
+
+    def __call__(self, x: jax.Array, pool: Pool, view: View) -> tuple[jax.Array, Pool, None]:
+        kv_heads = self.config.kv_heads
+        projected = self.split_heads(self.qkv_proj(x))
+        queries, keys, values = jnp.split(projected, [projected.shape[2] - n * kv_heads for n in (2, 1)], axis=2)
+        gates = None
+        if self.config.gated:
+            queries, gates = queries[:, :, 0::2], queries[:, :, 1::2]
+        if self.q_norm is not None and self.k_norm is not None:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        pool = self.store(keys, values, pool, view)
+        attended = self.attend(queries, pool, view)
+        if gates is not None:
+            attended *= jax.nn.sigmoid(gates).reshape(attended.shape)
+        return self.o_proj(attended), pool, None

@@ -1,10 +1,12 @@
 """Layers that are one weight matrix: projections, embeddings and LM heads."""
 
+from typing import Protocol
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxspec.layers.weights import Compute, Matrix, unfilled
+from jaxspec.layers.weights import Compute, Matrix, TokenIds, unfilled
 from jaxspec.ops.argmax import vocabulary_logits
 
 
@@ -21,16 +23,30 @@ class Linear(nnx.Module):
         return y.reshape(*x.shape[:-1], self.outputs).astype(x.dtype)
 
 
-class TokenTable(nnx.Module):
-    """One vector per token: an embedding, an LM head or both.
+class Head(Protocol):
+    """Scores the target's vocabulary."""
 
-    A reduced head has `token_ids` [size], the target's id for each of its rows.
+    def logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
+        """[..., hidden] to float32 [..., vocab_size], with -inf for the tokens that it leaves out."""
+
+    def argmax(
+        self, hidden: jax.Array, vocab_size: int, temperatures: jax.Array, keys: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """`noisy_argmax` of `logits`, without storing them."""
+
+
+class TokenTable(nnx.Module):
+    """One vector per token: an embedding, a `Head` or both.
+
+    A head that is `reduced_from` a larger vocabulary has `token_ids` [size], the target's id for each of its rows.
     """
 
-    def __init__(self, size: int, hidden: int, compute: Compute, *, soft_cap: float | None = None):
+    def __init__(
+        self, size: int, hidden: int, compute: Compute, *, soft_cap: float | None = None, reduced_from: int = 0
+    ):
         self.size, self.compute, self.soft_cap = size, compute, soft_cap
         self.weight = Matrix(unfilled(size, hidden))
-        self.token_ids: jax.Array | None = nnx.data(None)
+        self.token_ids = TokenIds.unfilled(size, reduced_from) if reduced_from else None
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """[...] to [..., hidden]. A draft may meet an id from its target's padding, for which any row will do."""
@@ -38,16 +54,14 @@ class TokenTable(nnx.Module):
         return rows.astype(self.compute.dtype)
 
     def logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
-        """[..., hidden] to float32 [..., vocab_size], over the target's vocabulary."""
-        rows = hidden.reshape(-1, hidden.shape[-1])
-        products = self.compute.kernels.matmul(rows, self.weight[...], self._width(vocab_size, self.size))
-        logits = vocabulary_logits(products, vocab_size, self.soft_cap, self.token_ids)
+        rows, outputs = hidden.reshape(-1, hidden.shape[-1]), self._width(vocab_size, self.size)
+        products = self.compute.kernels.matmul(rows, self.weight[...], outputs)
+        logits = vocabulary_logits(products, vocab_size, self.soft_cap, self._token_ids())
         return logits.reshape(*hidden.shape[:-1], vocab_size)
 
     def argmax(
         self, hidden: jax.Array, vocab_size: int, temperatures: jax.Array, keys: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """`noisy_argmax` of `logits`, without storing them."""
         shape = hidden.shape[:-1]
         ids, scores = self.compute.kernels.local_argmax(
             hidden.reshape(-1, hidden.shape[-1]),
@@ -56,9 +70,12 @@ class TokenTable(nnx.Module):
             keys.reshape(-1, 2),
             vocab_size=self._width(vocab_size, vocab_size),
             soft_cap=self.soft_cap,
-            token_ids=self.token_ids,
+            token_ids=self._token_ids(),
         )
         return ids.reshape(shape), scores.reshape(shape)
+
+    def _token_ids(self) -> jax.Array | None:
+        return None if self.token_ids is None else self.token_ids[...]
 
     def _width(self, vocab_size: int, if_reduced: int) -> int:
         return min(self.size, vocab_size) if self.token_ids is None else if_reduced

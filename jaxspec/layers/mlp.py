@@ -1,5 +1,7 @@
 """The feed-forward block."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -7,12 +9,21 @@ from flax import nnx
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.weights import Compute
 
+Activation = Callable[[jax.Array], jax.Array]
+
+
+def gated(gate_up: jax.Array, activation: Activation) -> jax.Array:
+    gate, up = jnp.split(gate_up, 2, axis=-1)
+    return activation(gate) * up
+
 
 class GatedMLP(nnx.Module):
-    def __init__(self, hidden: int, intermediate: int, compute: Compute, *, bias: bool = False):
-        self.gate_up_proj = Linear(hidden, 2 * intermediate, compute, bias=bias)
-        self.down_proj = Linear(intermediate, hidden, compute, bias=bias)
+    def __init__(
+        self, hidden: int, inner: int, compute: Compute, *, bias: bool = False, activation: Activation = jax.nn.silu
+    ):
+        self.activation = activation
+        self.gate_up_proj = Linear(hidden, 2 * inner, compute, bias=bias)
+        self.down_proj = Linear(inner, hidden, compute, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        gate, up = jnp.split(self.gate_up_proj(x), 2, axis=-1)
-        return self.down_proj(jax.nn.silu(gate) * up)
+        return self.down_proj(gated(self.gate_up_proj(x), self.activation))

@@ -15,13 +15,14 @@ Parameters = Mapping[str, Any]
 
 
 class Rotation(NamedTuple):
-    cos: jax.Array  # [batch, width, 1, dim / 2]
+    cos: jax.Array  # [batch, width, 1, pairs]
     sin: jax.Array
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """Rotates [batch, width, heads, dim]."""
-        first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        rotated = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
+        """Rotates the leading dimensions of [batch, width, heads, dim], as many as there are angles for."""
+        pairs = self.cos.shape[-1]
+        first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
+        rotated = [first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest]
         return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
 
 
@@ -33,14 +34,18 @@ class Rotary:
     gain: float
 
     @classmethod
-    def from_parameters(cls, parameters: Parameters, head_dim: int) -> "Rotary":
-        """From transformers' `rope_parameters`."""
+    def from_parameters(cls, parameters: Parameters, head_dim: int, *, partial: bool = False) -> "Rotary":
+        """From transformers' `rope_parameters`. Only in a `partial` family may rotation skip the end of a head."""
         kind = parameters["rope_type"]
         if kind not in SCALINGS:
             raise CheckpointError(f"RoPE scaling {kind!r} is not supported. The supported are {', '.join(SCALINGS)}.")
-        if parameters.get("partial_rotary_factor", 1) != 1:
-            raise CheckpointError("A partial_rotary_factor other than 1 is not supported for this family.")
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+        if not parameters["rope_theta"] > 0:
+            raise CheckpointError("rope_theta must be positive.")
+        share = 1 if kind == "proportional" else parameters.get("partial_rotary_factor", 1)
+        if share != 1 and not (partial and 0 < share < 1):
+            raise CheckpointError(f"A partial_rotary_factor of {share} is not supported for this family.")
+        rotated = int(head_dim * share)
+        exponents = np.arange(0, rotated, 2, dtype=np.float32) / rotated
         frequencies, gain = SCALINGS[kind](1 / np.float32(parameters["rope_theta"]) ** exponents, parameters)
         return cls(tuple(frequencies.tolist()), gain)
 
@@ -83,9 +88,16 @@ def _yarn(frequencies: np.ndarray, parameters: Parameters) -> tuple[np.ndarray, 
     return _slow_down(frequencies, factor, (np.arange(pairs) - first) / (last - first or 1e-3)), gain
 
 
+def _proportional(frequencies: np.ndarray, parameters: Parameters) -> tuple[np.ndarray, float]:
+    """Pairs and frequencies are those of the whole head, and the slowest pairs stand still."""
+    turning = np.arange(len(frequencies)) < int(parameters.get("partial_rotary_factor", 1) * len(frequencies))
+    return turning * frequencies / parameters.get("factor", 1), 1.0
+
+
 SCALINGS: dict[str, Callable[[np.ndarray, Parameters], tuple[np.ndarray, float]]] = {
     "default": lambda frequencies, _: (frequencies, 1.0),
     "linear": lambda frequencies, parameters: (frequencies / parameters["factor"], 1.0),
     "llama3": _llama3,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

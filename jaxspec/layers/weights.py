@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxspec.ops.kernels import Kernels
+from jaxspec.ops.kernels import XLA, Kernels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,8 +16,23 @@ class Compute:
     dtype: jnp.dtype  # Of activations and the cache. Weights keep their own.
 
 
+SHAPES_ONLY = Compute(XLA, jnp.dtype("float32"))  # For a module that is built to be checked, not run.
+
+
 class Matrix(nnx.Param):
-    """A weight declared as [outputs, inputs] and held in the layout of `Kernels.pack`."""
+    """A weight declared as [outputs, inputs], or a stack of those, and held in the layout of `Kernels.pack`."""
+
+
+class Constant(nnx.Variable):
+    """A stored value that was not trained."""
+
+
+class TokenIds(nnx.Variable):
+    """Distinct int32 token ids below `vocab_size`."""
+
+    @classmethod
+    def unfilled(cls, count: int, vocab_size: int) -> "TokenIds":
+        return cls(jax.ShapeDtypeStruct((count,), jnp.int32), vocab_size=vocab_size)
 
 
 def unfilled(*shape: int) -> Any:

@@ -18,6 +18,7 @@ def paged_attention(
     *,
     scale: float,
     window: int | None = None,
+    anchors: jax.Array | None = None,
     causal: bool = True,
 ) -> jax.Array:
     """Softmax attention, shaped like `queries`, with zeros for padding.
@@ -33,6 +34,7 @@ def paged_attention(
         counts: [batch], how many of its queries are real. The sequence ends at start + count.
         scale: Multiplies the scores.
         window: A query at position p sees nothing before p - window + 1.
+        anchors: [batch]. A query past its sequence's anchor sees as far back as one at the anchor.
         causal: If false, the new tokens all see one another.
     """
     batch, width, heads, dim = queries.shape
@@ -43,7 +45,8 @@ def paged_attention(
     positions = starts[:, None] + offsets  # [batch, width]
     ends = positions + 1 if causal else (starts + counts)[:, None]
     ends = jnp.where(offsets < counts[:, None], jnp.minimum(ends, page_table.shape[1] * page_size), 0)
-    begins = jnp.maximum(positions + 1 - window, 0) if window else jnp.zeros_like(positions)
+    measured_from = positions if anchors is None else jnp.minimum(positions, anchors[:, None])
+    begins = jnp.maximum(measured_from + 1 - window, 0) if window else jnp.zeros_like(positions)
 
     def contract(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
         precision = exact_precision(pages.dtype)

@@ -14,17 +14,18 @@ from jaxspec.errors import JaxspecWarning, KernelError, OptionError
 from jaxspec.ops import argmax, attention, matmul
 
 CHOICES = ("auto", "xla", "cpu", "pallas", "pallas-interpret")
-OPERATIONS = ("matmul", "paged_attention", "local_argmax")
+OPERATIONS = ("matmul", "paged_attention", "local_argmax", "expert_matmul")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernels:
     """The defaults are the XLA definitions, which also document the signatures."""
 
-    names: tuple[str, str, str] = ("xla", "xla", "xla")  # Who runs each of OPERATIONS.
+    names: tuple[str, ...] = ("xla",) * len(OPERATIONS)  # Who runs each of OPERATIONS.
     allocate: Callable[[tuple[int, ...], np.dtype], jax.Array] = jax.lax.empty  # Its contents are undefined.
-    pack: Callable[[np.ndarray], np.ndarray] = np.asarray  # [outputs, inputs] to the layout that the rest read.
+    pack: Callable[[np.ndarray], np.ndarray] = np.asarray  # [..., outputs, inputs] to the layout that the rest read.
     take_rows: Callable[[jax.Array, jax.Array], jax.Array] = matmul.take_rows
+    expert_matmul: Callable[[jax.Array, jax.Array, jax.Array, int], jax.Array] = matmul.expert_matmul
     matmul: Callable[[jax.Array, jax.Array, int], jax.Array] = matmul.matmul
     paged_attention: Callable[..., jax.Array] = attention.paged_attention
     local_argmax: Callable[..., tuple[jax.Array, jax.Array]] = argmax.local_argmax
@@ -38,27 +39,30 @@ def cpu_kernels(instruction_set: str) -> Kernels:
     library.load(instruction_set)
     name = f"cpu-{instruction_set}"
     return Kernels(
-        names=(name, name, name),
+        names=(name,) * len(OPERATIONS),
         allocate=partial(calls.allocate, instruction_set=instruction_set),
         pack=partial(calls.pack, instruction_set=instruction_set),
         take_rows=partial(calls.take_rows, instruction_set=instruction_set),
         matmul=partial(calls.matmul, instruction_set=instruction_set),
         paged_attention=partial(calls.paged_attention, instruction_set=instruction_set),
         local_argmax=partial(calls.local_argmax, instruction_set=instruction_set),
+        expert_matmul=partial(calls.expert_matmul, instruction_set=instruction_set),
     )
 
 
 @functools.cache
 def pallas_kernels(interpret: bool) -> Kernels:
     # Imported here so that start-up on a CPU does not pay for Pallas.
+    from jaxspec.pallas_kernels.expert_matmul import expert_matmul
     from jaxspec.pallas_kernels.local_argmax import local_argmax
     from jaxspec.pallas_kernels.paged_attention import paged_attention
 
     name = "pallas-interpret" if interpret else "pallas"
     return Kernels(
-        names=("xla", name, name),
+        names=("xla", name, name, name),
         paged_attention=partial(paged_attention, interpret=interpret),
         local_argmax=partial(local_argmax, interpret=interpret),
+        expert_matmul=partial(expert_matmul, interpret=interpret),
     )
 
 

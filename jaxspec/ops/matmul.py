@@ -4,6 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxspec.expert_tiles import ExpertTiles
+
+EXPERT_TILE_ROWS = 8
+
 
 def matmul(x: jax.Array, weight: jax.Array, outputs: int) -> jax.Array:
     """x [rows, inputs] times the first `outputs` rows of the weight, as float32 [rows, outputs]."""
@@ -14,6 +18,19 @@ def matmul(x: jax.Array, weight: jax.Array, outputs: int) -> jax.Array:
         precision=exact_precision(x.dtype),
         preferred_element_type=jnp.float32,
     )[:, :outputs]
+
+
+def expert_matmul(x: jax.Array, stack: jax.Array, experts: jax.Array, outputs: int) -> jax.Array:
+    """`matmul` of each row of x [rows, inputs] with its own matrix of the stack [experts, outputs, inputs].
+
+    `experts` [rows] names the matrices; -1 gives a row of zeros. A matrix that no row names is not read.
+    """
+    tiles = ExpertTiles.plan(experts, len(stack), EXPERT_TILE_ROWS)
+
+    def multiply(tile: jax.Array, products: jax.Array) -> jax.Array:
+        return products.at[tile].set(matmul(x[tiles.rows[tile]], stack[tiles.experts[tile]], outputs))
+
+    return tiles.ungroup(lax.fori_loop(0, tiles.used, multiply, jnp.zeros((*tiles.rows.shape, outputs))))
 
 
 def take_rows(weight: jax.Array, rows: jax.Array) -> jax.Array:

@@ -21,6 +21,7 @@ class Target(Protocol):
 
     vocab_size: int
     max_context: int
+    recurrent: bool  # Whether it has state that only `commit` changes.
 
     @property
     def head(self) -> TokenTable: ...
@@ -31,9 +32,9 @@ class Target(Protocol):
         """[batch, width] to [batch, width, hidden]."""
 
     def __call__(
-        self, inputs: jax.Array, cache: Cache, view: View, taps: tuple[int, ...] = ()
+        self, tokens: jax.Array, cache: Cache, view: View, taps: tuple[int, ...] = ()
     ) -> tuple[Features, Cache, Pending]:
-        """Runs embedded inputs. It may write only what a shorter length undoes; the rest waits in `Pending`."""
+        """Runs [batch, width]. It may write only what a shorter length undoes; the rest waits in `Pending`."""
 
     def commit(self, cache: Cache, pending: Pending, view: View, kept: jax.Array) -> Cache:
         """Makes the first kept [batch] tokens of that pass permanent."""

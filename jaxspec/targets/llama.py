@@ -2,11 +2,18 @@
 
 from typing import Any
 
+from jaxspec.layers.block import Block
+from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.weights import Compute
-from jaxspec.targets.decoder import Decoder, DecoderConfig
+from jaxspec.targets import configs
+from jaxspec.targets.decoder import Decoder, attention_block
+
+
+def layer(config: Any, kind: str, compute: Compute) -> Block:
+    attention = configs.attention(config, kind, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
+    mlp = GatedMLP(config.hidden_size, config.intermediate_size, compute, bias=config.mlp_bias)
+    return attention_block(config, attention, compute, mlp)
 
 
 def build(config: Any, compute: Compute) -> Decoder:
-    bias = config.attention_bias
-    decoder = DecoderConfig.from_transformers(config, mlp_bias=config.mlp_bias, qkv_bias=bias, output_bias=bias)
-    return Decoder(decoder, compute)
+    return Decoder(config, [layer(config, kind, compute) for kind in configs.layer_types(config)], compute)

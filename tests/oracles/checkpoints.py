@@ -1,6 +1,5 @@
 """Random tensors and the files that hold them."""
 
-import copy
 import json
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
+from tests.oracles.targets import text_config
 
 
 def changed(fields, changes):
@@ -16,19 +16,8 @@ def changed(fields, changes):
     return {name: value for name, value in (fields | changes).items() if value is not ...}
 
 
-def read_config(folder):
-    return json.loads((Path(folder) / "config.json").read_text())
-
-
 def read_tensors(folder):
     return load_file(Path(folder) / "model.safetensors")
-
-
-def text_config(fields):
-    """The transformers config of the text model that a config.json describes."""
-    fields = copy.deepcopy(fields.get("text_config", fields))
-    family = fields.pop("model_type")
-    return transformers.AutoConfig.for_model("qwen2" if family == "mimo" else family, **fields)
 
 
 def shapes_of(model):

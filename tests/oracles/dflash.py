@@ -5,8 +5,8 @@ import functools
 import torch
 import transformers
 
-from tests.oracles import reference
-from tests.oracles.checkpoints import changed, random_tensors, read_config, read_tensors, shapes_of, write
+from tests.oracles.checkpoints import changed, random_tensors, read_tensors, shapes_of, write
+from tests.oracles.targets import read_config, reference
 
 MASK = 260
 RENAMED = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
@@ -20,7 +20,7 @@ def _taps(fields):
     return [depth // 2] if count == 1 else [round(1 + j * (depth - 4) / (count - 1)) for j in range(count)]
 
 
-def _build(fields):
+def build(fields):
     assert not fields.get("attention_bias"), "the transformers model has no biases"
     copied = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
     copied += ["head_dim", "hidden_act", "rms_norm_eps", "max_position_embeddings"]
@@ -71,7 +71,7 @@ def save_dflash(folder, target_folder, block_size=5, seed=1, **changes):
         "vocab_size": target.vocab_size,
     }
     fields = changed(fields, changes)
-    shapes = shapes_of(_build(fields))
+    shapes = shapes_of(build(fields))
     for stored, name in RENAMED.items():
         shapes[stored] = shapes.pop(name)
     tensors = random_tensors(shapes, seed)
@@ -84,7 +84,7 @@ def save_dflash(folder, target_folder, block_size=5, seed=1, **changes):
 @functools.cache
 def _draft(folder):
     fields = read_config(folder)
-    model = _build(fields)
+    model = build(fields)
     model.load_state_dict({RENAMED.get(name, name): tensor for name, tensor in read_tensors(folder).items()})
     return fields, model
 

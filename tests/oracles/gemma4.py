@@ -7,16 +7,15 @@ import torch
 import transformers
 
 from tests import tiny
-from tests.oracles import reference
 from tests.oracles.checkpoints import (
     changed,
     random_tensors,
     shapes_of,
     target_shapes,
-    text_config,
     under_language_model,
     write,
 )
+from tests.oracles.targets import reference, text_config
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 SIZES = {

@@ -1,0 +1,195 @@
+"""What a depth-3 step costs in plain steps, on random bfloat16 weights of real shape; and what idle experts cost.
+
+The contestants take turns, so a machine whose speed drifts treats them alike. A second run counts the weight bytes that
+each step reads, including the experts that its tokens really chose.
+"""
+
+import argparse
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import shapes
+from flax import nnx
+
+from jaxspec import SamplingParams, step
+from jaxspec.cache import Layout, pages_for
+from jaxspec.convert.names import Plan
+from jaxspec.convert.upstream import read_config
+from jaxspec.drafters import mtp
+from jaxspec.drafters.base import Drafter
+from jaxspec.drafters.none import NoDrafter
+from jaxspec.drafters.vocabulary import Vocabulary
+from jaxspec.layers.weights import Compute, Matrix, TokenIds
+from jaxspec.ops.kernels import Kernels, choose_kernels
+from jaxspec.params import GenerationDefaults
+from jaxspec.request import Request
+from jaxspec.runner import Runner
+from jaxspec.scheduler import Scheduler
+from jaxspec.targets import configs, qwen3
+
+DEPTH, CHUNK, CONTEXT, BUSY_EXPERTS = 3, 128, 1024, 32
+QWEN3 = shapes.TARGETS["Qwen3-0.6B"]
+CASES: dict[str, tuple[Any, Any]] = {
+    "Qwen3-0.6B, an MTP head of one Qwen3 layer": (QWEN3, "qwen3 head"),
+    "Qwen3-0.6B, EAGLE-3": (QWEN3, shapes.eagle3(QWEN3)),
+    "Gemma 4 E2B, its assistant": (shapes.TARGETS["Gemma 4 E2B"], shapes.DRAFTS["Gemma 4 E2B assistant"]),
+    "Qwen3.5-27B cut to 8 layers, its head": (shapes.qwen3_5(8, 5120, 17408, 24, 4, 256, value_heads=48), "mtp"),
+    "Qwen3.5-35B-A3B cut to 8 layers of 128 experts, its head": (shapes.qwen3_5_moe(8, 128), "mtp"),
+}
+
+
+class RandomWeights:
+    """Modules with the same paths and shapes get the same arrays."""
+
+    def __init__(self, kernels: Kernels, busy_experts: int | None = None):
+        self._kernels, self._busy_experts, self._made = kernels, busy_experts, {}
+        self._random = np.random.default_rng(0)
+        self._noise = self._random.standard_normal(2**24 + 1, np.float32)  # Odd, so that no two rows are alike.
+
+    def fill(self, module: Any) -> Any:
+        for path, variable in nnx.iter_graph(module):
+            if isinstance(variable, nnx.Variable):
+                key = type(module), path, variable.shape
+                if key not in self._made:
+                    self._made[key] = jax.device_put(self._draw(path, variable))
+                variable.set_value(self._made[key])
+        return module
+
+    def _draw(self, path: tuple, variable: nnx.Variable) -> np.ndarray:
+        shape = variable.shape
+        if isinstance(variable, TokenIds):
+            return self._random.permutation(variable.vocab_size)[: shape[0]].astype(np.int32)
+        if not isinstance(variable, Matrix):
+            return self._random.uniform(0.5, 1, shape).astype(np.float32)
+        noise = np.roll(self._noise, self._random.integers(len(self._noise)))[: math.prod(shape)]
+        values = np.resize((noise / shape[-1] ** 0.5).astype(jnp.bfloat16), shape)
+        if self._busy_experts and path[-2:] == ("gate", "weight"):
+            values[self._busy_experts :] = 0  # A logit of 0 is hardly ever among the top 8 of 32.
+        return self._kernels.pack(values)
+
+
+def counting(kernels: Kernels, read: list[int]) -> Kernels:
+    """Adds to `read` the weight bytes of each product that has a row to compute."""
+
+    def counted(run: Callable, matrices: Callable[..., int]) -> Callable:
+        def counted_run(x: jax.Array, weight: jax.Array, *args: Any, **options: Any) -> Any:
+            size = math.prod(weight.shape[-3:]) * weight.dtype.itemsize
+            jax.debug.callback(lambda x, *rest: read.append(size * matrices(np.asarray(x), *rest)), x, *args[:1])
+            return run(x, weight, *args, **options)
+
+        return counted_run
+
+    return dataclasses.replace(
+        kernels,
+        matmul=counted(kernels.matmul, lambda x, _: int(x.any())),
+        local_argmax=counted(kernels.local_argmax, lambda x, _: int(x.any())),
+        expert_matmul=counted(kernels.expert_matmul, lambda x, experts: len({*np.asarray(experts)[x.any(axis=1)]})),
+    )
+
+
+def build(target: Any, draft: Any, kernels: Kernels, weights: RandomWeights) -> dict[int, Scheduler]:
+    """Schedulers by depth, with and without the drafter."""
+    compute = Compute(kernels, jnp.dtype("float32"))
+    target_plan, draft_plan = shapes.plans(target, draft, compute)
+    model = weights.fill(target_plan.module)
+    drafters = {0: NoDrafter(), DEPTH: weights.fill(_drafter(draft_plan, target, compute))}
+    layout = Layout(pages_for(CONTEXT), 1, CONTEXT, CHUNK)
+    return {k: Scheduler(Runner(step.Models(model, drafter), layout), k, CHUNK) for k, drafter in drafters.items()}
+
+
+def _drafter(plan: Plan | None, target: Any, compute: Compute) -> Drafter:
+    if plan is not None:
+        return plan.module
+    config = read_config(target)  # Qwen3 is published without a head.
+    layer, hidden = qwen3.layer(config, configs.FULL, compute), config.hidden_size
+    head = mtp.Step(hidden, layer, configs.norm(config), compute, state_first=False)
+    return mtp.MTP(hidden, [head], Vocabulary(), compute)
+
+
+def start(scheduler: Scheduler, depth: int, prompt_tokens: int) -> Request:
+    """A request whose prompt has run. It samples, since a random model's greedy output loops on a few experts."""
+    prompt = np.random.default_rng(0).integers(0, 100_000, prompt_tokens).tolist()
+    params = GenerationDefaults(SamplingParams(), True, ()).apply(SamplingParams(seed=0))
+    request = Request(prompt, params, sample_index=0, max_length=CONTEXT, eos_token_ids=(), tokenizer=None, depth=depth)
+    scheduler.submit([request])
+    while not request.stats.tokens_by_step:
+        scheduler.advance()
+    return request
+
+
+def run_steps(scheduler: Scheduler, request: Request, steps: int) -> float:
+    """Seconds per step. The first step is left out: it was dispatched before the other contestant's turn."""
+    scheduler.advance()
+    before = request.stats.decode_seconds
+    for _ in range(steps):
+        scheduler.advance()
+    seconds = (request.stats.decode_seconds - before) / steps
+    jax.block_until_ready(jax.live_arrays())
+    assert not request.finish_reason, request.finish_reason
+    return seconds
+
+
+def take_turns(schedulers: dict[Any, tuple[Scheduler, int]], args: argparse.Namespace) -> dict[Any, list[float]]:
+    requests = {name: start(scheduler, depth, args.prompt_tokens) for name, (scheduler, depth) in schedulers.items()}
+    rounds = [{n: run_steps(schedulers[n][0], requests[n], 4) for n in schedulers} for _ in range(args.rounds + 1)]
+    return {name: [times[name] for times in rounds[1:]] for name in schedulers}
+
+
+def median_ratio(times: list[float], baseline: list[float]) -> float:
+    return statistics.median(ours / theirs for ours, theirs in zip(times, baseline, strict=True))
+
+
+def step_costs(target: Any, draft: Any, kernels: Kernels, args: argparse.Namespace) -> str:
+    weights, read, bytes_per_step = RandomWeights(kernels), [], {}
+    times = take_turns({depth: (one, depth) for depth, one in build(target, draft, kernels, weights).items()}, args)
+    for depth, scheduler in build(target, draft, counting(kernels, read), weights).items():
+        request = start(scheduler, depth, args.prompt_tokens)
+        run_steps(scheduler, request, 1)
+        read.clear()
+        run_steps(scheduler, request, 15)
+        bytes_per_step[depth] = sum(read) / 16
+    plain, deep = (1e3 * statistics.median(times[depth]) for depth in (0, DEPTH))
+    ratios = median_ratio(times[DEPTH], times[0]), bytes_per_step[DEPTH] / bytes_per_step[0]
+    return f"{plain:.0f} | {deep:.0f} | {ratios[0]:.2f} | {ratios[1]:.2f}"
+
+
+def idle_experts(kernels: Kernels, args: argparse.Namespace) -> None:
+    """The routers choose among the first 32 experts only, however many there are."""
+    weights, counts = RandomWeights(kernels, BUSY_EXPERTS), (32, 256)
+    schedulers = {
+        (count, depth): (scheduler, depth)
+        for count in counts
+        for depth, scheduler in build(shapes.qwen3_5_moe(4, count), "mtp", kernels, weights).items()
+    }
+    times = take_turns(schedulers, args)
+    print("| Depth | 32 experts, ms | 256 experts, ms | Ratio |\n" + "|---" * 4 + "|")
+    for depth in (0, DEPTH):
+        few, many = (times[count, depth] for count in counts)
+        medians = f"{1e3 * statistics.median(few):.0f} | {1e3 * statistics.median(many):.0f}"
+        print(f"| {depth} | {medians} | {median_ratio(many, few):.2f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help='run the cases whose name holds this text; the last is "idle"')
+    parser.add_argument("--prompt-tokens", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=15)
+    args = parser.parse_args()
+    kernels = choose_kernels("cpu", jax.devices()[0])
+    print("| Target and drafter | Plain step, ms | Depth 3, ms | Time ratio | Byte ratio |\n" + "|---" * 5 + "|")
+    for name, (target, draft) in CASES.items():
+        if args.only in name:
+            print(f"| {name} | {step_costs(target, draft, kernels, args)} |", flush=True)
+    if args.only in "idle":
+        print()
+        idle_experts(kernels, args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""EAGLE-3: a shifted drafter that reads several of the target's layers, and often has a reduced vocabulary."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxspec.cache import Layout, Pool, View
+from jaxspec.drafters.shifted import Shifted
+from jaxspec.drafters.vocabulary import Vocabulary
+from jaxspec.layers.attention import SelfAttention
+from jaxspec.layers.linear import Linear
+from jaxspec.layers.weights import Compute
+from jaxspec.targets import configs, llama, qwen3
+from jaxspec.targets.base import Features
+
+LAYERS = {"llama": llama.layer, "qwen3": qwen3.layer}  # By the draft's own model_type, whatever its target is.
+
+
+@dataclasses.dataclass(frozen=True)
+class Eagle3Config:
+    layers: Any  # A transformers config.
+    taps: tuple[int, ...]
+    target_hidden: int
+    norm_before_residual: bool  # The residual stream starts from the normalised state.
+    norm_before_fc: bool  # One norm over all taps.
+    fc_norm: bool  # One norm for each tap.
+    norm_output: bool  # The state that is fed back is the normalised one.
+
+
+class Eagle3(Shifted):
+    def __init__(self, config: Eagle3Config, vocabulary: Vocabulary, compute: Compute):
+        hidden, norm = config.layers.hidden_size, configs.norm(config.layers)
+        super().__init__(hidden, vocabulary, compute)
+        self.taps, self.norm_before_residual = config.taps, config.norm_before_residual
+        self.norm_output = config.norm_output
+        tapped = len(config.taps) * config.target_hidden
+        self.input_norm = norm(tapped) if config.norm_before_fc else None
+        self.fc_norm = nnx.List([norm(config.target_hidden) for _ in config.taps if config.fc_norm])
+        self.fc, self.hidden_norm, self.norm = Linear(tapped, hidden, compute), norm(hidden), norm(hidden)
+
+        make_layer = LAYERS[config.layers.model_type]
+        self.layers: Any = nnx.List([make_layer(config.layers, k, compute) for k in configs.layer_types(config.layers)])
+        # The first layer attends over the embedding and the state side by side.
+        self.layers[0].mixer = SelfAttention(hidden, self.layers[0].mixer.config, norm, compute, inputs=2 * hidden)
+
+    def init_caches(self, layout: Layout) -> list[list[Pool]]:
+        return [[layer.mixer.init_cache(layout) for layer in self.layers]]
+
+    def from_target(self, features: Features) -> jax.Array:
+        taps = [norm(tap) for norm, tap in zip(self.fc_norm, features.taps, strict=False)] or features.taps
+        joined = jnp.concatenate(taps, axis=-1)
+        return self.fc(joined if self.input_norm is None else self.input_norm(joined))
+
+    def forward(
+        self, step: int, embeddings: jax.Array, states: jax.Array, cache: list[Pool], view: View
+    ) -> tuple[jax.Array, list[Pool]]:
+        first, normed, pools = self.layers[0], self.hidden_norm(states), list(cache)
+        joined = jnp.concatenate([first.input_layernorm(embeddings), normed], axis=-1)
+        x, pools[0], _ = first.add_branches(normed if self.norm_before_residual else states, joined, pools[0], view)
+        for index in range(1, len(pools)):
+            x, pools[index], _ = self.layers[index](x, pools[index], view)
+        return self.norm(x) if self.norm_output else x, pools
+
+    def to_head(self, outputs: jax.Array) -> jax.Array:
+        return outputs if self.norm_output else self.norm(outputs)

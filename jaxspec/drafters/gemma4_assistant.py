@@ -1,0 +1,70 @@
+"""Gemma 4's assistant: a narrow model with only queries, which reads the target's own keys and values.
+
+It keeps no cache. Its position and the keys that it sees stay the same for every draft of a round.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxspec.cache import Layout
+from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
+from jaxspec.layers.centroid_head import CentroidHead
+from jaxspec.layers.linear import Head, Linear, TokenTable
+from jaxspec.layers.weights import Compute
+from jaxspec.targets import configs, gemma4
+
+
+class Gemma4Assistant(Drafter):
+    def __init__(self, config: Any, target_config: Any, compute: Compute):
+        """From transformers' configs of the assistant and of its target's text model."""
+        text, lenders = config.text_config, gemma4.lending_layers(target_config)
+        self.backbone, self.dtype = config.backbone_hidden_size, compute.dtype
+        self.lenders = tuple(lenders[kind] for kind in text.layer_types)
+
+        def layer(index: int, lender: int) -> gemma4.Layer:
+            # It attends from the last verified position, so it sees valid keys only. As in transformers, its query is
+            # rotated for the position after that, and its window is one key wider than the target's.
+            own, lent = gemma4.attention(text, index, lead=1), gemma4.attention(target_config, lender)
+            attention = dataclasses.replace(own, kv_heads=lent.kv_heads, window=own.window and own.window + 1)
+            return gemma4.Layer(text, gemma4.SharedAttention(text, attention, compute), compute)
+
+        self.pre_projection = Linear(2 * self.backbone, text.hidden_size, compute)
+        self.layers = nnx.List([layer(index, lender) for index, lender in enumerate(self.lenders)])
+        self.norm = configs.norm(text)(text.hidden_size)
+        self.post_projection = Linear(text.hidden_size, self.backbone, compute)
+        self.head: Head
+        if config.use_ordered_embeddings:
+            clusters = config.num_centroids, config.centroid_intermediate_top_k
+            self.head = CentroidHead(
+                text.vocab_size, text.hidden_size, *clusters, compute, text.final_logit_softcapping
+            )
+        else:
+            self.head = TokenTable(text.vocab_size, text.hidden_size, compute, soft_cap=text.final_logit_softcapping)
+
+    def init_state(self, layout: Layout) -> jax.Array:
+        """[slots, 1, backbone]: the target's final state at each request's last verified position."""
+        return jnp.zeros((layout.slots, 1, self.backbone), self.dtype)
+
+    def propose(self, state: jax.Array, context: Context, depth: int) -> tuple[Proposal, jax.Array]:
+        rows, wanted = context.rows, context.wanted(depth)
+
+        def draft_one(index: jax.Array, carry: tuple) -> tuple:
+            token, hidden, drafts = carry
+            view = context.view(rows.length - 2, jnp.where(index < wanted, 1, 0))
+            x = self.pre_projection(view.zero_padding(jnp.concatenate([context.target.embed(token), hidden], axis=-1)))
+            for layer, lender in zip(self.layers, self.lenders, strict=True):
+                x, _ = layer(x, context.cache[lender], view)
+            x = self.norm(x)
+            token = context.sampler.choose(self.head, x, drafts, index).tokens
+            return token, self.post_projection(x), drafts.at[:, index].set(token[:, 0])
+
+        start = rows.read(rows.length - 1, 1), state[context.slots], jnp.zeros((len(wanted), depth), jnp.int32)
+        return Proposal(lax.fori_loop(0, depth, draft_one, start)[2], wanted), state
+
+    def observe(self, state: jax.Array, context: Context, verified: Verified) -> jax.Array:
+        return state.at[context.slots].set(verified.view.newest(verified.features.hidden), mode="drop")

@@ -1,0 +1,37 @@
+"""The pre-norm residual layer that most targets and drafters are made of."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+from flax import nnx
+
+from jaxspec.cache import Layout, View
+from jaxspec.layers.norm import Norm
+
+
+class Mixer(Protocol):
+    """What carries information between tokens: attention, or a recurrent layer. Its methods mirror `Target`'s."""
+
+    recurrent: bool
+
+    def init_cache(self, layout: Layout) -> Any: ...
+
+    def __call__(self, x: jax.Array, cache: Any, view: View, /) -> tuple[jax.Array, Any, Any]: ...
+
+    def commit(self, cache: Any, pending: Any, view: View, kept: jax.Array, /) -> Any: ...
+
+
+class Block(nnx.Module):
+    def __init__(self, hidden: int, norm: Norm, mixer: Mixer, mlp: Callable[[jax.Array], jax.Array]):
+        self.input_layernorm, self.mixer = norm(hidden), mixer
+        self.post_attention_layernorm, self.mlp = norm(hidden), mlp
+
+    def __call__(self, x: jax.Array, cache: Any, view: View) -> tuple[jax.Array, Any, Any]:
+        """x [batch, width, hidden] after the layer, its cache, and what is pending."""
+        return self.add_branches(x, self.input_layernorm(x), cache, view)
+
+    def add_branches(self, x: jax.Array, mixer_input: jax.Array, cache: Any, view: View) -> tuple[jax.Array, Any, Any]:
+        mixed, cache, pending = self.mixer(mixer_input, cache, view)
+        x += mixed
+        return x + self.mlp(self.post_attention_layernorm(x)), cache, pending

@@ -1,0 +1,52 @@
+"""An LM head that scores only the tokens of a few clusters."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxspec import noise
+from jaxspec.errors import CheckpointError
+from jaxspec.layers.linear import Linear
+from jaxspec.layers.weights import Compute, Matrix, TokenIds, unfilled
+
+
+class CentroidHead(nnx.Module):
+    """A `Head` whose rows lie cluster by cluster, like experts, so that only the chosen clusters are read."""
+
+    def __init__(self, size: int, hidden: int, clusters: int, chosen: int, compute: Compute, soft_cap: float | None):
+        if not 1 <= chosen <= clusters or size % clusters:
+            raise CheckpointError(
+                f"num_centroids ({clusters}) must divide the vocabulary ({size}), "
+                f"and centroid_intermediate_top_k ({chosen}) must lie between 1 and it."
+            )
+        self.cluster_size, self.chosen = size // clusters, chosen
+        self.kernels, self.soft_cap = compute.kernels, soft_cap
+        self.centroids = Linear(hidden, clusters, compute)
+        self.weight = Matrix(unfilled(clusters, self.cluster_size, hidden))
+        self.token_ids = TokenIds.unfilled(size, size)  # Of the weight's rows.
+
+    def logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
+        ids, logits = self._candidates(hidden)
+        dense = jnp.full((len(ids), vocab_size), -jnp.inf).at[jnp.arange(len(ids))[:, None], ids].set(logits)
+        return dense.reshape(*hidden.shape[:-1], vocab_size)
+
+    def argmax(
+        self, hidden: jax.Array, vocab_size: int, temperatures: jax.Array, keys: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        ids, logits = (part.reshape(*hidden.shape[:-1], -1) for part in self._candidates(hidden))
+        scores = logits + temperatures[..., None] * noise.gumbel(keys[..., :1], keys[..., 1:], ids)
+        best = scores.max(axis=-1)
+        winners = jnp.where(scores == best[..., None], ids, vocab_size).min(axis=-1)
+        return jnp.where(best > -jnp.inf, winners, 0), best
+
+    def _candidates(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Token ids and their logits, each [rows, chosen * cluster_size]."""
+        rows = hidden.reshape(-1, hidden.shape[-1])
+        clusters = lax.top_k(self.centroids(rows), self.chosen)[1].ravel()
+        repeated = jnp.repeat(rows, self.chosen, axis=0)
+        logits = self.kernels.expert_matmul(repeated, self.weight[...], clusters, self.cluster_size)
+        if self.soft_cap:
+            logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
+        ids = self.token_ids[...].reshape(-1, self.cluster_size)[clusters]
+        return ids.reshape(len(rows), -1), logits.reshape(len(rows), -1)

@@ -1,0 +1,71 @@
+"""Mixtures of experts. A pass reads only the experts that its real tokens chose."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxspec.errors import CheckpointError
+from jaxspec.layers.linear import Linear
+from jaxspec.layers.mlp import Activation, GatedMLP, gated
+from jaxspec.layers.weights import Compute, Matrix, unfilled
+
+
+class Routing(NamedTuple):
+    experts: jax.Array  # [tokens, per_token]
+    shares: jax.Array  # float32 [tokens, per_token]
+
+
+class Experts(nnx.Module):
+    """`count` gated MLPs, of which each token meets `per_token`."""
+
+    def __init__(
+        self,
+        hidden: int,
+        inner: int,
+        count: int,
+        per_token: int,
+        compute: Compute,
+        activation: Activation = jax.nn.silu,
+    ):
+        if not 1 <= per_token <= count:
+            raise CheckpointError(f"A token cannot choose {per_token} of {count} experts.")
+        self.inner, self.count, self.per_token = inner, count, per_token
+        self.kernels, self.activation = compute.kernels, activation
+        self.gate_up_proj = Matrix(unfilled(count, 2 * inner, hidden))
+        self.down_proj = Matrix(unfilled(count, hidden, inner))
+
+    def route(self, logits: jax.Array, *, renormalise: bool = True) -> Routing:
+        """From a router's logits [..., count]."""
+        shares, experts = lax.top_k(jax.nn.softmax(logits.reshape(-1, self.count).astype(jnp.float32)), self.per_token)
+        return Routing(experts, shares / shares.sum(axis=1, keepdims=True) if renormalise else shares)
+
+    def __call__(self, x: jax.Array, routing: Routing) -> jax.Array:
+        """x is [..., hidden]. A token of zeros is padding, and chooses nothing."""
+        hidden = x.shape[-1]
+        tokens = x.reshape(-1, hidden)
+        experts = jnp.where((tokens != 0).any(axis=1, keepdims=True), routing.experts, -1).ravel()
+        rows = jnp.repeat(tokens, self.per_token, axis=0)
+        gate_up = self.kernels.expert_matmul(rows, self.gate_up_proj[...], experts, 2 * self.inner)
+        inner = gated(gate_up, self.activation).astype(x.dtype)
+        outputs = self.kernels.expert_matmul(inner, self.down_proj[...], experts, hidden)
+        mixed = (outputs.reshape(len(tokens), self.per_token, hidden) * routing.shares[..., None]).sum(axis=1)
+        return mixed.reshape(x.shape).astype(x.dtype)
+
+
+class SparseMLP(nnx.Module):
+    """Experts behind a linear router, and optionally a gated shared expert that every token meets."""
+
+    def __init__(self, hidden: int, experts: Experts, compute: Compute, *, renormalise: bool, shared_inner: int = 0):
+        self.experts, self.renormalise = experts, renormalise
+        self.gate = Linear(hidden, experts.count, compute)
+        self.shared_expert = GatedMLP(hidden, shared_inner, compute) if shared_inner else None
+        self.shared_expert_gate = Linear(hidden, 1, compute) if shared_inner else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        mixed = self.experts(x, self.experts.route(self.gate(x), renormalise=self.renormalise))
+        if self.shared_expert is None or self.shared_expert_gate is None:
+            return mixed
+        return mixed + jax.nn.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)

@@ -1,0 +1,51 @@
+"""Reads the fields that transformers' configs name alike across families."""
+
+import functools
+from typing import Any
+
+from jaxspec.errors import CheckpointError
+from jaxspec.layers.attention import AttentionConfig
+from jaxspec.layers.norm import Norm, RMSNorm
+from jaxspec.layers.rotary import Rotary
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def norm(config: Any, offset: float = 0) -> Norm:
+    return functools.partial(RMSNorm, epsilon=config.rms_norm_eps, offset=offset)
+
+
+def require_silu(config: Any) -> None:
+    if config.hidden_act not in ("silu", "swish"):
+        raise CheckpointError(f"hidden_act {config.hidden_act!r} is not supported for this family, only 'silu'.")
+
+
+def layer_types(config: Any, supported: tuple[str, ...] = (FULL, SLIDING)) -> list[str]:
+    kinds = getattr(config, "layer_types", None) or [FULL] * config.num_hidden_layers
+    if unknown := set(kinds) - set(supported):
+        raise CheckpointError(f"layer_types {sorted(unknown)} are not supported for this family.")
+    return kinds
+
+
+def context_limit(config: Any) -> int:
+    if config.max_position_embeddings < 2:
+        raise CheckpointError("max_position_embeddings must be at least 2.")
+    rope = config.rope_parameters
+    if rope.get("rope_type") != "yarn" or rope.get("factor") is None:
+        return config.max_position_embeddings
+    return max(config.max_position_embeddings, int(rope["factor"] * rope["original_max_position_embeddings"]))
+
+
+def attention(config: Any, kind: str, *, partial_rotary: bool = False, **traits: Any) -> AttentionConfig:
+    """For a layer of one of the `layer_types`, with a family's own `AttentionConfig` traits."""
+    if getattr(config, "rope_interleaved", False):
+        raise CheckpointError("rope_interleaved is not supported. Export the weights in transformers' layout.")
+    rope = dict(config.rope_parameters.get(kind, config.rope_parameters))
+    if rope["rope_type"] == "yarn" and rope.get("factor") is None:
+        rope["factor"] = config.max_position_embeddings / rope["original_max_position_embeddings"]
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rotary = Rotary.from_parameters(rope, head_dim, partial=partial_rotary)
+    window = getattr(config, "sliding_window", None) if kind == SLIDING else None
+    if window is not None and window < 1:
+        raise CheckpointError(f"sliding_window must be at least 1, not {window}.")
+    return AttentionConfig(config.num_attention_heads, config.num_key_value_heads, head_dim, rotary, window, **traits)

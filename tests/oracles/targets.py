@@ -1,0 +1,47 @@
+"""Any target folder as a transformers model."""
+
+import copy
+import functools
+import json
+from pathlib import Path
+
+import torch
+import transformers
+
+NOT_TEXT = ("mtp.", "model.mtp_layers.", "model.visual.", "model.vision_tower.", "model.audio_tower.")
+NOT_TEXT += ("model.embed_vision.", "model.embed_audio.")
+
+
+def read_config(folder):
+    return json.loads((Path(folder) / "config.json").read_text())
+
+
+def text_config(fields):
+    """The transformers config of the text model that a config.json describes."""
+    fields = copy.deepcopy(fields.get("text_config", fields))
+    family = fields.pop("model_type")
+    return transformers.AutoConfig.for_model("qwen2" if family == "mimo" else family, **fields)
+
+
+@functools.cache
+def reference(folder):
+    """The text model of a target folder, in float32. It is shared between callers: do not change it."""
+    fields = read_config(folder)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=text_config(fields),
+        key_mapping={r"^model\.language_model\.": "model."} if "text_config" in fields else None,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not report["missing_keys"], report
+    assert all(name.startswith(NOT_TEXT) for name in report["unexpected_keys"]), report
+    return model.eval()
+
+
+@torch.no_grad()
+def target_logits(folder, tokens):
+    """[len(tokens), vocab], from one teacher-forced pass."""
+    return reference(folder)(torch.tensor([list(tokens)]), use_cache=False).logits[0].numpy()

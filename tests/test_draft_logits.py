@@ -1,0 +1,127 @@
+"""Every drafter's logits against an independent oracle. A broken drafter gives the same output, only more slowly."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxspec
+from jaxspec.drafters.scripted import Scripted
+from jaxspec.loading import Loader
+from jaxspec.sampling import Sampler
+from tests import pairs, tiny
+from tests.conftest import cases
+
+WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "eagle3")]
+ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3"]
+SAMPLE = [*ONE_OF_EACH, "recurrent model", "mtp, moe", "mtp, mimo, three steps", "assistant, 31b, no centroids"]
+SAMPLE += ["eagle3, original", "speculators eagle3-sliding", "speculators dflash-sliding"]
+
+
+class Call(NamedTuple):
+    tokens: list[int]
+    drafts: list[int]  # The earlier ones of its round.
+    logits: np.ndarray
+    chosen: int
+
+
+class Steered(jaxspec.Drafter):
+    """Notes each choice of a drafter in `calls`, then overrules it, so that random weights meet every acceptance."""
+
+    def __init__(self, inner, scripts, calls):
+        self.inner, self.taps, self.oracle = inner, inner.taps, Scripted(scripts)
+
+        def note(tokens, length, room, drafts, first, logits, chosen):
+            for row, column in np.argwhere(first + np.arange(chosen.shape[1]) < room[:, None] - 1):
+                sequence, earlier = tokens[row, : length[row]].tolist(), drafts[row, : first + column].tolist()
+                calls.append(Call(sequence, earlier, logits[row, column], chosen[row, column]))
+
+        self.note = lambda *values: note(*map(np.array, values))
+
+    def init_state(self, layout):
+        return self.inner.init_state(layout)
+
+    def observe(self, state, context, verified):
+        return self.inner.observe(state, context, verified)
+
+    def propose(self, state, context, depth):
+        rows, note = context.rows, self.note
+        right = self.oracle.propose((), context, depth)[0].tokens
+        # Rounds accept all drafts, none, one, two and so on, which takes them to the lengths at which these stand.
+        accepted = jnp.resize(jnp.array([n for n in (depth, *range(depth)) for _ in range(n + 1)]), tiny.CONTEXT)
+        is_right = jnp.arange(depth) < accepted[rows.length - rows.prompt_length - 1][:, None]
+        forced = jnp.where(is_right, right, (right + 1) % context.target.vocab_size)
+
+        class Overruling(Sampler):
+            def choose(self, head, hidden, drafts, first=0):
+                choice, logits = super().choose(head, hidden, drafts, first), head.logits(hidden, self.vocab_size)
+                jax.debug.callback(note, rows.tokens, rows.length, rows.room, forced, first, logits, choice.tokens)
+                return choice._replace(tokens=jax.lax.dynamic_slice_in_dim(forced, first, hidden.shape[1], 1))
+
+        sampler = Overruling(rows, context.sampler.full_logits)
+        return self.inner.propose(state, dataclasses.replace(context, sampler=sampler), depth)
+
+
+def check_draft_logits(monkeypatch, pair, depth=3, **options):
+    """Prompts end inside the first page, and past a page, a chunk and a window. The last request reuses a slot."""
+    if pair.script:
+        prompts, max_tokens = [pair.script[:37]], 19
+    else:
+        prompts, max_tokens = [tiny.prompt(20), tiny.prompt(37, seed=1), tiny.prompt(1, seed=2)], max(24, 8 * depth)
+    options = {"chunk_tokens": 7, "max_batch": 2, "cache_tokens": 112} | options
+    plain = jaxspec.Engine(pair.target, None, chunk_tokens=16, max_batch=1).generate(prompts, max_tokens=max_tokens)
+    scripts, calls = [prompt + out.token_ids for prompt, out in zip(prompts, plain, strict=True)], []
+    load = Loader.drafter
+    monkeypatch.setattr(Loader, "drafter", lambda *args: Steered(load(*args), scripts, calls))
+    outs = jaxspec.Engine(pair.target, pair.draft, depth=depth, **options).generate(prompts, max_tokens=max_tokens)
+
+    for out, expected in zip(outs, plain, strict=True):
+        tiny.assert_same(out, expected)
+        assert set(out.stats.tokens_by_step) == set(range(1, depth + 2))
+    compared = []
+    for call in calls:
+        assert call.chosen == call.logits.argmax()
+        if (expected := pair.oracle(call.tokens, call.drafts)) is not None:
+            np.testing.assert_allclose(call.logits, expected, atol=1e-4, equal_nan=False)
+            compared.append(len(call.drafts))
+    assert min(compared.count(index) for index in range(depth)) >= 3
+
+
+@pytest.fixture(autouse=True)
+def _release_executables_after_each_test():
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("name", cases(WITH_ORACLE, SAMPLE))
+def test_draft_logits_after_accepts_and_rejections(monkeypatch, pair, name):
+    check_draft_logits(monkeypatch, pair(name))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "options", [{"chunk_tokens": 20}, {"kernels": "xla"}, {"kernels": "pallas-interpret"}], ids=str
+)
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, "mtp, mimo, three steps", "speculators dflash-sliding"])
+def test_draft_logits_in_other_chunks_and_kernels(monkeypatch, pair, name, options):
+    check_draft_logits(monkeypatch, pair(name), **options)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("depth", "chunk_tokens"), [(1, 7), (2, 1), (5, 2)])
+def test_stored_steps_at_other_depths_and_in_chunks_shorter_than_their_lag(monkeypatch, pair, depth, chunk_tokens):
+    check_draft_logits(monkeypatch, pair("mtp, mimo, three steps"), depth, chunk_tokens=chunk_tokens)
+
+
+@pytest.mark.exhaustive
+def test_the_assistants_wider_window_fits_a_ring_with_no_spare_position(monkeypatch, pair):
+    check_draft_logits(monkeypatch, pair("assistant"), depth=7)  # A window of 8 and 8 tokens a pass fill one page.
+
+
+def test_the_comparison_fails_for_a_draft_that_reads_other_layers(monkeypatch, tmp_path):
+    pair = pairs.original_eagle3(tmp_path, "eagle3-plain", eagle_aux_hidden_state_layer_ids=[2, 3, 5])
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        check_draft_logits(monkeypatch, pair)
