@@ -29,6 +29,7 @@ lint: .venv/.installed-dev
 bench: .venv/.installed
 	$(BIN)/python benchmarks/decode.py
 	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/step_cost.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -35,11 +35,14 @@ from jaxspec.targets import configs, qwen3
 
 DEPTH, CHUNK, CONTEXT, BUSY_EXPERTS = 3, 128, 1024, 32
 QWEN3 = shapes.TARGETS["Qwen3-0.6B"]
+SMALL_QWEN3_5 = shapes.qwen3_5(24, 1024, 3584, 8, 2, 256, value_heads=16, tie_word_embeddings=True)
+SMALL_MOE = shapes.qwen3(24, 1024, 0, 16, 4, 128, model_type="qwen3_moe", num_experts=64, moe_intermediate_size=512)
 CASES: dict[str, tuple[Any, Any]] = {
     "Qwen3-0.6B, an MTP head of one Qwen3 layer": (QWEN3, "qwen3 head"),
     "Qwen3-0.6B, EAGLE-3": (QWEN3, shapes.eagle3(QWEN3)),
     "Gemma 4 E2B, its assistant": (shapes.TARGETS["Gemma 4 E2B"], shapes.DRAFTS["Gemma 4 E2B assistant"]),
-    "Qwen3.5-27B cut to 8 layers, its head": (shapes.qwen3_5(8, 5120, 17408, 24, 4, 256, value_heads=48), "mtp"),
+    "Qwen3.5, 24 layers of width 1024, its head": (SMALL_QWEN3_5, "mtp"),
+    "Qwen3-MoE, 24 layers of width 1024, 8 of 64 experts, EAGLE-3": (SMALL_MOE, shapes.eagle3(QWEN3)),
     "Qwen3.5-35B-A3B cut to 8 layers of 128 experts, its head": (shapes.qwen3_5_moe(8, 128), "mtp"),
 }
 
