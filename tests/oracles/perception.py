@@ -237,6 +237,8 @@ def _random_tower(fields, seed):
             tensors[name] = tensor.log()
         elif tensor.ndim > 2:
             tensors[name] = tensor * (tensor.shape[-1] / tensor[0].numel()) ** 0.5
+        if ".pre_encode.conv." in name:  # Else five biases and three ReLUs would leave little of the audio.
+            tensors[name] *= 0.25 if name.endswith("bias") else 1.6
     filters = transformers.ParakeetFeatureExtractor(fields["perception"]["preprocessor"]["features"]).mel_filters
     return tensors | {FILTERS: filters[None], WINDOW: torch.hann_window(400, periodic=False)}
 
