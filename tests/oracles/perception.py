@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -371,12 +372,22 @@ def _padded(features, mask):
     return torch.nn.functional.pad(features, (0, 0, 0, missing)), torch.nn.functional.pad(mask, (0, missing))
 
 
+def ties_to_the_first():
+    """A position in the speaker cache twice ties with itself, and `torch.topk` leaves open which one it takes."""
+
+    def topk(scores, count, dim, sorted):
+        return [part.narrow(dim, 0, count) for part in scores.sort(dim=dim, descending=True, stable=True)]
+
+    return mock.patch.object(torch, "topk", topk)
+
+
 @torch.inference_mode()
 def embed(parts, fields, tensors, samples):
     """[positions, hidden], by the modules that `tower` gave."""
     if "pe_encoder_config" in fields:
         features, mask = _padded(*log_mel(fields, tensors, samples))
-        return parts.proj(parts.encoder(features, mask).last_hidden_state)[mask[:, ::8].bool()].numpy()
+        with ties_to_the_first():
+            return parts.proj(parts.encoder(features, mask).last_hidden_state)[mask[:, ::8].bool()].numpy()
     chunk = round(RATE * (fields.get("encoder_chunk_size_seconds") or len(samples)))
     pieces = []
     for piece in np.split(samples, range(chunk, len(samples) - 2 * HOP + 1, chunk)):

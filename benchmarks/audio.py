@@ -1,0 +1,131 @@
+"""Audio encoding on mid-sized random towers: time against transformers', and time and memory against the length."""
+
+import argparse
+import json
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+
+from jaxspec.audio.encoder import AudioEncoder
+from jaxspec.audio.limits import RATE
+from jaxspec.convert.perception import plan
+from jaxspec.convert.source import Source
+from jaxspec.convert.tensors import Tensors
+from jaxspec.convert.weights import fill
+from jaxspec.layers.weights import Compute
+from jaxspec.ops.kernels import choose_kernels
+
+HIDDEN, BINS = 1024, 128
+# The published windows, caches and chunks, with narrower and fewer layers.
+TRANSCRIBE = {
+    "asr_encoder_cfg": {"d_model": 640, "n_heads": 5, "n_layers": 8, "ff_expansion": 4},
+    "diarization_model_cfg": {
+        "encoder": {"d_model": 256, "n_heads": 4, "n_layers": 8, "ff_expansion": 4},
+        "sortformer_modules": {"num_spks": 8, "fc_d_model": 256, "tf_d_model": 192},
+    },
+    "online_inference_length": 500,
+    "chunk_left_context": 50,
+    "chunk_right_context": 50,
+    "diar_fifo_len": 40,
+    "diar_spkcache_update_period": 300,
+    "diar_spkcache_len": 188,
+}
+CONFORMER = {"d_model": 512, "n_heads": 4, "n_layers": 8, "ff_expansion_factor": 4, "subsampling_conv_channels": 256}
+
+
+def load(folder: Path, kernels: str) -> AudioEncoder:
+    compute = Compute(choose_kernels(kernels, jax.devices()[0]), jnp.dtype("float32"))
+    fields, tensors = json.loads((folder / "config.json").read_text()), Tensors(Source(folder, None, "model"))
+    return AudioEncoder(fill(plan(fields, tensors.headers, HIDDEN, compute), tensors, compute.kernels, None))
+
+
+def timed(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def compare(ours: AudioEncoder, theirs: Callable, clip: np.ndarray, rounds: int) -> str:
+    """The two take turns, after a run each that compiles and warms up."""
+    difference = np.abs(ours(clip) - theirs(clip)).max()
+    times = [[timed(partial(encode, clip)) for encode in (ours, theirs)] for _ in range(rounds)]
+    own, other = map(statistics.median, zip(*times, strict=True))
+    return f"{len(clip) / RATE:g} | {1e3 * own:.0f} | {1e3 * other:.0f} | {other / own:.2f} | {difference:.0e}"
+
+
+def seconds_and_peak_bytes(work: Callable[[], Any]) -> tuple[float, int]:
+    """The peak is sampled, since the system's own record would be that of loading."""
+    process, done, sizes = psutil.Process(), threading.Event(), []
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    seconds = timed(work)
+    done.set()
+    return seconds, max([*sizes, process.memory_info().rss])
+
+
+def growth(folder: Path, kernels: str, minute: np.ndarray, lengths: list[int]) -> list[str]:
+    encoder, rows = load(folder, kernels), []
+    for count in lengths:
+        clip = np.tile(minute, count)
+        encoder(clip[: (120 + (60 * count) % 120) * RATE])  # Whole windows and chunks fit 120 s: the same buckets.
+        seconds, peak = seconds_and_peak_bytes(partial(encoder, clip))
+        rows.append(f"{count} | {seconds:.2f} | {seconds / count:.2f} | {peak / 1e6:.0f}")
+    return rows
+
+
+def print_table(heading: str, rows: list[str]) -> None:
+    print(f"| {heading} |", "|---" * (heading.count("|") + 1) + "|", *(f"| {row} |" for row in rows), "", sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kernels", default="auto")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, nargs="*", default=[5, 30, 100], help="the clips to compare on")
+    parser.add_argument("--minutes", type=int, nargs="*", default=[1, 2, 5, 10], help="the lengths to grow through")
+    args = parser.parse_args()
+    # Imported here, so that the process whose memory is measured holds no PyTorch.
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from tests.oracles import checkpoints, perception
+
+    towers = {
+        "Transcribe": partial(perception.transcribe, HIDDEN, bins=BINS, **TRANSCRIBE),
+        "FastConformer": partial(perception.conformer, HIDDEN, bins=BINS, encoder_chunk_size_seconds=30, **CONFORMER),
+    }
+    comparisons, growths = [], []
+    for kind, build in towers.items():
+        fields, tensors = build()
+        name = f"{kind}, {sum(tensor.numel() for tensor in tensors.values()) / 1e6:.0f}M"
+        theirs = partial(perception.embed, perception.tower(fields, tensors), fields, tensors)
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = checkpoints.write(Path(temporary), fields, tensors, with_tokenizer=False)
+            ours = load(folder, args.kernels)
+            comparisons += [
+                f"{name} | {compare(ours, theirs, perception.speech(s), args.rounds)}" for s in args.seconds
+            ]
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                rows = fresh.submit(growth, folder, args.kernels, perception.speech(60), args.minutes).result()
+            growths += [f"{name} | {row}" for row in rows]
+    print_table("Tower | Audio, s | jaxspec, ms | transformers, ms | Speed-up | Largest difference", comparisons)
+    print_table("Tower | Audio, min | Time, s | Time per minute, s | Peak memory of the process, MB", growths)
+
+
+if __name__ == "__main__":
+    main()

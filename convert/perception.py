@@ -1,0 +1,20 @@
+"""Finds the kind of audio tower in a NeMo SpeechLM export."""
+
+from collections.abc import Collection
+from typing import Any
+
+from jaxspec.convert import conformer, transcribe
+from jaxspec.convert.names import Plan
+from jaxspec.convert.perception_fields import Block
+from jaxspec.layers.weights import Compute
+
+
+def plan(fields: dict[str, Any], stored: Collection[str], hidden: int, compute: Compute) -> Plan:
+    """The tower for an export's whole config.json and tensor names, feeding a decoder of width `hidden`."""
+    config = Block(fields)
+    config.require("speaker_encoder", None, {})
+    perception = config.block("perception", {})
+    if perception.get("output_dim", hidden) != hidden:
+        raise perception.refusal("output_dim", f"the decoder's width, {hidden}", perception.get("output_dim"))
+    kind = transcribe if transcribe.recognises(config) else conformer
+    return kind.plan(config, stored, hidden, compute)

@@ -1,0 +1,1 @@
+"""From a recording to the embeddings that take its place in a prompt."""

@@ -1,0 +1,96 @@
+"""Decodes audio files, with libsndfile."""
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from jaxspec.audio import containers
+from jaxspec.audio.extra import library
+from jaxspec.audio.limits import check_not_too_long
+from jaxspec.errors import PromptError
+
+BLOCK_SAMPLES = 2**16
+UNKNOWN_LENGTH = 2**63 - 1  # As libsndfile reports it.
+
+
+class AudioFile(NamedTuple):
+    name: str  # For messages.
+    rate: int
+    blocks: Iterator[np.ndarray]  # Float32 [samples, channels]
+
+
+@contextlib.contextmanager
+def open_audio(source: Any) -> Iterator[AudioFile]:
+    """Opens a path, a file's bytes or a binary file object, which is read from where it stands and left open."""
+    is_path = isinstance(source, str | os.PathLike)
+    name = f"The audio file {os.fsdecode(source)[:300]!r}" if is_path else "The audio file"
+    with _open_path(os.fsdecode(source), name) if is_path else _in_memory(source) as stream:
+        if not stream.seek(0, io.SEEK_END):
+            raise PromptError(f"{name} is empty. Give a WAV, FLAC, MP3 or OGG file with audio in it.")
+        if containers.is_cut_short(stream):
+            raise _truncated(name, "it ends before its audio does")
+        length_is_exact = containers.states_its_length(stream)
+        soundfile = library("soundfile", "Reading an audio file")
+
+        class Sequential(soundfile.SoundFile):  # type: ignore[name-defined]
+            def seekable(self) -> bool:
+                return False  # Else soundfile seeks after every read, which upsets the MP3 and FLAC decoders.
+
+        try:
+            file = Sequential(containers.for_decoding(stream))
+        except soundfile.LibsndfileError as error:
+            raise PromptError(
+                f"{name} is not audio that can be read ({error.error_string.rstrip('.')}). "
+                "Give a whole WAV, FLAC, MP3 or OGG file."
+            ) from error
+        with file:
+            expected = 0 if file.frames == UNKNOWN_LENGTH else file.frames
+            check_not_too_long(expected / file.samplerate, name)
+            try:
+                yield AudioFile(name, file.samplerate, _blocks(file, expected if length_is_exact else 0, name))
+            except soundfile.LibsndfileError as error:
+                raise _truncated(name, error.error_string.rstrip(".")) from error
+
+
+def _open_path(path: str, name: str) -> BinaryIO:
+    if re.match(r"[a-zA-Z][\w+.-]+://|data:[\w/+.-]*[;,]", path):
+        raise PromptError(f"{name} is a URL, and URLs are not fetched. Download it, and give its path or its bytes.")
+    try:
+        file = open(os.path.expanduser(path), "rb")  # noqa: SIM115
+    except FileNotFoundError:
+        raise PromptError(f"{name} does not exist. Check the path.") from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise PromptError(f"{name} cannot be opened ({reason}). Give the path of a readable file.") from error
+    if file.seekable():
+        return file
+    with file:  # A pipe.
+        return _in_memory(file)
+
+
+def _in_memory(source: Any) -> BinaryIO:
+    try:
+        return io.BytesIO(source.read() if hasattr(source, "read") else source)
+    except (OSError, TypeError, ValueError) as error:
+        raise PromptError(f'The audio file object gives no bytes ({error}). Open it with mode "rb".') from error
+
+
+def _blocks(file: Any, expected: int, name: str) -> Iterator[np.ndarray]:
+    count = 0
+    while len(block := file.read(BLOCK_SAMPLES, dtype="float32", always_2d=True)):
+        count += len(block)
+        check_not_too_long(count / file.samplerate, name)  # The header need not state a length.
+        yield block
+    if count < expected:
+        raise _truncated(name, f"it holds {count} of its {expected} samples")
+    if not count:
+        raise PromptError(f"{name} is empty: it has a header and no samples. Give a file with audio in it.")
+
+
+def _truncated(name: str, evidence: str) -> PromptError:
+    return PromptError(f"{name} is truncated or damaged ({evidence}). Copy or export it again.")
