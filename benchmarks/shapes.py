@@ -45,6 +45,13 @@ def gemma4(layers: int, *shape: int, period: int, family: str = "gemma4", **more
     return {"model_type": family, "text_config": text | sizes(layers, *shape, 256, **more)}
 
 
+def nemotron_h(pattern: str, hidden: int, mamba_heads: int, experts: int, top: int, inner: int, **more: Any) -> Fields:
+    mixture = {"n_routed_experts": experts, "num_experts_per_tok": top, "moe_intermediate_size": inner}
+    own = {"model_type": "nemotron_h", "hybrid_override_pattern": pattern, "mamba_num_heads": mamba_heads}
+    own |= {"moe_shared_expert_intermediate_size": 2 * inner, "max_position_embeddings": 262144}
+    return own | mixture | sizes(len(pattern), hidden, inner, 32, 2, 128, num_nextn_predict_layers=1, **more)
+
+
 def dflash(fields: Fields, mask: int, taps: list[int]) -> Fields:
     settings = {"mask_token_id": mask, "target_layer_ids": taps}
     return fields | {"architectures": ["DFlashDraftModel"], "block_size": 16, "dflash_config": settings}
@@ -58,6 +65,7 @@ def eagle3(fields: Fields) -> Fields:
 NO_EMBEDDINGS = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 LARGE_GEMMA = {"period": 6, "sliding_window": 1024, "attention_k_eq_v": True, **NO_EMBEDDINGS}
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+NEMOTRON_30B = "MEMEM*E" * 5 + "MEMEMEM*E" + "MEMEMEME"
 TARGETS = {
     "Qwen3-0.6B": qwen3(28, 1024, 3072, 16, 8, 128, tie_word_embeddings=True),
     "Qwen3-8B": qwen3(36, 4096, 12288, 32, 8, 128),
@@ -66,6 +74,7 @@ TARGETS = {
     "MiMo-7B": sizes(36, 4096, 11008, 32, 8, 128, model_type="mimo", vocab_size=151680, num_nextn_predict_layers=1),
     "Gemma 4 E2B": gemma4(35, 1536, 6144, 8, 1, period=5, num_kv_shared_layers=20, use_double_wide_mlp=True),
     "Gemma 4 26B-A4B": gemma4(30, 2816, 2112, 16, 8, num_global_key_value_heads=2, **LARGE_GEMMA, **GEMMA_EXPERTS),
+    "Nemotron 3.5 30B-A3B": nemotron_h(NEMOTRON_30B, 2688, 64, 128, 6, 1856, routed_scaling_factor=2.5),
 }
 ASSISTANT = gemma4(
     4, 256, 2048, 4, 1, period=4, family="gemma4_assistant", final_logit_softcapping=None, **NO_EMBEDDINGS

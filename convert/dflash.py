@@ -17,11 +17,11 @@ MASK_FILE = "mask_embedding.pt"
 def recognises(fields: dict) -> bool:
     if "speculators_model_type" in fields:
         return fields["speculators_model_type"] == "dflash"
-    return "dflash_config" in fields or fields.get("architectures") == ["DFlashDraftModel"]
+    return "dflash_config" in fields or _has_dflash_class(fields)
 
 
 def plan(pairing: Pairing, compute: Compute) -> Plan:
-    fields = pairing.fields | (pairing.fields.get("dflash_config") or {})
+    fields = pairing.fields | pairing.block("dflash_config")
     layers = pairing.layer_config(("qwen3", "llama"))  # Either way, they are built like Qwen3's.
     _refuse_variants(pairing, fields, layers.hidden_size)
     if pairing.is_speculators:
@@ -42,9 +42,13 @@ def plan(pairing: Pairing, compute: Compute) -> Plan:
     return Plan(DFlash(config, vocabulary, compute), DRAFT_NAMES)
 
 
+def _has_dflash_class(fields: dict[str, Any]) -> bool:
+    return "DFlashDraftModel" in str(fields.get("architectures"))
+
+
 def _refuse_variants(pairing: Pairing, fields: dict[str, Any], hidden: int) -> None:
-    if not pairing.is_speculators:
-        pairing.refuse(fields, architectures=["DFlashDraftModel"])
+    if not pairing.is_speculators and fields.get("architectures") and not _has_dflash_class(fields):
+        pairing.refuse(fields, architectures=None)
     pairing.refuse(fields, use_swa=False, swa_window_size=None, attention_sink_bias=False, attention_value_scale=1)
     pairing.refuse(fields, is_neox_style=True, logit_scale=1, target_hidden_size=hidden)
     pairing.source.fetch([MASK_FILE])

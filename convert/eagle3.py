@@ -6,6 +6,7 @@ from jaxspec.convert.names import NameTable, Plan
 from jaxspec.convert.pairing import DRAFT_NAMES, Pairing
 from jaxspec.drafters.eagle3 import LAYERS, Eagle3, Eagle3Config
 from jaxspec.layers.weights import Compute
+from jaxspec.targets import configs
 
 NAME = "EAGLE-3 draft"
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -22,7 +23,7 @@ def recognises(fields: dict) -> bool:
 
 
 def plan(pairing: Pairing, compute: Compute) -> Plan:
-    nested = pairing.fields.get("eagle_config") or {}
+    nested = pairing.block("eagle_config")
     fields, layers, count = (
         nested | pairing.fields,
         pairing.layer_config(tuple(LAYERS)),
@@ -33,6 +34,8 @@ def plan(pairing: Pairing, compute: Compute) -> Plan:
         taps = pairing.taps(nested[TAPS], name_outputs=True)
     else:
         taps = pairing.taps(fields.get(TAPS) or [2, count // 2, count - 3], name_outputs=False)
+    if _has_midlayer(pairing.stored):  # Some of these configs keep their target's layer count.
+        layers.num_hidden_layers, layers.layer_types = 1, configs.layer_types(layers)[:1]
     config = Eagle3Config(
         layers, taps, pairing.target.hidden_size, **{name: bool(fields.get(name)) for name in SWITCHES}
     )
@@ -41,9 +44,13 @@ def plan(pairing: Pairing, compute: Compute) -> Plan:
     return Plan(Eagle3(config, vocabulary, compute), names)
 
 
+def _has_midlayer(stored: Collection[str]) -> bool:
+    return any("midlayer." in name for name in stored)
+
+
 def _names(stored: Collection[str]) -> NameTable:
     renames = {r"^hidden_norm\.": "layers.0.hidden_norm."}
-    if any("midlayer." in name for name in stored):
+    if _has_midlayer(stored):
         renames[r"^layers\.0\."] = "midlayer."
     if any(name.startswith("model.") for name in stored):
         renames[r"^(?!lm_head\.|d2t)" if "model.d2t" not in stored else r"^(?!lm_head\.)"] = "model."

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from jaxspec.convert import gemma4, llama, mimo, qwen3_5
+from jaxspec.convert import gemma4, llama, mimo, nemotron_h, qwen3_5
 from jaxspec.convert.names import NameTable, Plan
 from jaxspec.layers.weights import Compute
 from jaxspec.targets.base import Target
 from jaxspec.targets.gemma4 import Gemma4
 from jaxspec.targets.llama import build as build_llama
+from jaxspec.targets.nemotron_h import build as build_nemotron_h
 from jaxspec.targets.qwen2 import build as build_qwen2
 from jaxspec.targets.qwen3 import build as build_qwen3
 from jaxspec.targets.qwen3_5 import build as build_qwen3_5
@@ -38,4 +39,5 @@ FAMILIES = {
     "mimo": Family("MiMoForCausalLM", build_qwen2, mimo.names, mimo.plan_head, config_type="qwen2"),
     "gemma4": Family("Gemma4ForConditionalGeneration", Gemma4, gemma4.names),
     "gemma4_text": Family("Gemma4ForCausalLM", Gemma4, gemma4.names),
+    "nemotron_h": Family("NemotronHForCausalLM", build_nemotron_h, nemotron_h.names, nemotron_h.plan_head),
 }

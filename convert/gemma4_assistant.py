@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxspec.convert.names import ATTENTION, NameTable, Plan
+from jaxspec.convert.names import USUAL, NameTable, Plan
 from jaxspec.convert.pairing import Pairing
 from jaxspec.convert.tensors import Tensors
 from jaxspec.convert.upstream import read_config
@@ -15,7 +15,7 @@ ORDERING, EMBEDDING, HEAD = "masked_embedding.token_ordering", "model.embed_toke
 
 
 def recognises(fields: dict) -> bool:
-    return fields.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant")
+    return fields.get("model_type") == "gemma4_assistant"
 
 
 def plan(pairing: Pairing, compute: Compute) -> Plan:
@@ -35,7 +35,7 @@ def plan(pairing: Pairing, compute: Compute) -> Plan:
     # Its embedding serves only as its LM head.
     head = EMBEDDING if config.tie_word_embeddings and HEAD not in pairing.stored else HEAD
     renames = {
-        **ATTENTION,
+        **USUAL,
         r"^(?=layers\.|norm\.)": "model.",
         r"^head\.weight": head,
         r"^head\.token_ids": ORDERING,

@@ -54,10 +54,11 @@ def read_generation_defaults(source: Source, config: Any, tokenizer: Any) -> Gen
     except (OptionError, TypeError) as error:
         raise CheckpointError(f"In {FILENAME} of {source.name}: {error}") from error
 
-    candidates = stored.get("eos_token_id"), config.eos_token_id, getattr(tokenizer, "eos_token_id", None)
-    eos: Any = next((candidate for candidate in candidates if candidate is not None), [])
-    eos = eos if isinstance(eos, list) else [eos]
+    # A config may name only the end of a document, and leave the end of a chat turn to its tokenizer.
+    fallback = [config.eos_token_id, getattr(tokenizer, "eos_token_id", None)]
+    named = [stored["eos_token_id"]] if "eos_token_id" in stored else fallback
+    eos = [token for one in named if one is not None for token in (one if isinstance(one, list) else [one])]
     if not all(map(is_integer, eos)):
         raise CheckpointError(f"eos_token_id of {source.name} must be a token id or a list of them, not {eos!r}.")
-    reachable = tuple(token for token in eos if 0 <= token < config.vocab_size)
+    reachable = tuple(token for token in dict.fromkeys(eos) if 0 <= token < config.vocab_size)
     return GenerationDefaults(params, bool(stored.get("do_sample")), reachable)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from jaxspec.convert.names import ATTENTION, NameTable
+from jaxspec.convert.names import USUAL, NameTable
 
 ROPE_BUFFERS = r".*\.rotary_emb\.inv_freq"  # The config determines them.
 
@@ -13,7 +13,7 @@ def names(config: Any, stored: Collection[str]) -> NameTable:
     prefix = "model.language_model."  # In a multimodal checkpoint.
     if not any(name.startswith(prefix) for name in stored):
         prefix = "model."
-    return NameTable({**ATTENTION, r"^(?!lm_head\.)": prefix}, (ROPE_BUFFERS,))
+    return NameTable({**USUAL, r"^(?!lm_head\.)": prefix}, (ROPE_BUFFERS,))
 
 
 def count_numbered(prefix: str, stored: Collection[str]) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from jaxspec.convert import llama
-from jaxspec.convert.names import ATTENTION, NameTable, Plan
+from jaxspec.convert.names import USUAL, NameTable, Plan
 from jaxspec.drafters import mtp
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.layers.weights import Compute
@@ -14,9 +14,9 @@ from jaxspec.targets import configs, qwen2
 HEAD = "model.mtp_layers."
 HEAD_NAMES = NameTable(
     {
-        **ATTENTION,
+        **USUAL,
         r"^steps\.": HEAD,
-        r"\.layer\.": ".",
+        r"\.layers\.0\.": ".",
         "embedding_norm": "token_layernorm",
         "state_norm": "hidden_layernorm",
         "join": "input_proj",
@@ -36,5 +36,5 @@ def plan_head(config: Any, stored: Collection[str], compute: Compute) -> Plan | 
     count = max(getattr(config, "num_nextn_predict_layers", None) or 1, llama.count_numbered(HEAD, stored))
     hidden, norm = config.hidden_size, configs.norm(config)
     layers = [qwen2.layer(config, configs.FULL, compute) for _ in range(count)]
-    steps = [mtp.Step(hidden, layer, norm, compute, state_first=True) for layer in layers]
+    steps = [mtp.Step(hidden, [layer], norm, compute, state_first=True) for layer in layers]
     return Plan(mtp.MTP(hidden, steps, Vocabulary(), compute), HEAD_NAMES)

@@ -15,9 +15,9 @@ FUSED = {
     "qk_proj": ("q_proj", "k_proj"),
     "kv_proj": ("k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
-    "in_proj": ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+    "in_proj_qkvzba": ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
 }
-ATTENTION = {r"\.mixer\.": ".self_attn."}
+USUAL = {r"\.mixer\.": ".self_attn.", r"\.experts\.up_proj": ".experts.gate_up_proj"}  # Renames that most tables share.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +28,15 @@ class NameTable:
     ignored: tuple[str, ...] = ()  # Patterns for stored tensors that cannot change the result.
     # By path, what is done to the stored array. It may read other tensors.
     transforms: Mapping[str, Callable[[np.ndarray, Tensors], np.ndarray]] = dataclasses.field(default_factory=dict)
+    transposed: str = ""  # A pattern for tensors that are stored as [..., inputs, outputs].
 
     def extended(self, renames: Mapping[str, str], *ignored: str) -> "NameTable":
         return dataclasses.replace(self, renames={**self.renames, **renames}, ignored=(*self.ignored, *ignored))
+
+    def under(self, prefix: str) -> "NameTable":
+        """For the same tensors inside a larger checkpoint."""
+        ignored = tuple(f"{re.escape(prefix)}(?:{pattern})" for pattern in self.ignored)
+        return dataclasses.replace(self, renames={**self.renames, "^": prefix}, ignored=ignored)
 
     def rename(self, path: str) -> str:
         for pattern, replacement in self.renames.items():
@@ -45,6 +51,9 @@ class NameTable:
         if not any(other.startswith(f"{owner}.0.") for other in stored):
             return [name]
         return [part for expert in range(shape[0]) for part in _unfuse(f"{owner}.{expert}.{last}.weight")]
+
+    def is_transposed(self, name: str) -> bool:
+        return bool(re.fullmatch(self.transposed, name))
 
     def ignores(self, name: str) -> bool:
         return any(re.fullmatch(pattern, name) for pattern in self.ignored)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxspec.checks import is_integer
 from jaxspec.convert.llama import ROPE_BUFFERS
-from jaxspec.convert.names import ATTENTION, NameTable
+from jaxspec.convert.names import USUAL, NameTable
 from jaxspec.convert.source import Source
 from jaxspec.convert.tensors import Header, Tensors
 from jaxspec.convert.upstream import read_config
@@ -26,7 +26,7 @@ def _add_own_index(offsets: np.ndarray, tensors: Tensors) -> np.ndarray:
 
 # What DFlash and EAGLE-3 name alike. `t2d` repeats what `d2t` says, and `verifier_*` are the target's, for training.
 DRAFT_NAMES = NameTable(
-    {**ATTENTION, r"^vocabulary\.lm_head\.token_ids": "d2t", r"^vocabulary\.": ""},
+    {**USUAL, r"^vocabulary\.lm_head\.token_ids": "d2t", r"^vocabulary\.": ""},
     (r"(model\.)?t2d", r"verifier_.*", ROPE_BUFFERS),
     {"vocabulary.lm_head.token_ids": _add_own_index},
 )
@@ -63,6 +63,12 @@ class Pairing:
         if expected != actual:
             raise OtherTargetError(f"it expects a target whose {trait} is {expected}, not {actual}")
 
+    def block(self, name: str) -> dict[str, Any]:
+        """A nested part of the config."""
+        if not isinstance(block := self.fields.get(name) or {}, dict):
+            raise CheckpointError(f"{name} must be a block of settings, not {block!r}.")
+        return block
+
     def refuse(self, fields: Mapping[str, Any], **harmless: Any) -> None:
         """Each keyword is a field that is not implemented, with the value that turns it off."""
         for name, off in harmless.items():
@@ -77,6 +83,8 @@ class Pairing:
         if fields.get("model_type") not in model_types:
             raise CheckpointError(f"its layers are {fields.get('model_type')!r}, not {' or '.join(model_types)}.")
         config = read_config(fields)
+        if not self.is_speculators and fields.get("use_sliding_window") and not getattr(config, "layer_types", None):
+            config.layer_types = [configs.SLIDING] * config.num_hidden_layers
         if config.num_hidden_layers < 1:
             raise CheckpointError("num_hidden_layers must be at least 1.")
         if configs.SLIDING in configs.layer_types(config):  # Drafts set it without `use_sliding_window`.
@@ -87,12 +95,6 @@ class Pairing:
         self.require_same("vocabulary size", config.vocab_size, self.target.vocab_size)
         if self.fields.get("num_target_layers"):
             self.require_same("number of layers", self.fields["num_target_layers"], self.target.num_hidden_layers)
-        verifier = (self.fields.get("speculators_config") or {}).get("verifier") or {}
-        if verifier.get("architectures") and self.target.architectures:
-            families = (
-                names[0].partition("For")[0] for names in (verifier["architectures"], self.target.architectures)
-            )
-            self.require_same("family", *families)
         return config
 
     def taps(self, layer_ids: Any, *, name_outputs: bool) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from jaxspec.convert import llama
-from jaxspec.convert.names import ATTENTION, NameTable, Plan
+from jaxspec.convert.names import USUAL, NameTable, Plan
 from jaxspec.drafters import mtp
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.layers.linear import TokenTable
@@ -13,8 +13,8 @@ from jaxspec.targets import configs, qwen3_5
 
 HEAD_NAMES = NameTable(
     {
-        **ATTENTION,
-        r"^steps\.(\d+)\.layer\.": r"mtp.layers.\1.",
+        **USUAL,
+        r"^steps\.(\d+)\.layers\.0\.": r"mtp.layers.\1.",
         r"^steps\.\d+\.|^vocabulary\.": "mtp.",  # The steps share everything but their layers.
         "embedding_norm": "pre_fc_norm_embedding",
         "state_norm": "pre_fc_norm_hidden",
@@ -26,7 +26,10 @@ HEAD_NAMES = NameTable(
 
 
 def names(config: Any, stored: Collection[str]) -> NameTable:
-    delta = {r"self_attn(?=\.(in_proj|conv1d|A_log|dt_bias|norm|out_proj)\b)": "linear_attn", "conv1d": "conv1d.weight"}
+    delta = {
+        r"self_attn(?=\.(in_proj|conv1d|A_log|dt_bias|norm|out_proj)\b)": "linear_attn",
+        "in_proj": "in_proj_qkvzba",
+    }
     return llama.names(config, stored).extended(delta, r"mtp\..*", r"model\.visual\..*")
 
 
@@ -36,7 +39,7 @@ def plan_head(config: Any, stored: Collection[str], compute: Compute) -> Plan | 
     count = max(getattr(config, "mtp_num_hidden_layers", None) or 1, llama.count_numbered("mtp.layers.", stored))
     hidden, norm = config.hidden_size, qwen3_5.norm(config)
     layers = [qwen3_5.layer(config, configs.FULL, compute) for _ in range(count)]
-    steps = [mtp.Step(hidden, layer, norm, compute, state_first=False) for layer in layers]
+    steps = [mtp.Step(hidden, [layer], norm, compute, state_first=False) for layer in layers]
     has_embedding = getattr(config, "mtp_use_dedicated_embeddings", False) or "mtp.embed_tokens.weight" in stored
     vocabulary = Vocabulary(TokenTable(config.vocab_size, hidden, compute) if has_embedding else None)
     return Plan(mtp.MTP(hidden, steps, vocabulary, compute), HEAD_NAMES)

@@ -61,12 +61,18 @@ class Source:
         if not self.has(filename):
             raise CheckpointError(f"{self.name} has no {filename}. Name a folder that `save_pretrained` wrote.")
         try:
-            content = json.loads((self.folder / filename).read_bytes())  # From bytes, a byte-order mark is understood.
+            # From bytes, a byte-order mark is understood.
+            content = json.loads((self.folder / filename).read_bytes(), object_hook=_unwrap_float)
         except (OSError, ValueError) as error:
             raise CheckpointError(f"{filename} of {self.name} cannot be read as JSON: {error}") from error
         if not isinstance(content, dict):
             raise CheckpointError(f"{filename} of {self.name} must hold a JSON object.")
         return content
+
+
+def _unwrap_float(fields: dict[str, Any]) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 
 def _is_hub_id(name: str) -> bool:

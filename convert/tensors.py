@@ -1,7 +1,9 @@
-"""Reads safetensors files, single or sharded, one tensor at a time."""
+"""Reads weight files, single or sharded, one tensor at a time."""
 
+import functools
 import glob
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from jaxspec.convert import torch_files
 from jaxspec.convert.source import Source
 from jaxspec.errors import CheckpointError
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE_FILES = "model.safetensors", "pytorch_model.bin"  # In order of preference. Each may have an index instead.
 FLOAT_TYPES: dict[str, np.dtype] = {
     "F32": jnp.dtype("float32"),
     "F16": jnp.dtype("float16"),
@@ -21,7 +24,7 @@ FLOAT_TYPES: dict[str, np.dtype] = {
 
 
 class Header(NamedTuple):
-    path: Path
+    read: Callable[[], np.ndarray]
     shape: tuple[int, ...]
     dtype: str  # As safetensors names it.
 
@@ -30,19 +33,13 @@ class Tensors:
     def __init__(self, source: Source):
         self.name = source.name
         self.headers: dict[str, Header] = {}
+        files: dict[str, str] = {}
         for path in _weight_files(source):
-            try:
-                with safe_open(path, framework="numpy") as file:
-                    slices = {name: file.get_slice(name) for name in file.offset_keys()}
-                    headers = {name: Header(path, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
-            except (OSError, SafetensorError) as error:
-                raise CheckpointError(
-                    f"{path.name} of {self.name} is not a whole safetensors file ({error}). Download it again."
-                ) from error
-            if repeated := sorted(headers.keys() & self.headers.keys()):
-                other = self.headers[repeated[0]].path.name
-                raise CheckpointError(f"{self.name} stores {repeated[0]} twice, in {other} and in {path.name}.")
+            headers = (_torch_headers if path.suffix == ".bin" else _safetensors_headers)(path, self.name)
+            if repeated := min(headers.keys() & files.keys(), default=None):
+                raise CheckpointError(f"{self.name} stores {repeated} twice, in {files[repeated]} and in {path.name}.")
             self.headers |= headers
+            files |= dict.fromkeys(headers, path.name)
         if not self.headers:
             raise CheckpointError(f"The weight files of {self.name} hold no tensors.")
 
@@ -59,40 +56,65 @@ class Tensors:
 
     def read(self, name: str) -> np.ndarray:
         self.dtype(name)
-        return self._read(name)
+        return self.headers[name].read()
 
     def read_integers(self, name: str) -> np.ndarray:
         if (stored := self.headers[name].dtype) not in ("I32", "I64"):
             raise CheckpointError(f"{name} of {self.name} is stored as {stored}. Token ids must be I32 or I64.")
-        return self._read(name)
+        return self.headers[name].read()
 
     def are_equal(self, *names: str) -> bool:
         first, second = map(self.read, names)
         return first.dtype == second.dtype and np.array_equal(first.view(np.uint16), second.view(np.uint16))
 
-    def _read(self, name: str) -> np.ndarray:
+
+def _safetensors_headers(path: Path, owner: str) -> dict[str, Header]:
+    def read(name: str) -> np.ndarray:
         # Opened anew each time: the pages of a file that stays mapped would double the resident memory.
-        with safe_open(self.headers[name].path, framework="numpy") as file:
+        with safe_open(path, framework="numpy") as file:
             return file.get_tensor(name)
+
+    try:
+        with safe_open(path, framework="numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            return {
+                n: Header(functools.partial(read, n), tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()
+            }
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(
+            f"{path.name} of {owner} is not a whole safetensors file ({error}). Download it again."
+        ) from error
+
+
+def _torch_headers(path: Path, owner: str) -> dict[str, Header]:
+    return {
+        name: Header(
+            functools.partial(torch_files.to_numpy, tensor), tuple(tensor.shape), torch_files.type_name(tensor)
+        )
+        for name, tensor in torch_files.load(path, owner).items()
+    }
 
 
 def _weight_files(source: Source) -> list[Path]:
     """An index decides which files count; without one, the single file does."""
-    names = [SINGLE]
-    if source.has(INDEX):
-        weight_map = source.read_json(INDEX).get("weight_map")
-        if (
-            not isinstance(weight_map, dict)
-            or not weight_map
-            or not all(isinstance(v, str) for v in weight_map.values())
-        ):
-            raise CheckpointError(f'{INDEX} of {source.name} has no "weight_map" from tensors to files.')
-        names = sorted(set(weight_map.values()))
+    for single in SINGLE_FILES:
+        if source.has(index := f"{single}.index.json"):
+            return _shards(source, index)
+        source.fetch([single])
+        if source.has(single):
+            return [source.folder / single]
+    raise CheckpointError(f"{source.name} has no {' or '.join(SINGLE_FILES)}, and no index of shards.")
+
+
+def _shards(source: Source, index: str) -> list[Path]:
+    weight_map = source.read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
+        raise CheckpointError(f'{index} of {source.name} has no "weight_map" from tensors to files.')
+    names = sorted(set(weight_map.values()))
     source.fetch([glob.escape(name) for name in names])
     for name in names:
         if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise CheckpointError(f"{INDEX} of {source.name} names {name}, which is outside its folder.")
+            raise CheckpointError(f"{index} of {source.name} names {name}, which is outside its folder.")
         if not source.has(name):
-            mend = f"{INDEX} lists it." if source.has(INDEX) else "Only safetensors weights can be read."
-            raise CheckpointError(f"{source.name} has no {name}. {mend}")
+            raise CheckpointError(f"{source.name} has no {name}. {index} lists it.")
     return [source.folder / name for name in names]

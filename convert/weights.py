@@ -11,7 +11,7 @@ from flax import nnx
 from jaxspec.convert.names import Plan
 from jaxspec.convert.tensors import Tensors
 from jaxspec.errors import CheckpointError
-from jaxspec.layers.weights import Matrix, TokenIds
+from jaxspec.layers.weights import Constant, Matrix, TokenIds, Unrounded
 from jaxspec.ops.kernels import Kernels
 
 
@@ -33,7 +33,9 @@ def locate(plan: Plan, tensors: Tensors) -> list[Located]:
     if faults:
         raise CheckpointError(f"{tensors.name} {', and '.join(faults)}.")
     for one in found:
-        _check_shapes(tensors, one.sources, one.variable.shape)
+        shape = one.variable.shape
+        stored_shape = (*shape[:-2], *shape[:-3:-1]) if plan.names.is_transposed(one.sources[0]) else shape
+        _check_shapes(tensors, one.sources, stored_shape)
     return found
 
 
@@ -46,12 +48,16 @@ def fill(plan: Plan, tensors: Tensors, kernels: Kernels, dtype: np.dtype | None)
 
     for path, variable, sources in sorted(locate(plan, tensors), key=urgency, reverse=True):
         value = tensors.read_integers(*sources) if isinstance(variable, TokenIds) else _join(tensors, sources)
+        if plan.names.is_transposed(sources[0]):
+            value = value.mT
         if path in plan.names.transforms:
             value = plan.names.transforms[path](value, tensors)
         if isinstance(variable, TokenIds):
             value = _checked_ids(value, variable.vocab_size, f"{sources[0]} of {tensors.name}")
         elif isinstance(variable, Matrix):
             value = kernels.pack(value.astype(dtype or value.dtype, copy=False).reshape(variable.shape))
+        elif isinstance(variable, Constant | Unrounded):
+            value = value.astype(np.float32)
         else:
             value = value.astype(dtype or value.dtype).astype(np.float32)  # Vectors are small, and used in float32.
         variable.set_value(jax.device_put(value))

@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command.add_argument
     add("model", help="a hub id or a Hugging Face folder")
     add("prompt", help="a user message if the model has a chat template, else text to continue; - reads standard input")
+    add("--audio", action="append", metavar="FILE", help="a clip for a speech model; may be repeated")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     add("--json", action="store_true", help="print each completion as a line of JSON; asking for logprobs implies it")
 
@@ -92,24 +93,27 @@ def _generate(args: dict[str, Any]) -> int:
         raise PromptError("The prompt is empty. Give some text.")
 
     engine = Engine(args["model"], **options)
+    audio = args.get("audio", [])
+    if engine.audio_token and engine.audio_token not in prompt:
+        prompt = " ".join([prompt, *[engine.audio_token] * len(audio)])
     if "raw" not in args and engine.tokenizer is not None and engine.tokenizer.chat_template:
         prompt = [{"role": "user", "content": prompt}]
     as_json = "json" in args or params.logprobs is not None or params.prompt_logprobs is not None
     if as_json or params.n > 1:
-        result = engine.generate(prompt, params)
+        result = engine.generate(prompt, params, audio=audio)
         completions = result if params.n > 1 else [result]
         lines = [json.dumps(dataclasses.asdict(one)) if as_json else _inert(one.text) for one in completions]
         print(*lines, sep="\n" if as_json else "\n---\n")
     else:
-        completions = [_stream(engine, prompt, params)]
+        completions = [_stream(engine, prompt, params, audio)]
     for completion in completions:
         print(_summary(completion), file=sys.stderr)
     return int(any(completion.finish_reason == "error" for completion in completions))
 
 
-def _stream(engine: Engine, prompt: Any, params: SamplingParams) -> Completion:
+def _stream(engine: Engine, prompt: Any, params: SamplingParams, audio: list[str]) -> Completion:
     unprinted = ""
-    for index, piece in enumerate(engine.stream(prompt, params)):
+    for index, piece in enumerate(engine.stream(prompt, params, audio=audio)):
         unprinted += piece.text
         if index or piece.completion:  # The first piece waits, or the step's compilation notice would split the text.
             print(_inert(unprinted), end="", flush=True)

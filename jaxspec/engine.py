@@ -13,15 +13,14 @@ import jax
 from jaxspec import checks, prompts
 from jaxspec.cache import PAGE_SIZE, Layout
 from jaxspec.completion import Piece
-from jaxspec.convert.checkpoint import Checkpoint
-from jaxspec.convert.source import Source
 from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.errors import JaxspecWarning, OptionError, PromptError
-from jaxspec.loading import Loader
+from jaxspec.loading import Loader, open_model
 from jaxspec.memory import free_bytes, plan_layout
 from jaxspec.ops.kernels import OPERATIONS, choose_kernels
 from jaxspec.params import OPTION_NAMES, SamplingParams
+from jaxspec.prompt_audio import PromptAudio
 from jaxspec.prompts import Prompt
 from jaxspec.request import Request
 from jaxspec.runner import Runner
@@ -51,6 +50,7 @@ class Engine:
 
     Attributes:
         tokenizer: The model's transformers tokenizer, or None if it has no tokenizer files.
+        audio_token, audio_token_id: The locator that marks a clip's place in a prompt, or None for a text model.
         kernels: For each hot operation, the implementation in use.
         depth, max_context, max_batch, cache_tokens: The values in effect.
     """
@@ -86,13 +86,16 @@ class Engine:
         self.kernels = dict(zip(OPERATIONS, chosen.names, strict=True))
         loader = Loader(dtype, chosen, device.platform)
 
-        checkpoint = Checkpoint(Source(model, revision, role="model"))
+        checkpoint = open_model(model, revision)
         self.tokenizer, self._defaults = checkpoint.tokenizer, checkpoint.generation_defaults
         self.max_context = max_context or checkpoint.max_context
         if self.max_context > checkpoint.max_context:
             raise OptionError(f"max_context is {max_context}, but the model's limit is {checkpoint.max_context}.")
         drafter = loader.drafter(draft, checkpoint)  # First, so that its faults do not wait for the target's weights.
         self.depth = 0 if draft is None else _depth(depth, drafter)
+        self._locator, self._audio_encoder = checkpoint.locator, loader.audio_encoder(checkpoint)
+        self.audio_token = self._locator.tag if self._locator else None
+        self.audio_token_id = self._locator.token_id if self._locator else None
         models = Models(loader.model(checkpoint), drafter if self.depth else NoDrafter())
         self._vocab_size = models.target.vocab_size
         chunk_tokens = min(chunk_tokens, self.max_context)
@@ -102,17 +105,25 @@ class Engine:
         self._scheduler = Scheduler(Runner(models, layout), self.depth, chunk_tokens)
         self._lock = threading.RLock()
 
-    def generate(self, prompt: Prompt | Sequence[Prompt], params: Params = None, **options: Any) -> Any:
+    def generate(
+        self, prompt: Prompt | Sequence[Prompt], params: Params = None, *, audio: Any = None, **options: Any
+    ) -> Any:
         """A `Completion` for a prompt, or a list of them, in order, for a list of prompts.
 
         A prompt is a string, a list of chat messages or a list of token ids. `params` is one `SamplingParams` or one
         for each prompt; keywords override its fields. With n > 1, a list of completions stands in for each one.
+
+        For a speech model, `audio` is a list with a clip for each `audio_token` in the prompt; for a batch, a list of
+        those. A clip is a file, 16 kHz samples or (samples, rate). Messages may hold their clips instead.
         """
         batch, is_batch = prompts.split_batch(prompt)
         groups = []
-        for index, (one_prompt, one_params) in enumerate(zip(batch, _each(params, options, len(batch)), strict=True)):
+        each = zip(
+            batch, prompts.clips_of_each(audio, len(batch), is_batch), _each(params, options, len(batch)), strict=True
+        )
+        for index, (one_prompt, clips, one_params) in enumerate(each):
             try:
-                groups.append(self._requests(one_prompt, one_params))
+                groups.append(self._requests(one_prompt, clips, one_params))
             except (PromptError, OptionError) as error:
                 raise type(error)(f"Prompt {index}: {error}" if is_batch else str(error)) from None
         for _ in self._run([request for group in groups for request in group]):
@@ -121,11 +132,15 @@ class Engine:
         results = [group if len(group) > 1 else group[0] for group in samples]
         return results if is_batch else results[0]
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None, **options: Any) -> Iterator[Piece]:
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, audio: Any = None, **options: Any
+    ) -> Iterator[Piece]:
         """Yields what each step adds to one sample of one prompt. The pieces join to `generate`'s result."""
         if prompts.split_batch(prompt)[1]:
             raise PromptError("stream takes one prompt. Pass a list of prompts to generate.")
-        request, *others = self._requests(prompt, _each(params, options, 1)[0])
+        request, *others = self._requests(
+            prompt, prompts.clips_of_each(audio, 1, False)[0], _each(params, options, 1)[0]
+        )
         if others:
             raise OptionError("stream gives one sample. Pass n > 1 to generate.")
         return self._pieces(request)
@@ -167,13 +182,20 @@ class Engine:
             message = f"An output ended early because it filled the cache. Raise cache_tokens ({self.cache_tokens})."
             warnings.warn(message, JaxspecWarning, stacklevel=4)
 
-    def _requests(self, prompt: Any, given: SamplingParams) -> list[Request]:
+    def _requests(self, prompt: Any, clips: list[Any], given: SamplingParams) -> list[Request]:
         params = self._defaults.apply(given)
-        tokens = prompts.encode(prompt, self.tokenizer, self._vocab_size)
+        tokens, clips = prompts.encode(prompt, clips, self.tokenizer, self._vocab_size, self._locator)
         self._check_against_model(params)
+        audio = None
+        if self._locator and self._audio_encoder and (clips or self._locator.token_id in tokens):
+            audio = PromptAudio(tokens, clips, self._locator, self._audio_encoder)
+            tokens = audio.tokens
         shared = {"eos_token_ids": self._defaults.eos_token_ids, "tokenizer": self.tokenizer, "depth": self.depth}
         max_length = self._max_length(len(tokens), params.max_tokens, given.max_tokens is not None)
-        return [Request(tokens, params, sample_index=i, max_length=max_length, **shared) for i in range(params.n)]
+        return [
+            Request(tokens, params, sample_index=i, max_length=max_length, audio=audio, **shared)
+            for i in range(params.n)
+        ]
 
     def _check_against_model(self, params: SamplingParams) -> None:
         for name in ("stop_token_ids", "logit_bias"):
@@ -207,7 +229,14 @@ class Engine:
 ENGINE_OPTIONS = tuple(name for name in inspect.signature(Engine).parameters if name not in ("model", "unknown"))
 
 
-def generate(model: str | os.PathLike, prompt: Prompt | Sequence[Prompt], params: Params = None, **options: Any) -> Any:
+def generate(
+    model: str | os.PathLike,
+    prompt: Prompt | Sequence[Prompt],
+    params: Params = None,
+    *,
+    audio: Any = None,
+    **options: Any,
+) -> Any:
     """Loads a model and generates, in one call. Keywords are those of `Engine` and of `SamplingParams`.
 
     To generate more than once, keep an `Engine`.
@@ -215,7 +244,7 @@ def generate(model: str | os.PathLike, prompt: Prompt | Sequence[Prompt], params
     checks.known_names(options, ENGINE_OPTIONS + OPTION_NAMES)
     engine_options = {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
     _each(params, options, len(prompts.split_batch(prompt)[0]))  # A bad option should not wait for a download.
-    return Engine(model, **engine_options).generate(prompt, params, **options)
+    return Engine(model, **engine_options).generate(prompt, params, audio=audio, **options)
 
 
 def _depth(asked: int | None, drafter: Drafter) -> int:

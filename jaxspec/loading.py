@@ -7,7 +7,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxspec.convert import weights
+from jaxspec.audio.encoder import AudioEncoder
+from jaxspec.convert import speech, weights
 from jaxspec.convert.checkpoint import Checkpoint
 from jaxspec.convert.drafts import DraftCheckpoint, find_format
 from jaxspec.convert.names import Plan
@@ -27,6 +28,11 @@ DTYPES = ("auto", "float32", "bfloat16")
 logger = logging.getLogger("jaxspec")
 
 
+def open_model(location: str | os.PathLike, revision: str | None = None) -> Checkpoint:
+    source = Source(location, revision, role="model")
+    return speech.SpeechCheckpoint(source) if speech.recognises(source.config) else Checkpoint(source)
+
+
 @dataclasses.dataclass(frozen=True)
 class Loader:
     dtype: str
@@ -39,6 +45,10 @@ class Loader:
 
     def model(self, checkpoint: Checkpoint) -> Target:
         return self._fill(checkpoint.plan(self._compute(checkpoint)), checkpoint.tensors)
+
+    def audio_encoder(self, checkpoint: Checkpoint) -> AudioEncoder | None:
+        plan = checkpoint.plan_tower(self._compute(checkpoint))
+        return None if plan is None else AudioEncoder(self._fill(plan, checkpoint.tensors))
 
     def drafter(self, draft: str | os.PathLike | Drafter | None, target: Checkpoint) -> Drafter:
         if draft is None or isinstance(draft, Drafter):
@@ -53,8 +63,8 @@ class Loader:
             return NGram()
         if draft == "mtp":
             raise CheckpointError(
-                f'{target.name} has no MTP head. Use draft="ngram", or name a smaller model or a draft that was '
-                "trained for this one, such as a Gemma 4 assistant."
+                f'{target.name} has no MTP head, or turns it off. Use draft="ngram", or name a smaller model or a '
+                "draft that was trained for this one, such as a Gemma 4 assistant."
             )
         source = Source(draft, revision=None, role="draft")
         if find_format(source):

@@ -40,6 +40,11 @@ def plan_layout(models: step.Models, layout: Layout, cache_tokens: int | None, f
         pages = max(1, usual, min(layout.table_width, int(SHARE_FOR_ONE_CONTEXT * affordable)))
     else:
         pages = pages_for(cache_tokens)
+    if fixed_bytes > free:
+        raise OptionError(
+            f"The sliding windows and other state of {slots} requests take {fixed_bytes / 1e9:.2f} GB, but "
+            f"{free / 1e9:.2f} GB is free. Lower max_batch, or else max_context or chunk_tokens."
+        )
     if (needed := fixed_bytes + pages * page_bytes) > free:
         raise OptionError(
             f"A cache of {pages * PAGE_SIZE} tokens for {slots} requests takes {needed / 1e9:.2f} GB, but "

@@ -9,6 +9,7 @@ import numpy as np
 from jaxspec import noise
 from jaxspec.completion import Completion, FinishReason, Stats
 from jaxspec.params import SamplingParams
+from jaxspec.prompt_audio import PromptAudio
 from jaxspec.prompts import Tokenizer
 from jaxspec.sampling import Logprobs
 from jaxspec.sequences import Sequences
@@ -27,8 +28,9 @@ class Request:
         eos_token_ids: tuple[int, ...],
         tokenizer: Tokenizer | None,
         depth: int,
+        audio: PromptAudio | None = None,
     ):
-        self.params, self.max_length = params, max_length
+        self.params, self.max_length, self.audio = params, max_length, audio
         self.tokens, self.prompt_length = list(prompt), len(prompt)
         self.finish_reason: FinishReason | None = None
         self._new_text = functools.partial(OutputText, tokenizer, params.stop or (), prompt)
@@ -108,7 +110,8 @@ class Request:
         for position in range(len(self._prompt_logprobs), end):
             where = 0, position - start - 1
             likeliest = _likeliest(logprobs, where, self.params.prompt_logprobs or 0)
-            self._prompt_logprobs.append({self.tokens[position]: float(logprobs.chosen[where]), **likeliest})
+            entry = {self.tokens[position]: float(logprobs.chosen[where]), **likeliest}
+            self._prompt_logprobs.append(None if self.audio and position in self.audio.positions else entry)
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None

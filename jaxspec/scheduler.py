@@ -118,8 +118,9 @@ class Scheduler:
     def _prefill(self, seat: Seat) -> None:
         request, start, width = seat.request, seat.next_chunk or 0, self._chunk_tokens
         began = self._runner.clock()
+        audio = request.audio and request.audio.window(start, width + 1)
         outcome, hidden = self._runner(
-            step.prefill, self._batch([seat]), np.array([start], np.int32), bucket=self._bucket([seat], width)
+            step.prefill, self._batch([seat]), np.array([start], np.int32), audio, bucket=self._bucket([seat], width)
         )
         if request.needs_prompt_logprobs:
             following = np.array(request.tokens[start + 1 : start + 1 + width], np.int32)

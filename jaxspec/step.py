@@ -11,7 +11,7 @@ from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal, Verifi
 from jaxspec.errors import OptionError
 from jaxspec.sampling import Choice, Logprobs, Sampler
 from jaxspec.sequences import Sequences
-from jaxspec.targets.base import Cache, Target
+from jaxspec.targets.base import Audio, Cache, Target
 
 
 class Models(NamedTuple):
@@ -81,11 +81,12 @@ def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tup
 
 
 def prefill(
-    models: Models, state: State, batch: Batch, starts: jax.Array, *, bucket: Bucket
+    models: Models, state: State, batch: Batch, starts: jax.Array, audio: Audio | None = None, *, bucket: Bucket
 ) -> tuple[State, tuple[Outcome, jax.Array]]:
     """Runs one chunk of each row's prompt, from starts [batch]. The last chunk also gives a token.
 
-    Returns the final states [batch, width, hidden] too, which `score_prompt` takes.
+    `audio` covers one position more than the chunk, since a drafter is told what follows each. This returns the final
+    states [batch, width, hidden] too, which `score_prompt` takes.
     """
     target, drafter = models
     context = _context(target, state, batch, bucket)
@@ -94,7 +95,8 @@ def prefill(
     with jax.named_scope("verify"):
         tokens = rows.read(starts, bucket.width)
         view = context.view(starts, jnp.where(rows.finished, 0, jnp.minimum(rows.length - starts, bucket.width)))
-        features, cache, pending = target(tokens, state.cache, view, drafter.taps)
+        own_audio, following_audio = (jax.tree.map(lambda x, i=i: x[:, i : i + bucket.width], audio) for i in (0, 1))
+        features, cache, pending = target(tokens, state.cache, view, drafter.taps, own_audio)
     with jax.named_scope("sample"):
         ends_prompt = view.positions(bucket.width) == rows.length[:, None] - 1  # [batch, width]
         last = jnp.where(ends_prompt[..., None], features.hidden, 0).sum(axis=1, keepdims=True)
@@ -105,7 +107,7 @@ def prefill(
         cache = target.commit(cache, pending, view, view.counts)
     with jax.named_scope("observe"):
         following = jnp.where(ends_prompt, choice.tokens, rows.read(starts + 1, bucket.width))
-        verified = Verified(view, tokens, following, features, proposed=False)
+        verified = Verified(view, tokens, following, features, proposed=False, following_audio=following_audio)
         draft_state = drafter.observe(state.draft, dataclasses.replace(context, cache=cache), verified)
     return State(sequences, cache, draft_state), (outcome, features.hidden)
 

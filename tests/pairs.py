@@ -1,14 +1,16 @@
 """Tiny targets with their drafters, and for each an oracle of its draft logits."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+import jaxspec
 from tests import tiny
-from tests.oracles import dflash, gemma4, qwen
+from tests.oracles import dflash, gemma4, nemotron_h, perception, qwen, speech
 from tests.oracles.targets import target_logits
 
 FIXTURES = Path(__file__).parent / "fixtures" / "speculators"
@@ -21,6 +23,40 @@ class Pair(NamedTuple):
     # From a round's tokens and its earlier drafts, to the next draft's logits. None where it does not know them.
     oracle: Callable[[list[int], list[int]], np.ndarray | None] | None = None
     script: list[int] | None = None  # The one sequence that a stored oracle knows.
+    locator: int | None = None  # Of a speech model.
+
+    def spoken(self, prompt):
+        """For a speech model, the prompt with up to 20 of its tokens turned into audio frames."""
+        if self.locator is None or isinstance(prompt, str) or len(prompt) < 6:
+            return prompt
+        frames = min(len(prompt) - 3, 20)
+        return [*prompt[:2], *[self.locator] * frames, *prompt[2 + frames :]]
+
+    def with_clips(self, tokens):
+        """What was `spoken`, as a user passes it: with one locator, and a clip of as many frames."""
+        frames = len([*itertools.takewhile(lambda token: token == self.locator, tokens[2:22])])
+        return (tokens[:3] + tokens[2 + frames :], [clip(frames)]) if frames else (tokens, [])
+
+    def engine(self, draft=..., **options):
+        """A speech model's engine makes its prompts `spoken`, so that tests of text serve for audio too."""
+        engine = jaxspec.Engine(self.target, self.draft if draft is ... else draft, **options)
+        generate = engine.generate
+
+        def generate_with_audio(prompts, *args, **options):
+            if not isinstance(prompts[0], list):
+                prompt, clips = self.with_clips(self.spoken(prompts))
+                return generate(prompt, *args, audio=clips, **options)
+            prompts, audio = zip(*(self.with_clips(self.spoken(prompt)) for prompt in prompts), strict=True)
+            return generate(list(prompts), *args, audio=list(audio), **options)
+
+        if self.locator is not None:
+            engine.generate = generate_with_audio
+        return engine
+
+
+@functools.cache
+def clip(frames):
+    return perception.speech(2, seed=frames)[: 1280 * frames]
 
 
 def ngram(folder):
@@ -38,6 +74,21 @@ def model(folder, recurrent=False):
 
 def mtp(folder, save=qwen.save_qwen3_5, **options):
     return Pair(save(folder, **options), "mtp", lambda tokens, drafts: qwen.mtp_logits(folder, tokens, drafts)[-1])
+
+
+def nemotron(folder, **options):
+    nemotron_h.save_nemotron_h(folder, **options)
+    return Pair(folder, "mtp", lambda tokens, drafts: nemotron_h.head_logits(folder, tokens, drafts)[-1])
+
+
+def speech_export(folder, kind, **options):
+    folder = speech.save_export(folder / "export", kind, llm={"max_position_embeddings": tiny.CONTEXT}, **options)
+
+    def oracle(tokens, drafts):
+        return speech.head_logits(folder, *pair.with_clips(tokens), drafts)[-1]
+
+    pair = Pair(folder, "auto", oracle, locator=speech.locator(folder))
+    return pair
 
 
 def assistant(folder, size, **options):
@@ -113,6 +164,10 @@ PAIRS = {
     "mtp, two steps, tied": partial(mtp, steps=2, tie_word_embeddings=True),
     "mtp, mimo": partial(mtp, save=qwen.save_mimo),
     "mtp, mimo, three steps": partial(mtp, save=qwen.save_mimo, steps=3),
+    "mtp, nemotron": nemotron,
+    "mtp, nemotron, latent, two long steps": partial(nemotron, latent=True, steps=2, head_pattern="*E*E"),
+    "speech": partial(speech_export, kind="A"),
+    "speech, unrolled, per expert": partial(speech_export, kind="B", steps=2, repeated=False, packed=False),
     "assistant": partial(assistant, size="e2b"),
     "assistant, e4b": partial(assistant, size="e4b", layer_types=[SLIDING, SLIDING, FULL]),
     "assistant, 26b, untied": partial(assistant, size="26b", tie_word_embeddings=False),
@@ -127,6 +182,10 @@ PAIRS = {
     "eagle3, original": partial(original_eagle3, case="eagle3-plain"),
     "eagle3, original, plain name": partial(original_eagle3, case="eagle3-llama", architectures=["LlamaForCausalLM"]),
     "eagle3, original, nested taps": partial(original_eagle3, case="eagle3-qwen3", eagle_config=NESTED_TAPS),
+    "eagle3, original, stale layer count": partial(
+        original_eagle3, case="eagle3-plain", num_hidden_layers=40, layer_types=...
+    ),
+    "eagle3, original, sliding": partial(original_eagle3, case="eagle3-sliding", layer_types=...),
     "eagle3, prefixed": partial(original_eagle3, case="eagle3-llama", prefix="model.", layer="layers.0."),
     **{
         f"speculators {path.name}": lambda folder, case=path.name: stored(case)

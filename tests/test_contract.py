@@ -9,12 +9,21 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-import jaxspec
 from jaxspec import SamplingParams
 from tests import tiny
 from tests.conftest import cases
 
-DRAFTERS = ["ngram", "model", "mtp", "assistant", "dflash", "eagle3", "mtp, mimo, three steps", "recurrent model"]
+DRAFTERS = [
+    "ngram",
+    "model",
+    "mtp",
+    "assistant",
+    "dflash",
+    "eagle3",
+    "speech",
+    "mtp, mimo, three steps",
+    "recurrent model",
+]
 EXHAUSTIVE = pytest.mark.exhaustive
 LOOP = [5, 6, 7] * 7
 PROMPTS = [tiny.prompt(1), tiny.prompt(37, seed=1), LOOP, tiny.prompt(16, seed=2)]
@@ -39,12 +48,12 @@ class Contender:
     """A drafter with its tiny target. Its engines are shared between the tests that follow one another."""
 
     def __init__(self, pair):
-        self.engine = functools.cache(lambda **options: jaxspec.Engine(*pair[:2], chunk_tokens=16, **options))
-        self.plain = jaxspec.Engine(pair.target, None, chunk_tokens=16)
+        self.engine = functools.cache(lambda **options: pair.engine(chunk_tokens=16, **options))
+        self.plain = pair.engine(None, chunk_tokens=16)
         self.least_hits = int(pair.draft != "ngram")  # With the target's noise, even random weights guess some tokens.
 
 
-@pytest.fixture(scope="module", params=cases(DRAFTERS, DRAFTERS[:-1]))
+@pytest.fixture(scope="module", params=cases(DRAFTERS, DRAFTERS[:-2]))
 def drafter(request, pair):
     yield Contender(pair(request.param))
     jax.clear_caches()

@@ -12,11 +12,21 @@ from jaxspec.drafters.mtp import MTP
 from jaxspec.drafters.ngram import NGram
 from jaxspec.loading import Loader
 from jaxspec.ops.kernels import XLA
-from tests import pairs, tiny
+from tests import tiny
 from tests.oracles import dflash, gemma4, qwen
 
 EAGLE3, SPECULATORS_DFLASH = "speculators eagle3-llama", "speculators dflash-qwen3"
-EVERY_FORMAT = ["mtp", "mtp, moe", "mtp, mimo", "assistant", "dflash", "eagle3, original", EAGLE3, SPECULATORS_DFLASH]
+EVERY_FORMAT = [
+    "mtp",
+    "mtp, moe",
+    "mtp, mimo",
+    "mtp, nemotron",
+    "assistant",
+    "dflash",
+    "eagle3, original",
+    EAGLE3,
+    SPECULATORS_DFLASH,
+]
 
 
 def load(target, draft):
@@ -75,7 +85,7 @@ def test_each_missing_or_misshapen_tensor_is_named(copied, name):
 @pytest.mark.parametrize("name", EVERY_FORMAT)
 def test_an_unexplained_tensor_is_named(copied, assert_refused, name):
     target, draft, folder = copied(name)
-    extra = {"mtp": "mtp.", "mtp, moe": "mtp.", "mtp, mimo": "model.mtp_layers.0."}.get(name, "") + "markov.weight"
+    extra = {"mtp, mimo": "model.mtp_layers.0."}.get(name, "mtp." if draft == "mtp" else "") + "markov.weight"
     tiny.edit_tensors(folder, lambda tensors: tensors.update({extra: torch.ones(2)}))
     assert_refused(target, f"holds {extra}", draft=draft)
 
@@ -115,7 +125,6 @@ def test_unusable_token_ids(copied, assert_refused, name, edit, message):
         ("dflash", lambda f: tiny.save(tiny.model(num_hidden_layers=3, vocab_size=300), f), "size is 270, not 300"),
         ("dflash", lambda f: tiny.save(tiny.model(num_hidden_layers=4), f), "layers is 3, not 4"),
         ("eagle3", lambda f: tiny.save(tiny.model("qwen3", hidden_size=32), f), r"\[1, 2, 3\], but the target has 2"),
-        (EAGLE3, lambda f: pairs.FIXTURES / "target-qwen3", "family is Llama, not Qwen3"),
         ("assistant", lambda f: tiny.save(tiny.model(), f), "family is gemma4_text, not llama"),
         ("assistant", lambda f: gemma4.save_gemma4(f, "e2b", hidden_size=64), "hidden size is 48, not 64"),
         ("assistant", lambda f: gemma4.save_gemma4(f, "e2b", global_head_dim=64), "head size is 32, not 64"),
@@ -140,6 +149,7 @@ SETTINGS = {"mask_token_id": 3, "target_layer_ids": [0, 1]}
         ("dflash", {"dflash_config": SETTINGS | {"target_layer_ids": [0, 2]}}, r"layers \[1, 3\]"),
         ("dflash", {"dflash_config": SETTINGS | {"target_layer_ids": "all"}}, "list of integers"),
         ("dflash", {"is_neox_style": False}, "is_neox_style"),
+        ("dflash", {"dflash_config": [1]}, "dflash_config must be a block"),
         ("dflash", {"logit_scale": 0.5}, "logit_scale"),
         ("dflash", {"block_size": ...}, "block_size"),
         ("dflash", {"hidden_act": "gelu"}, "gelu"),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxspec
+from jaxspec.drafters.base import Verified
 from jaxspec.drafters.scripted import Scripted
 from jaxspec.loading import Loader
 from jaxspec.sampling import Sampler
@@ -16,7 +17,7 @@ from tests import pairs, tiny
 from tests.conftest import cases
 
 WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "eagle3")]
-ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3"]
+ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3", "speech"]
 SAMPLE = [*ONE_OF_EACH, "recurrent model", "mtp, moe", "mtp, mimo, three steps", "assistant, 31b, no centroids"]
 SAMPLE += ["eagle3, original", "speculators eagle3-sliding", "speculators dflash-sliding"]
 
@@ -72,11 +73,11 @@ def check_draft_logits(monkeypatch, pair, depth=3, **options):
     else:
         prompts, max_tokens = [tiny.prompt(20), tiny.prompt(37, seed=1), tiny.prompt(1, seed=2)], max(24, 8 * depth)
     options = {"chunk_tokens": 7, "max_batch": 2, "cache_tokens": 112} | options
-    plain = jaxspec.Engine(pair.target, None, chunk_tokens=16, max_batch=1).generate(prompts, max_tokens=max_tokens)
-    scripts, calls = [prompt + out.token_ids for prompt, out in zip(prompts, plain, strict=True)], []
+    plain = pair.engine(None, chunk_tokens=16, max_batch=1).generate(prompts, max_tokens=max_tokens)
+    scripts, calls = [pair.spoken(prompt) + out.token_ids for prompt, out in zip(prompts, plain, strict=True)], []
     load = Loader.drafter
     monkeypatch.setattr(Loader, "drafter", lambda *args: Steered(load(*args), scripts, calls))
-    outs = jaxspec.Engine(pair.target, pair.draft, depth=depth, **options).generate(prompts, max_tokens=max_tokens)
+    outs = pair.engine(depth=depth, **options).generate(prompts, max_tokens=max_tokens)
 
     for out, expected in zip(outs, plain, strict=True):
         tiny.assert_same(out, expected)
@@ -125,3 +126,21 @@ def test_the_comparison_fails_for_a_draft_that_reads_other_layers(monkeypatch, t
     pair = pairs.original_eagle3(tmp_path, "eagle3-plain", eagle_aux_hidden_state_layer_ids=[2, 3, 5])
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         check_draft_logits(monkeypatch, pair)
+
+
+def test_the_comparison_fails_for_a_draft_that_gets_placeholders_in_place_of_audio(monkeypatch, pair):
+    monkeypatch.setattr("jaxspec.step.Verified", lambda *args, proposed, **audio: Verified(*args, proposed))
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        check_draft_logits(monkeypatch, pair("speech"))
+
+
+def test_the_nemotron_head_against_the_stored_logits_of_nemo_automodel(monkeypatch):
+    folder = pairs.FIXTURES.parent / "automodel"
+    expected, calls, load = np.load(folder / "expected.npz"), [], Loader.drafter
+    tokens, lengths = expected["tokens"].tolist(), (1, 17, 38)
+    monkeypatch.setattr(Loader, "drafter", lambda *args: Steered(load(*args), [tokens], calls))
+    engine = jaxspec.Engine(folder, depth=1, chunk_tokens=16, max_batch=1)
+    for length in lengths:  # The bias makes the prompt pass choose the stored token.
+        engine.generate(tokens[:length], max_tokens=3, logit_bias={tokens[length]: 100})
+    first = [next(call for call in calls if call.tokens == tokens[: length + 1]) for length in lengths]
+    np.testing.assert_allclose([call.logits for call in first], expected["logits"][np.array(lengths) - 1], atol=1e-4)

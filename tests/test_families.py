@@ -10,7 +10,7 @@ import jaxspec
 from jaxspec.loading import Loader
 from tests import tiny
 from tests.conftest import cases
-from tests.oracles import gemma4, qwen
+from tests.oracles import gemma4, nemotron_h, qwen
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"original_max_position_embeddings": 32}
@@ -25,6 +25,8 @@ CASES = {
     "qwen3, tied, biases, window": ("qwen3", {"tie_word_embeddings": True, "attention_bias": True, **WINDOW}),
 }
 partial = functools.partial
+NEMOTRON_TRAITS = {"n_group": 4, "topk_group": 2, "norm_topk_prob": False, "time_step_limit": [0.3, 0.9]}
+NEMOTRON_TRAITS |= {"use_bias": True, "mlp_bias": True, "use_conv_bias": False}
 PUBLISHED = {
     "qwen3 moe": qwen.save_qwen3_moe,
     "qwen3 moe, fused, a dense layer": partial(qwen.save_qwen3_moe, fused=True, mlp_only_layers=[0]),
@@ -36,6 +38,11 @@ PUBLISHED = {
     "qwen3.5, biases, bfloat16": partial(qwen.save_qwen3_5, attention_bias=True, dtype="bfloat16"),
     "qwen3.5 moe": partial(qwen.save_qwen3_5, moe=True),
     "mimo": qwen.save_mimo,
+    "nemotron": nemotron_h.save_nemotron_h,
+    "nemotron, latent, groups, limits, biases": partial(nemotron_h.save_nemotron_h, latent=True, **NEMOTRON_TRAITS),
+    "nemotron, listed, bfloat16": partial(
+        nemotron_h.save_nemotron_h, layers_block_type=["mamba", "moe"], dtype="bfloat16"
+    ),
     **{f"gemma4 {size}": partial(gemma4.save_gemma4, size=size) for size in gemma4.SIZES},
     "gemma4 e2b, text only": partial(gemma4.save_gemma4, size="e2b", multimodal=False),
     "gemma4 26b, text only, bfloat16": partial(gemma4.save_gemma4, size="26b", multimodal=False, dtype="bfloat16"),
@@ -44,6 +51,7 @@ PUBLISHED = {
     ),
 }
 SAMPLE = ["qwen3 moe", "qwen3.5 moe", "mimo", "gemma4 e4b", "gemma4 26b", "gemma4 e2b, text only"]
+SAMPLE += ["nemotron, latent, groups, limits, biases"]
 
 
 def check(folder, atol=1e-4, **options):
@@ -116,3 +124,16 @@ def test_bfloat16_activations_and_cache_as_on_a_gpu(tmp_path, monkeypatch):
     expected = tiny.reference_logprobs(folder, prompt + out.token_ids)[39:-1]
     np.testing.assert_allclose(out.logprobs, expected[np.arange(30), out.token_ids], atol=0.1)
     assert out.stats.acceptance[0] > 0.8
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["mtp", "assistant", "dflash", "eagle3", "mtp, nemotron"])
+def test_each_mixer_and_drafter_with_bfloat16_activations(pair, monkeypatch, name):
+    """The median, since rounding may tip a router."""
+    monkeypatch.setattr("jaxspec.engine.Loader", lambda *args: Loader(*args[:-1], "gpu"))
+    engine = pair(name).engine(kernels="pallas-interpret", dtype="bfloat16", chunk_tokens=32, max_batch=1)
+    prompt = tiny.prompt(40)
+    out = engine.generate(prompt, max_tokens=80, logprobs=0, temperature=3, seed=0)
+    expected = tiny.reference_logprobs(pair(name).target, prompt + out.token_ids)[39:-1]
+    assert np.median(np.abs(out.logprobs - expected[np.arange(len(expected)), out.token_ids])) < 0.05
+    assert out.stats.accepted[0] > 0

@@ -59,6 +59,16 @@ def test_mtp_head(name):
     assert ours(shapes.plans(shapes.TARGETS[name], "mtp", SHAPES_ONLY)[1]) == theirs(MtpModel(target, 1).layers)
 
 
+def test_nemotron_head():
+    fields = shapes.TARGETS["Nemotron 3.5 30B-A3B"]
+    layers, hidden = reference(fields).model.layers, fields["hidden_size"]
+    attention, moe = layers[5], layers[6]
+    assert (attention.block_type, moe.block_type) == ("full_attention", "moe")
+    assert (
+        ours(shapes.plans(fields, "mtp", SHAPES_ONLY)[1]) == theirs(attention, moe) + 2 * hidden * hidden + 3 * hidden
+    )
+
+
 def drafter(target, method):
     fields = shapes.DRAFTS[f"{target} {method}"]
     return copy.deepcopy(fields), shapes.plans(shapes.TARGETS[target], fields, SHAPES_ONLY)[1]

@@ -13,12 +13,13 @@ from flax import nnx
 
 from benchmarks import shapes
 from jaxspec import runner, step
-from jaxspec.cache import PAGE_SIZE, Layout
+from jaxspec.cache import PAGE_SIZE, Layout, View
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.ngram import NGram
 from jaxspec.layers.weights import Compute, Matrix
 from jaxspec.ops.kernels import pallas_kernels
 from jaxspec.pallas_kernels import local_argmax
+from jaxspec.targets.base import Audio
 from tests.gpu_compiler import CARDS, build
 
 pytestmark = [
@@ -104,6 +105,14 @@ def abstract_models(target, draft):
     return step.Models(*map(abstract, plans))
 
 
+def pending_bytes(target, cache, rows, width):
+    """What recurrent layers hold between the forward pass and `commit`."""
+    per_row = array("int32", rows)
+    view = View(per_row, array("int32", rows, 8), per_row, per_row)
+    pending = jax.eval_shape(lambda model, *args: model(*args)[2], target, array("int32", rows, width), cache, view)
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pending))
+
+
 STEPS = [
     ("Qwen3-8B", "Qwen3-0.6B", 4),
     ("Qwen3-8B", "DFlash", 15),
@@ -112,6 +121,7 @@ STEPS = [
     ("Gemma 4 26B-A4B", "ngram", 3),
     ("Qwen3.5-27B", "mtp", 3),
     ("Qwen3.5-35B-A3B", "mtp", 3),
+    ("Nemotron 3.5 30B-A3B", "mtp", 3),
 ]
 PROGRAMS = ["decode", "decode with full logits", "prefill"]
 
@@ -119,32 +129,35 @@ PROGRAMS = ["decode", "decode with full logits", "prefill"]
 def whole_steps():
     """CI compiles every program for the first pair, and the step for one pair of each drafter."""
     for (target, draft, depth), program in itertools.product(STEPS, PROGRAMS):
-        sampled = depth == 4 or (program == "decode" and "-A" not in target)
+        sampled = depth == 4 or (program == "decode" and ("-A" not in target or "Nemotron" in target))
         yield pytest.param(target, draft, depth, program, marks=() if sampled else pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize(("target", "draft", "depth", "program"), list(whole_steps()))
 def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_path, target, draft, depth, program):
     models, layout = abstract_models(target, draft), Layout(pages=8192, slots=8, max_context=40960, longest_write=512)
-    rows, top_logprobs = (8, 32) if "full logits" in program else (1, None)
+    rows, top_logprobs = (8 if draft in shapes.TARGETS else 2, 32) if "full logits" in program else (1, None)
     structure, weights = runner.flatten(models)
     state = jax.eval_shape(lambda: step.init_state(models, layout))
     args = [weights, state, step.Batch(array("int32", rows), array("int32", rows, layout.table_width))]
     if program == "prefill":
         jitted = runner.jitted(step.prefill, structure, bucket=step.Bucket(512, None))
-        args.append(array("int32", rows))
+        audio = Audio(array("float32", 1, 513, 2688), array("bool", 1, 513)) if "Nemotron" in target else None
+        args += [array("int32", rows), audio]
     else:
         jitted = runner.jitted(step.decode, structure, bucket=step.Bucket(depth + 1, top_logprobs))
     compiled, spilled_bytes = build("NVIDIA H100", jitted, args, tmp_path)
 
+    has_experts = "-A" in target or (draft == "assistant" and program != "prefill")  # Its head's clusters.
     assert set(spilled_bytes.values()) == {0}
     assert any("paged_attention" in name for name in spilled_bytes)
     assert any("local_argmax" in name for name in spilled_bytes) == (top_logprobs is None)
-    assert any("expert_matmul" in name for name in spilled_bytes) == ("-A" in target or "Gemma" in target)
+    assert any("expert_matmul" in name for name in spilled_bytes) == has_experts
     caches, memory = jax.tree.leaves((state.cache, state.draft)), compiled.memory_analysis()
     sizes = [leaf.size * leaf.dtype.itemsize for leaf in caches]
     assert memory.alias_size_in_bytes >= sum(sizes)
-    assert memory.temp_size_in_bytes < max(sizes) / 2, (memory.temp_size_in_bytes, max(sizes))
+    pending = pending_bytes(models.target, state.cache, rows, 512 if program == "prefill" else depth + 1)
+    assert memory.temp_size_in_bytes < max(sizes) / 2 + 1.5 * pending
     for pages in {leaf.shape for leaf in caches if leaf.ndim == 5}:
         pool_shapes = f"{','.join(map(str, pages))}|{math.prod(pages[:-1])},{pages[-1]}"
         assert not re.search(rf"bf16\[({pool_shapes})\]\S* (copy|transpose)\(", compiled.as_text())

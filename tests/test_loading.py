@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import os
+import sys
 
 import huggingface_hub
 import pytest
@@ -10,6 +12,8 @@ from tokenizers import processors
 
 import jaxspec
 from jaxspec import JaxspecError
+from jaxspec.convert.source import Source
+from jaxspec.convert.tensors import Tensors
 from jaxspec.errors import JaxspecWarning
 from tests import tiny
 
@@ -92,6 +96,49 @@ def test_a_tied_matrix_under_either_name_or_both_beside_old_rope_buffers(tmp_pat
     tiny.assert_same(jaxspec.generate(folder, [1], max_tokens=5, logprobs=1), expected)
     tiny.edit_tensors(folder, lambda tensors: tensors.pop("model.embed_tokens.weight"))
     tiny.assert_same(jaxspec.generate(folder, [1], max_tokens=5, logprobs=1), expected)
+
+
+def save_as_bin(folder, shards):
+    tensors = {}
+    tiny.edit_tensors(folder, tensors.update)
+    (folder / "model.safetensors").unlink()
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    files = {name: f"part-{i % shards}.bin" if shards > 1 else "pytorch_model.bin" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        torch.save({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_tied_bfloat16_model_as_bin_files(tmp_path, shards):
+    folder = tiny.save(tiny.model(tie_word_embeddings=True).to(torch.bfloat16), tmp_path)
+    expected = jaxspec.generate(folder, [1], max_tokens=5, logprobs=1)
+    save_as_bin(folder, shards)
+    assert jaxspec.generate(folder, [1], max_tokens=5, logprobs=1).top_logprobs == expected.top_logprobs
+
+
+def test_a_bin_file_never_runs_code(folder, assert_refused, monkeypatch):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "made"),)
+
+    (folder / "model.safetensors").unlink()
+    torch.save({UP: MakesAFolder()}, folder / "pytorch_model.bin")
+    assert_refused(folder, "pytorch_model.bin .* plain tensors")
+    assert not (folder / "made").exists()
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(JaxspecError, match="pip install torch"):
+        Tensors(Source(folder, None, "model"))
+
+
+def test_without_a_generation_config_the_tokenizers_eos_stops_too(folder):
+    (folder / "generation_config.json").unlink()
+    tiny.edit_json(folder / "config.json", eos_token_id=7)
+    tiny.edit_json(folder / "tokenizer_config.json", eos_token="</s>")
+    engine = jaxspec.Engine(folder, None, chunk_tokens=16)
+    for eos in (7, tiny.EOS):
+        assert engine.generate([1], logit_bias={eos: 100}).token_ids == [eos]
 
 
 def test_a_generation_setting_that_is_not_applied_is_named(folder):

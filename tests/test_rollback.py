@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import jaxspec
-from jaxspec.ops import delta_rule
+from jaxspec.layers.recurrent import RecurrentState
+from jaxspec.ops import recurrence
 from tests import tiny
 from tests.conftest import cases
 from tests.oracles import gemma4
 
 DEPTH = 4
 PROMPT = tiny.prompt(21)
-EMBEDDING = "model.language_model.embed_tokens.weight"
 
 
 def cache_of(engine):
@@ -50,13 +50,18 @@ def test_sliding_layers_hold_only_their_window_and_shared_layers_nothing(tmp_pat
     assert [pool and pool.pages.shape for pool in cache_of(engine)] == [sliding, sliding, full, None, None]
 
 
-@pytest.fixture(scope="module")
-def recurrent(pair):
-    return pair("mtp").target
+def test_windows_that_do_not_fit_are_not_blamed_on_the_pool(windowed, monkeypatch, assert_refused):
+    monkeypatch.setattr("jaxspec.engine.free_bytes", lambda device: 50_000)
+    assert_refused(windowed["gemma4"], "sliding windows .* of 8 requests .* Lower max_batch", chunk_tokens=16)
+
+
+@pytest.fixture(scope="module", params=["mtp", "mtp, nemotron"], ids=["gated delta", "mamba"])
+def recurrent(request, pair):
+    return pair(request.param).target
 
 
 def recurrent_state(engine):
-    return [np.array(part[0]) for layer in cache_of(engine)[:2] for part in layer]
+    return [np.array(part[0]) for layer in cache_of(engine) if isinstance(layer, RecurrentState) for part in layer]
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +78,7 @@ def assert_plains_state_after_each_step(engine, plain, prompt, **options):
         if whole.token_ids[count - 1] in whole.token_ids[: count - 1]:
             stop = {"max_tokens": int(count)} | options
         tiny.assert_same(engine.generate(prompt, **stop), plain.generate(prompt, **stop))
+        assert recurrent_state(plain)
         for ours, theirs in zip(recurrent_state(engine), recurrent_state(plain), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-4, equal_nan=False)
     return whole
@@ -98,7 +104,9 @@ def test_nan_stays_with_its_token_and_its_request(tmp_path, recurrent, plain, ke
     """A rejected draft holds the NaN token, then a prompt's first chunk does, then a clean request takes its slot."""
     expected, folder = plain.generate(PROMPT, max_tokens=12).token_ids, tiny.clone(recurrent, tmp_path)
     assert 269 not in expected
-    tiny.edit_tensors(folder, lambda tensors: tensors[EMBEDDING][269].fill_(torch.nan))
+    tiny.edit_tensors(
+        folder, lambda tensors: [t[269].fill_(torch.nan) for name, t in tensors.items() if ".embed" in name]
+    )
     engine = tiny.scripted(folder, [PROMPT + expected[:3] + [269] * 30], None, max_batch=1, kernels=kernels)
     outs = engine.generate([PROMPT, [269, *PROMPT], PROMPT], max_tokens=12)
     assert [out.token_ids for out in outs] == [expected, [], expected]
@@ -111,15 +119,15 @@ def delta_inputs(width, key_spread):
     keys = 1 + key_spread * keys
     keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
     decays = -rng.random((1, 3, width, 1)) * np.array([1e-4, 0.5, 300])[:, None, None]
-    return rng.normal(size=(1, 3, 8, 5)), queries, keys, values, rng.uniform(0.9, 1, (1, 3, width, 1)), decays
+    return rng.normal(size=(1, 3, 8, 5)), queries, keys, values, decays, rng.uniform(0.9, 1, (1, 3, width, 1))
 
 
 @pytest.mark.parametrize("key_spread", [5, 0], ids=["varied keys", "one key repeated"])
 @pytest.mark.parametrize("width", [1, 5, 64, 150])
 def test_the_delta_rule_in_blocks_equals_the_rule_token_by_token(width, key_spread):
-    state, queries, keys, values, strengths, decays = inputs = delta_inputs(width, key_spread)
-    outputs, updates = jax.jit(delta_rule.run)(*inputs)
-    final = jax.jit(delta_rule.advance)(state, keys, updates, decays)
+    state, queries, keys, values, decays, strengths = inputs = delta_inputs(width, key_spread)
+    outputs, updates = jax.jit(recurrence.run)(*inputs)
+    final = jax.jit(recurrence.advance)(state, keys, updates, decays)
     for t in (slice(index, index + 1) for index in range(width)):
         state = state * np.exp(decays[:, :, t])
         state = state + keys[:, :, t].mT @ (strengths[:, :, t] * (values[:, :, t] - keys[:, :, t] @ state))
@@ -128,5 +136,5 @@ def test_the_delta_rule_in_blocks_equals_the_rule_token_by_token(width, key_spre
 
 
 def test_a_prompt_chunk_takes_one_sequential_step_per_block():
-    equations = jax.make_jaxpr(delta_rule.run)(*delta_inputs(512, 1)).eqns
+    equations = jax.make_jaxpr(recurrence.run)(*delta_inputs(512, 1)).eqns
     assert [one.params["length"] for one in equations if one.primitive.name in ("scan", "while")] == [8]

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxspec.cache import Layout, View
 from jaxspec.sampling import Sampler
 from jaxspec.sequences import Sequences
-from jaxspec.targets.base import Cache, Features, Target
+from jaxspec.targets.base import Audio, Cache, Features, Target
 
 DraftState = Any  # A pytree of arrays. Index per-request parts by `Context.slots`, and write with mode="drop".
 
@@ -47,6 +47,7 @@ class Verified(NamedTuple):
     following: jax.Array  # [batch, width]: the token after each, from the prompt or as the target chose it
     features: Features
     proposed: bool  # Whether `propose` led to these tokens. Static; false for a prompt chunk.
+    following_audio: Audio | None = None  # Where what follows is an audio frame, `following` holds only a locator.
 
 
 class Drafter(nnx.Module):

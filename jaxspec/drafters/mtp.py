@@ -1,31 +1,33 @@
 """The multi-token prediction head that a target's own checkpoint holds."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxspec.cache import Layout, Pool, View
+from jaxspec.cache import Layout, View
 from jaxspec.drafters.shifted import Shifted
 from jaxspec.drafters.vocabulary import Vocabulary
-from jaxspec.layers.block import Block
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.norm import Norm
 from jaxspec.layers.weights import Compute
 
 
 class Step(nnx.Module):
-    def __init__(self, hidden: int, layer: Block, norm: Norm, compute: Compute, *, state_first: bool):
+    def __init__(self, hidden: int, layers: Sequence[Any], norm: Norm, compute: Compute, *, state_first: bool):
         self.embedding_norm, self.state_norm, self.state_first = norm(hidden), norm(hidden), state_first
         self.join = Linear(2 * hidden, hidden, compute)
-        self.layer, self.output_norm = layer, norm(hidden)
+        self.layers, self.output_norm = nnx.List(layers), norm(hidden)
 
-    def __call__(self, embeddings: jax.Array, states: jax.Array, pool: Pool, view: View) -> tuple[jax.Array, Pool]:
+    def __call__(self, embeddings: jax.Array, states: jax.Array, cache: list, view: View) -> tuple[jax.Array, list]:
         halves = [self.embedding_norm(embeddings), self.state_norm(states)]
         x = self.join(jnp.concatenate(halves[::-1] if self.state_first else halves, axis=-1))
-        x, pool, _ = self.layer(x, pool, view)
-        return self.output_norm(x), pool
+        pools = list(cache)
+        for index, layer in enumerate(self.layers):
+            x, pools[index], _ = layer(x, pools[index], view)
+        return self.output_norm(x), pools
 
 
 class MTP(Shifted):
@@ -35,10 +37,10 @@ class MTP(Shifted):
         super().__init__(hidden, vocabulary, compute)
         self.steps = nnx.List(steps)
 
-    def init_caches(self, layout: Layout) -> list[Pool]:
-        return [step.layer.mixer.init_cache(layout) for step in self.steps]
+    def init_caches(self, layout: Layout) -> list[list]:
+        return [[layer.mixer.init_cache(layout) for layer in step.layers] for step in self.steps]
 
     def forward(
-        self, step: int, embeddings: jax.Array, states: jax.Array, cache: Pool, view: View
-    ) -> tuple[jax.Array, Pool]:
+        self, step: int, embeddings: jax.Array, states: jax.Array, cache: list, view: View
+    ) -> tuple[jax.Array, list]:
         return self.steps[step](embeddings, states, cache, view)

@@ -5,6 +5,7 @@ With several stored steps, row t of step k joins the output of step k - 1 at t w
 reused for any further drafts.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -51,6 +52,7 @@ class Shifted(Drafter):
     def propose(self, state: ShiftedState, context: Context, depth: int) -> tuple[Proposal, ShiftedState]:
         caches, newest, wanted = list(state.caches), state.newest[context.slots], context.wanted(depth)
         steps, last_row = len(caches), context.rows.length - 2
+        embed = functools.partial(self.vocabulary.embed, context.target)
 
         def choose(index: Any, outputs: jax.Array, drafts: jax.Array) -> jax.Array:
             head = self.vocabulary.head(context.target)
@@ -66,7 +68,7 @@ class Shifted(Drafter):
                 lax.dynamic_slice_in_dim(drafts, index - 1, 1, 1),
                 view(index, last_row + index - steps + 1, 1),
             )
-            outputs, cache = self._run(steps - 1, context, token, outputs, cache, where)
+            outputs, cache = self._run(steps - 1, embed(token), outputs, cache, where)
             return outputs, cache, choose(index, outputs, drafts)
 
         outputs, ahead = newest[:, :1], newest[:, :0]
@@ -77,7 +79,7 @@ class Shifted(Drafter):
                 jnp.concatenate([newest[:, step - 1 : step], ahead], 1),
                 view(step, last_row + 1 - step, step),
             )
-            ahead, caches[step] = self._run(step, context, drafts[:, :step], states, caches[step], where)
+            ahead, caches[step] = self._run(step, embed(drafts[:, :step]), states, caches[step], where)
             outputs, drafts = ahead[:, -1:], choose(step, ahead, drafts)
         if depth > steps:
             _, caches[-1], drafts = lax.fori_loop(steps, depth, reuse_last_step, (outputs, caches[-1], drafts))
@@ -85,25 +87,28 @@ class Shifted(Drafter):
 
     def observe(self, state: ShiftedState, context: Context, verified: Verified) -> ShiftedState:
         view, earlier = verified.view, state.newest[context.slots]
+        embeddings, audio = self.vocabulary.embed(context.target, verified.following), verified.following_audio
+        if audio and audio.frames.shape == embeddings.shape:  # A drafter of another width has no use for the frames.
+            embeddings = audio.over(embeddings)
         states, caches, newest = self.from_target(verified.features), [], []
         for step, cache in enumerate(state.caches):
             behind = view._replace(starts=view.starts - step)
-            outputs, cache = self._run(step, context, verified.following, states, cache, behind)
+            outputs, cache = self._run(step, embeddings, states, cache, behind)
             states = jnp.concatenate([earlier[:, step : step + 1], outputs[:, :-1]], axis=1)
             caches.append(cache)
             newest.append(view.newest(outputs))
         return ShiftedState(caches, state.newest.at[context.slots].set(jnp.concatenate(newest, 1), mode="drop"))
 
     def _run(
-        self, step: int, context: Context, tokens: jax.Array, states: jax.Array, cache: Any, view: View
+        self, step: int, embeddings: jax.Array, states: jax.Array, cache: Any, view: View
     ) -> tuple[jax.Array, Any]:
-        """`forward` on tokens [batch, width]. Later steps may start before row 0, and those rows are left out."""
+        """`forward`, without the rows before row 0, where later steps may start."""
         missing = jnp.maximum(-view.starts, 0)
         view = view._replace(starts=view.starts + missing, counts=jnp.maximum(view.counts - missing, 0))
 
         def roll(x: jax.Array, shifts: jax.Array) -> jax.Array:
             return jax.vmap(lambda row, shift: jnp.roll(row, shift, axis=0))(x, shifts) if step else x
 
-        embeddings = view.zero_padding(self.vocabulary.embed(context.target, roll(tokens, -missing)))
-        outputs, cache = self.forward(step, embeddings, view.zero_padding(roll(states, -missing)), cache, view)
+        embeddings, states = (view.zero_padding(roll(x, -missing)) for x in (embeddings, states))
+        outputs, cache = self.forward(step, embeddings, states, cache, view)
         return roll(outputs, missing), cache

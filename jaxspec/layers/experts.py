@@ -19,7 +19,7 @@ class Routing(NamedTuple):
 
 
 class Experts(nnx.Module):
-    """`count` gated MLPs, of which each token meets `per_token`."""
+    """`count` MLPs, of which each token meets `per_token`."""
 
     def __init__(
         self,
@@ -29,12 +29,14 @@ class Experts(nnx.Module):
         per_token: int,
         compute: Compute,
         activation: Activation = jax.nn.silu,
+        *,
+        is_gated: bool = True,
     ):
         if not 1 <= per_token <= count:
             raise CheckpointError(f"A token cannot choose {per_token} of {count} experts.")
-        self.inner, self.count, self.per_token = inner, count, per_token
-        self.kernels, self.activation = compute.kernels, activation
-        self.gate_up_proj = Matrix(unfilled(count, 2 * inner, hidden))
+        self.up_width, self.count, self.per_token = inner * (2 if is_gated else 1), count, per_token
+        self.kernels, self.activation, self.is_gated = compute.kernels, activation, is_gated
+        self.up_proj = Matrix(unfilled(count, self.up_width, hidden))  # A gate's rows come first.
         self.down_proj = Matrix(unfilled(count, hidden, inner))
 
     def route(self, logits: jax.Array, *, renormalise: bool = True) -> Routing:
@@ -48,8 +50,8 @@ class Experts(nnx.Module):
         tokens = x.reshape(-1, hidden)
         experts = jnp.where((tokens != 0).any(axis=1, keepdims=True), routing.experts, -1).ravel()
         rows = jnp.repeat(tokens, self.per_token, axis=0)
-        gate_up = self.kernels.expert_matmul(rows, self.gate_up_proj[...], experts, 2 * self.inner)
-        inner = gated(gate_up, self.activation).astype(x.dtype)
+        up = self.kernels.expert_matmul(rows, self.up_proj[...], experts, self.up_width)
+        inner = (gated(up, self.activation) if self.is_gated else self.activation(up)).astype(x.dtype)
         outputs = self.kernels.expert_matmul(inner, self.down_proj[...], experts, hidden)
         mixed = (outputs.reshape(len(tokens), self.per_token, hidden) * routing.shares[..., None]).sum(axis=1)
         return mixed.reshape(x.shape).astype(x.dtype)

@@ -23,8 +23,12 @@ class Matrix(nnx.Param):
     """A weight declared as [outputs, inputs], or a stack of those, and held in the layout of `Kernels.pack`."""
 
 
+class Unrounded(nnx.Param):
+    """A weight that keeps its stored value under any `dtype`, because rounding it would compound."""
+
+
 class Constant(nnx.Variable):
-    """A stored value that was not trained."""
+    """A stored value that was not trained. It is not rounded either."""
 
 
 class TokenIds(nnx.Variable):

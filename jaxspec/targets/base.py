@@ -3,12 +3,23 @@
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 
 from jaxspec.cache import Layout, View
 from jaxspec.layers.linear import TokenTable
 
 Cache = Any  # A pytree of arrays, shaped as the family likes.
 Pending = Any  # What `commit` needs in order to replay the kept tokens of a forward pass.
+
+
+class Audio(NamedTuple):
+    """Encoded audio frames, which take the place of some tokens' embeddings."""
+
+    frames: jax.Array  # [batch, width, hidden]
+    is_frame: jax.Array  # bool [batch, width]
+
+    def over(self, embeddings: jax.Array) -> jax.Array:
+        return jnp.where(self.is_frame[..., None], self.frames.astype(embeddings.dtype), embeddings)
 
 
 class Features(NamedTuple):
@@ -32,7 +43,7 @@ class Target(Protocol):
         """[batch, width] to [batch, width, hidden]."""
 
     def __call__(
-        self, tokens: jax.Array, cache: Cache, view: View, taps: tuple[int, ...] = ()
+        self, tokens: jax.Array, cache: Cache, view: View, taps: tuple[int, ...] = (), audio: Audio | None = None
     ) -> tuple[Features, Cache, Pending]:
         """Runs [batch, width]. It may write only what a shorter length undoes; the rest waits in `Pending`."""
 

@@ -30,7 +30,7 @@ def layer_types(config: Any, supported: tuple[str, ...] = (FULL, SLIDING)) -> li
 def context_limit(config: Any) -> int:
     if config.max_position_embeddings < 2:
         raise CheckpointError("max_position_embeddings must be at least 2.")
-    rope = config.rope_parameters
+    rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") != "yarn" or rope.get("factor") is None:
         return config.max_position_embeddings
     return max(config.max_position_embeddings, int(rope["factor"] * rope["original_max_position_embeddings"]))

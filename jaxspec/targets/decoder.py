@@ -15,7 +15,7 @@ from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.norm import Norm
 from jaxspec.layers.weights import Compute
 from jaxspec.targets import configs
-from jaxspec.targets.base import Features
+from jaxspec.targets.base import Audio, Features
 
 
 def attention_block(
@@ -53,11 +53,11 @@ class Decoder(nnx.Module):
         return self.embed_tokens.embed(tokens)
 
     def __call__(
-        self, tokens: jax.Array, cache: list[Any], view: View, taps: tuple[int, ...] = ()
+        self, tokens: jax.Array, cache: list[Any], view: View, taps: tuple[int, ...] = (), audio: Audio | None = None
     ) -> tuple[Features, list[Any], list[Any]]:
         if not all(0 <= tap <= len(self.layers) for tap in taps):
             raise OptionError(f"The drafter reads layers {taps}, but the target has {len(self.layers)}.")
-        embeddings = view.zero_padding(self.embed(tokens))
+        embeddings = view.zero_padding(audio.over(self.embed(tokens)) if audio else self.embed(tokens))
         outputs, written, pending = zip(*self.run_layers(embeddings, tokens, cache, view), strict=True)
         streams = embeddings, *outputs
         return Features(self.norm(streams[-1]), tuple(streams[tap] for tap in taps)), list(written), list(pending)

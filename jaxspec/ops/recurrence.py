@@ -1,11 +1,12 @@
-"""The gated delta rule, a block of tokens at a time. All arrays are float32, and lead with [batch, heads].
+"""A decaying matrix state, a block of tokens at a time. All arrays are float32, and lead with [batch, heads].
 
 Token by token, with a state S [key_dim, value_dim]:
 
-    S <- exp(decay) S;   update = strength (value - key S);   S <- S + key^T update;   output = query S
+    S <- exp(decay) S;   S <- S + key^T update;   output = query S
 
-Within a block the updates depend on one another only through a triangular system, so matrix products find them all.
-Keys, updates and decays then give the state after any number of the tokens, which is how it rolls back.
+In Mamba-2 the update is the value. In the delta rule it is strength (value - key S), so within a block the updates
+depend on one another, through a triangular system. Either way, keys, updates and decays give the state after any
+number of the tokens, which is how it rolls back.
 """
 
 import functools
@@ -20,7 +21,12 @@ _product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def run(
-    state: jax.Array, queries: jax.Array, keys: jax.Array, values: jax.Array, strengths: jax.Array, decays: jax.Array
+    state: jax.Array,
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    decays: jax.Array,
+    strengths: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Each token's output and update, both [batch, heads, width, value_dim].
 
@@ -28,9 +34,10 @@ def run(
         state: [batch, heads, key_dim, value_dim], before the first token.
         queries, keys: [batch, heads, width, key_dim].
         values: [batch, heads, width, value_dim].
-        strengths, decays: [batch, heads, width, 1]. Decays are logarithms, so at most 0.
+        decays: [batch, heads, width, 1]. They are logarithms, so at most 0.
+        strengths: [batch, heads, width, 1], for the delta rule.
     """
-    inputs, width = (queries, keys, values, strengths, decays), keys.shape[2]
+    inputs, width = (queries, keys, values, decays, strengths), keys.shape[2]
     if width <= BLOCK:
         return _run_block(state, *inputs)
 
@@ -39,11 +46,11 @@ def run(
         return jnp.moveaxis(padded.reshape(*x.shape[:2], -1, BLOCK, x.shape[3]), 2, 0)
 
     def next_block(state: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        _, keys, _, _, decays = block
+        _, keys, _, decays, _ = block
         outputs, updates = _run_block(state, *block)
         return advance(state, keys, updates, decays), (outputs, updates)
 
-    _, results = lax.scan(next_block, state, tuple(map(split, inputs)))
+    _, results = lax.scan(next_block, state, jax.tree.map(split, inputs))
     outputs, updates = (jnp.moveaxis(x, 0, 2).reshape(*values.shape[:2], -1, values.shape[3]) for x in results)
     return outputs[:, :, :width], updates[:, :, :width]
 
@@ -56,18 +63,22 @@ def advance(state: jax.Array, keys: jax.Array, updates: jax.Array, decays: jax.A
 
 
 def _run_block(
-    state: jax.Array, queries: jax.Array, keys: jax.Array, values: jax.Array, strengths: jax.Array, decays: jax.Array
+    state: jax.Array,
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    decays: jax.Array,
+    strengths: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     so_far = np.tril(np.ones((keys.shape[2],) * 2, np.float32))
-    earlier = np.tril(so_far, -1)
     # From token j to token t. Summed directly: a difference of running sums loses a small decay behind a large one.
-    fading = so_far * jnp.exp(_product(so_far, decays * earlier))
-    readers = jnp.concatenate([queries, keys], axis=2)
-    from_state = jnp.exp(_product(np.tile(so_far, (2, 1)), decays)) * _product(readers, state)
-    queried, recalled = jnp.split(from_state, 2, axis=2)
-    scores, overlaps = jnp.split(_product(readers, keys.mT), 2, axis=2)
-    updates = _product(_invert(strengths * overlaps * fading), strengths * (values - recalled))
-    return queried + _product(scores * fading, updates), updates
+    fading = so_far * jnp.exp(_product(so_far, decays * np.tril(so_far, -1)))
+    state_fading = jnp.exp(_product(so_far, decays))
+    updates = values
+    if strengths is not None:
+        unexpected = strengths * (values - state_fading * _product(keys, state))
+        updates = _product(_invert(strengths * _product(keys, keys.mT) * fading), unexpected)
+    return state_fading * _product(queries, state) + _product(_product(queries, keys.mT) * fading, updates), updates
 
 
 def _invert(lower: jax.Array) -> jax.Array:

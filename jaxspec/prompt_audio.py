@@ -1,0 +1,52 @@
+"""A prompt's clips, and the positions that their frames take."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxspec.audio.clips import read_clip
+from jaxspec.audio.encoder import AudioEncoder
+from jaxspec.errors import PromptError
+from jaxspec.prompts import Locator
+from jaxspec.targets.base import Audio
+
+
+class PromptAudio:
+    """`tokens` is the prompt with each locator repeated for every frame of its clip. A prompt's samples share it."""
+
+    def __init__(self, tokens: list[int], clips: Sequence[Any], locator: Locator, encoder: AudioEncoder):
+        is_locator = np.array(tokens) == locator.token_id
+        if is_locator.sum() != len(clips):
+            raise PromptError(
+                f"The prompt has {is_locator.sum()} audio locators ({locator.tag}, id {locator.token_id}), but "
+                f"{len(clips)} clips were given. Give one clip for each."
+            )
+        self._encoder, self._clips = encoder, [self._read(index, clip, encoder) for index, clip in enumerate(clips)]
+        repeats = np.ones(len(tokens), int)
+        repeats[is_locator] = [encoder.positions(len(samples)) for samples in self._clips]
+        self.tokens: list[int] = np.repeat(tokens, repeats).tolist()
+        self.positions = np.flatnonzero(np.repeat(is_locator, repeats))
+
+    def window(self, start: int, width: int) -> Audio:
+        """For one row's positions from `start` on. The first call encodes the clips."""
+        first, last = np.searchsorted(self.positions, [start, start + width])
+        frames, is_frame = np.zeros((1, width, self._frames.shape[1]), np.float32), np.zeros((1, width), bool)
+        columns = self.positions[first:last] - start
+        frames[0, columns], is_frame[0, columns] = self._frames[first:last], True
+        return Audio._make([frames, is_frame])
+
+    @functools.cached_property
+    def _frames(self) -> np.ndarray:
+        """[len(positions), hidden]"""
+        return np.concatenate([self._encoder(samples) for samples in self._clips])
+
+    @staticmethod
+    def _read(index: int, clip: Any, encoder: AudioEncoder) -> np.ndarray:
+        try:
+            samples = read_clip(clip)
+            encoder.check(len(samples))
+        except PromptError as error:
+            raise PromptError(f"Clip {index}: {error}") from None
+        return samples
