@@ -84,7 +84,8 @@ def growth(folder: Path, kernels: str, minute: np.ndarray, lengths: list[int]) -
     encoder, rows = load(folder, kernels), []
     for count in lengths:
         clip = np.tile(minute, count)
-        encoder(clip[: (120 + (60 * count) % 120) * RATE])  # Whole windows and chunks fit 120 s: the same buckets.
+        # A minute is half a window more than a whole number of them, so one or two minutes compile every bucket.
+        encoder(clip[: (2 - count % 2) * len(minute)])
         seconds, peak = seconds_and_peak_bytes(partial(encoder, clip))
         rows.append(f"{count} | {seconds:.2f} | {seconds / count:.2f} | {peak / 1e6:.0f}")
     return rows
@@ -97,8 +98,8 @@ def print_table(heading: str, rows: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernels", default="auto")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, nargs="*", default=[5, 30, 100], help="the clips to compare on")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, nargs="*", default=[5, 30, 60], help="the clips to compare on")
     parser.add_argument("--minutes", type=int, nargs="*", default=[1, 2, 5, 10], help="the lengths to grow through")
     args = parser.parse_args()
     # Imported here, so that the process whose memory is measured holds no PyTorch.

@@ -110,11 +110,20 @@ def test_a_streamed_flac_has_no_length(monkeypatch):
     assert_refused(data, "longer than the limit")
 
 
-def test_an_mp3_with_a_tag_and_no_length():
+def test_an_mp3_with_a_tag():
     tag, data = b"ID3\3\0\0\0\0\1\0" + bytes(128), encoded("mp3")
     assert feature_error(tag + data) < 0.1
     assert_refused(tag + data[: len(data) // 2], "truncated")
-    assert len(read_clip(tag + data.replace(b"Xing", bytes(4)).replace(b"Info", bytes(4)))) >= len(MONO)
+
+
+@pytest.mark.parametrize("rate", [8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000])
+@pytest.mark.parametrize("channels", [1, 2])
+def test_a_streamed_mp3_is_read_to_its_end(rate, channels):
+    """With no Xing header and large frames first, the decoder's estimate of the length is far too short."""
+    samples = np.zeros((3 * rate, channels))
+    samples[: rate // 2] = np.random.default_rng(0).uniform(-0.5, 0.5, (rate // 2, channels))
+    data = encoded("mp3", samples, rate)
+    assert 3 <= len(read_clip(data[data.index(data[:2], data.index(b"Xing") + 150) :])) / 16000 < 3.4
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -8,6 +8,9 @@ from typing import BinaryIO, NamedTuple
 CHUNKED = {b"RIFF": ("<", b"data"), b"RIFX": (">", b"data"), b"RF64": ("<", b"data"), b"FORM": (">", b"SSND")}
 PLACEHOLDER_SIZE = 0x7F000000  # A writer that cannot seek back leaves a size of 0, or one from about 2 GiB up.
 OGG_HEADER_BYTES, OGG_MAX_PAGE_BYTES, OGG_LAST_PAGE_FLAG = 27, 65307, 4
+MPEG_LAYER_III = 1
+# In bytes, by a frame header's version (MPEG 1, 2 and 2.5) and then its index of the sampling rate.
+SMALLEST_MP3_FRAMES = {3: (104, 96, 144), 2: (26, 24, 36), 0: (52, 48, 72)}
 
 
 class SampleChunk(NamedTuple):
@@ -25,24 +28,39 @@ def is_cut_short(stream: BinaryIO) -> bool:
 
 def states_its_length(stream: BinaryIO) -> bool:
     """False for an MP3 with no Xing header, whose length the decoder only estimates."""
-    head, start = _read(stream, 0, 10), 0
-    if head.startswith(b"ID3"):
-        start = 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:])))
-    frame = _read(stream, start, 48)
-    is_mp3 = frame[:1] == b"\xff" or (start > 0 and not frame.startswith(b"fLaC"))
-    return not is_mp3 or b"Xing" in frame or b"Info" in frame
+    start = _first_mpeg_frame(stream)
+    return start is None or any(mark in _read(stream, start, 48) for mark in (b"Xing", b"Info"))
 
 
 def for_decoding(stream: BinaryIO) -> BinaryIO:
-    """The stream from its start. libsndfile takes a size of 0 at its word, so that becomes the other placeholder."""
-    chunk = _sample_chunk(stream)
+    """The stream from its start. libsndfile stops at the length that it expects, so that must not be too short."""
+    chunk, first_frame = _sample_chunk(stream), _first_mpeg_frame(stream)
     if chunk is not None and chunk.size == 0:
-        stream.seek(0)
-        stream = io.BytesIO(stream.read())
-        stream.seek(chunk.start - 4)
-        stream.write(b"\xff" * 4)
+        return io.BytesIO(_read(stream, 0, chunk.start - 4) + b"\xff" * 4 + _read(stream, chunk.start))
+    if first_frame is not None and not states_its_length(stream):
+        # The estimate takes every frame to be as large as the first.
+        frames = _read(stream, first_frame)
+        return io.BytesIO(_smallest_mp3_frame(frames[:4]) + frames)
     stream.seek(0)
     return stream
+
+
+def _first_mpeg_frame(stream: BinaryIO) -> int | None:
+    head, start = _read(stream, 0, 10), 0
+    if head.startswith(b"ID3"):  # A tag, with its size in seven bits a byte.
+        start = 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:])))
+    header = _read(stream, start, 4)
+    return start if len(header) == 4 and header >= b"\xff\xe0" else None
+
+
+def _smallest_mp3_frame(header: bytes) -> bytes:
+    """Silence at the lowest bit rate, in the header's version, sampling rate and channels. Nothing for other layers."""
+    version, layer, rate_index = header[1] >> 3 & 3, header[1] >> 1 & 3, header[2] >> 2 & 3
+    if layer != MPEG_LAYER_III or version not in SMALLEST_MP3_FRAMES or rate_index == 3:
+        return b""
+    no_checksum, lowest_bit_rate = 0x01, 0x10
+    silent = bytes([header[0], header[1] | no_checksum, lowest_bit_rate | rate_index << 2, header[3]])
+    return silent.ljust(SMALLEST_MP3_FRAMES[version][rate_index], b"\0")
 
 
 def _sample_chunk(stream: BinaryIO) -> SampleChunk | None:
@@ -71,6 +89,6 @@ def _has_last_ogg_page(tail: bytes) -> bool:
     return False
 
 
-def _read(stream: BinaryIO, start: int, count: int) -> bytes:
+def _read(stream: BinaryIO, start: int, count: int = -1) -> bytes:
     stream.seek(start)
     return stream.read(count)

@@ -49,10 +49,10 @@ def open_audio(source: Any) -> Iterator[AudioFile]:
                 "Give a whole WAV, FLAC, MP3 or OGG file."
             ) from error
         with file:
-            expected = 0 if file.frames == UNKNOWN_LENGTH else file.frames
+            expected = file.frames if length_is_exact and file.frames != UNKNOWN_LENGTH else 0
             check_not_too_long(expected / file.samplerate, name)
             try:
-                yield AudioFile(name, file.samplerate, _blocks(file, expected if length_is_exact else 0, name))
+                yield AudioFile(name, file.samplerate, _blocks(file, expected, name))
             except soundfile.LibsndfileError as error:
                 raise _truncated(name, error.error_string.rstrip(".")) from error
 

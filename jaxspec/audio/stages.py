@@ -32,7 +32,7 @@ class Stages:
 @functools.lru_cache(maxsize=256)
 def _jitted(name: str, graph: Any, tree: Hashable) -> Any:
     def run(weights: list[jax.Array], *args: Any) -> Any:
-        return nnx.merge(graph, jax.tree.unflatten(tree, weights))(*args)  # type: ignore[arg-type]
+        return nnx.merge(graph, jax.tree.unflatten(tree, weights))(*args)
 
     run.__name__ = name
     return jax.jit(run)

@@ -43,7 +43,8 @@ class Attention(nnx.Module):
         if self.q_norm is not None and self.k_norm is not None:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         # A constant table: XLA would compute the sines anew for every head.
-        angles = np.arange(len(x), dtype=np.float32)[:, None, None] * np.float32(self.config.rotary.frequencies)
+        frequencies = np.array(self.config.rotary.frequencies, np.float32)
+        angles = np.arange(len(x), dtype=np.float32)[:, None, None] * frequencies
         rotate = Rotation(jnp.asarray(np.cos(angles)), jnp.asarray(np.sin(angles)))
 
         def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
