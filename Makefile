@@ -26,10 +26,11 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.installed
+bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/decode.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/step_cost.py
+	$(BIN)/python benchmarks/audio.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,5 @@
 """A prompt's clips, and the positions that their frames take."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,19 +27,22 @@ class PromptAudio:
         repeats[is_locator] = [encoder.positions(len(samples)) for samples in self._clips]
         self.tokens: list[int] = np.repeat(tokens, repeats).tolist()
         self.positions = np.flatnonzero(np.repeat(is_locator, repeats))
+        self._frames = np.zeros((0, 0), np.float32)  # [len(positions), hidden], once encoded
+
+    def encode(self) -> float:
+        """Returns the seconds that it took. Only the first call has work to do."""
+        began = self._encoder.clock()
+        if not len(self._frames):
+            self._frames = np.concatenate([self._encoder(samples) for samples in self._clips])
+        return self._encoder.clock() - began
 
     def window(self, start: int, width: int) -> Audio:
-        """For one row's positions from `start` on. The first call encodes the clips."""
+        """For one row's positions from `start` on. The clips must be encoded."""
         first, last = np.searchsorted(self.positions, [start, start + width])
         frames, is_frame = np.zeros((1, width, self._frames.shape[1]), np.float32), np.zeros((1, width), bool)
         columns = self.positions[first:last] - start
         frames[0, columns], is_frame[0, columns] = self._frames[first:last], True
         return Audio._make([frames, is_frame])
-
-    @functools.cached_property
-    def _frames(self) -> np.ndarray:
-        """[len(positions), hidden]"""
-        return np.concatenate([self._encoder(samples) for samples in self._clips])
 
     @staticmethod
     def _read(index: int, clip: Any, encoder: AudioEncoder) -> np.ndarray:

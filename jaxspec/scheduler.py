@@ -117,6 +117,7 @@ class Scheduler:
 
     def _prefill(self, seat: Seat) -> None:
         request, start, width = seat.request, seat.next_chunk or 0, self._chunk_tokens
+        request.stats.prompt_seconds += request.audio.encode() if request.audio else 0
         began = self._runner.clock()
         audio = request.audio and request.audio.window(start, width + 1)
         outcome, hidden = self._runner(

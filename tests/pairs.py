@@ -43,7 +43,7 @@ class Pair(NamedTuple):
         generate = engine.generate
 
         def generate_with_audio(prompts, *args, **options):
-            if not isinstance(prompts[0], list):
+            if isinstance(prompts, str) or isinstance(prompts[0], int):
                 prompt, clips = self.with_clips(self.spoken(prompts))
                 return generate(prompt, *args, audio=clips, **options)
             prompts, audio = zip(*(self.with_clips(self.spoken(prompt)) for prompt in prompts), strict=True)

@@ -1,6 +1,7 @@
 """Turns a clip into one embedding for each of its positions in a prompt."""
 
 import itertools
+import time
 
 import jax
 import numpy as np
@@ -17,6 +18,10 @@ MIN_PIECE_FRAMES = 2  # Fewer have no variance to be normalised by.
 class AudioEncoder:
     def __init__(self, tower: Tower):
         self._tower, self._run, self._hop = tower, Stages(), tower.log_mel.config.hop
+
+    def clock(self) -> float:
+        """Seconds, on a clock that stands still while the encoder compiles."""
+        return time.perf_counter() - self._run.compile_seconds
 
     def positions(self, sample_count: int) -> int:
         return sum(self._piece_positions(sample_count))

@@ -5,6 +5,7 @@ depth. A stage takes milliseconds, beside which its dispatch is nothing.
 """
 
 import functools
+import time
 from collections.abc import Hashable
 from typing import Any
 
@@ -18,6 +19,8 @@ SMALL_BUCKETS = (64, 128)
 class Stages:
     def __init__(self) -> None:
         self._flat: dict[int, tuple[nnx.Module, Any, list[jax.Array]]] = {}
+        self._compiled: dict[Hashable, Any] = {}
+        self.compile_seconds = 0.0
 
     def __call__(self, stage: nnx.Module, *args: Any) -> Any:
         """`stage(*args)`, compiled. Walking a module takes milliseconds, so each is flattened once."""
@@ -26,7 +29,13 @@ class Stages:
             weights, tree = jax.tree.flatten(variables)
             self._flat[id(stage)] = stage, _jitted(type(stage).__name__, graph, tree), weights
         _, program, weights = self._flat[id(stage)]
-        return program(weights, *args)
+        key = program, *map(jax.typeof, jax.tree.leaves((weights, args)))
+        if key not in self._compiled:
+            jax.block_until_ready(args)  # Work that ran during compilation would vanish from the clock.
+            start = time.perf_counter()
+            self._compiled[key] = program.lower(weights, *args).compile()
+            self.compile_seconds += time.perf_counter() - start
+        return self._compiled[key](weights, *args)
 
 
 @functools.lru_cache(maxsize=256)
