@@ -92,9 +92,8 @@ def _find_family(fields: dict[str, Any], name: str) -> Family:
         )
     family = FAMILIES[model_type]
     architectures = fields.get("architectures") or [family.architecture]
-    if not isinstance(architectures, list) or family.architecture.lower() not in [
-        str(a).lower() for a in architectures
-    ]:
+    accepted = {name.lower() for name in (family.architecture, *family.aliases)}
+    if not isinstance(architectures, list) or not accepted & {str(name).lower() for name in architectures}:
         raise CheckpointError(f"{name} is a {architectures}. Of its family, only {family.architecture} is supported.")
     return family
 

@@ -9,7 +9,7 @@ from jaxspec.layers.weights import Compute
 from jaxspec.targets import configs
 
 NAME = "EAGLE-3 draft"
-TAPS = "eagle_aux_hidden_state_layer_ids"
+NESTED, TAPS = "eagle_config", "eagle_aux_hidden_state_layer_ids"
 SWITCHES = "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"
 
 
@@ -17,18 +17,12 @@ def recognises(fields: dict) -> bool:
     if "speculators_model_type" in fields:
         return fields["speculators_model_type"] == "eagle3"
     # The first drafts call themselves LlamaForCausalLM.
-    return "eagle3" in str(fields.get("architectures")).lower() or bool(
-        {"draft_vocab_size", "eagle_config"} & {*fields}
-    )
+    return "eagle3" in str(fields.get("architectures")).lower() or "draft_vocab_size" in fields or NESTED in fields
 
 
 def plan(pairing: Pairing, compute: Compute) -> Plan:
-    nested = pairing.block("eagle_config")
-    fields, layers, count = (
-        nested | pairing.fields,
-        pairing.layer_config(tuple(LAYERS)),
-        pairing.target.num_hidden_layers,
-    )
+    nested, layers = pairing.block(NESTED), pairing.layer_config(tuple(LAYERS))
+    fields, count = nested | pairing.fields, pairing.target.num_hidden_layers
     pairing.refuse(fields, use_aux_hidden_state=True, parallel_drafting=False, logit_scale=1)
     if nested.get(TAPS) and not pairing.fields.get(TAPS):
         taps = pairing.taps(nested[TAPS], name_outputs=True)
@@ -36,9 +30,8 @@ def plan(pairing: Pairing, compute: Compute) -> Plan:
         taps = pairing.taps(fields.get(TAPS) or [2, count // 2, count - 3], name_outputs=False)
     if _has_midlayer(pairing.stored):  # Some of these configs keep their target's layer count.
         layers.num_hidden_layers, layers.layer_types = 1, configs.layer_types(layers)[:1]
-    config = Eagle3Config(
-        layers, taps, pairing.target.hidden_size, **{name: bool(fields.get(name)) for name in SWITCHES}
-    )
+    switches = {name: bool(fields.get(name)) for name in SWITCHES}
+    config = Eagle3Config(layers, taps, pairing.target.hidden_size, **switches)
     names = _names(pairing.stored)
     vocabulary = pairing.vocabulary(layers.hidden_size, names, compute, may_borrow_head=False)
     return Plan(Eagle3(config, vocabulary, compute), names)

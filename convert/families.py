@@ -24,6 +24,7 @@ class Family(NamedTuple):
     names: Callable[[Any, Collection[str]], NameTable] = llama.names
     plan_head: Callable[[Any, Collection[str], Compute], Plan | None] | None = None  # Its MTP head, if one is stored.
     config_type: str | None = None  # Whose config class reads its config, where transformers has none for it.
+    aliases: tuple[str, ...] = ()  # Other names of its architecture.
 
 
 QWEN3_5 = build_qwen3_5, qwen3_5.names, qwen3_5.plan_head
@@ -39,5 +40,11 @@ FAMILIES = {
     "mimo": Family("MiMoForCausalLM", build_qwen2, mimo.names, mimo.plan_head, config_type="qwen2"),
     "gemma4": Family("Gemma4ForConditionalGeneration", Gemma4, gemma4.names),
     "gemma4_text": Family("Gemma4ForCausalLM", Gemma4, gemma4.names),
-    "nemotron_h": Family("NemotronHForCausalLM", build_nemotron_h, nemotron_h.names, nemotron_h.plan_head),
+    "nemotron_h": Family(
+        "NemotronHForCausalLM",
+        build_nemotron_h,
+        nemotron_h.names,
+        nemotron_h.plan_head,
+        aliases=("NemotronHybridForCausalLM",),
+    ),
 }

@@ -36,12 +36,12 @@ def count_steps(stored: Collection[str]) -> int:
 
 def plan_head(config: Any, stored: Collection[str], compute: Compute) -> Plan | None:
     """The tensors decide the number of steps: some exporters write how often one step was repeated in training."""
-    stored, pattern = [name for name in stored if name.startswith("mtp.")], config.mtp_hybrid_override_pattern
+    stored, kinds = [name for name in stored if name.startswith("mtp.")], config.mtp_layers_block_type
     if not stored:
         return None
-    if not pattern or set(pattern) - {"*", "E"}:
-        raise CheckpointError(f"The MTP pattern is {pattern!r}, but a head may hold only attention (*) and MoE (E).")
-    hidden, steps = config.hidden_size, []
+    if not kinds or set(kinds) - {"full_attention", "moe"}:
+        raise CheckpointError(f"The MTP layers are {kinds}, but a head may hold only attention (*) and MoE (E).")
+    hidden, pattern, steps = config.hidden_size, config.mtp_hybrid_override_pattern, []
     renames: dict[str, str] = {}
     for step in range(max(count_steps(stored), 1)):
         layers = [nemotron_h.Layer(config, symbol, compute) for symbol in pattern]

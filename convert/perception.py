@@ -9,12 +9,14 @@ from jaxspec.convert.perception_fields import Block
 from jaxspec.layers.weights import Compute
 
 
+def is_transcribe(fields: dict[str, Any]) -> bool:
+    return transcribe.recognises(Block(fields))
+
+
 def plan(fields: dict[str, Any], stored: Collection[str], hidden: int, compute: Compute) -> Plan:
     """The tower for an export's whole config.json and tensor names, feeding a decoder of width `hidden`."""
     config = Block(fields)
     config.require("speaker_encoder", None, {})
-    perception = config.block("perception", {})
-    if perception.get("output_dim", hidden) != hidden:
-        raise perception.refusal("output_dim", f"the decoder's width, {hidden}", perception.get("output_dim"))
-    kind = transcribe if transcribe.recognises(config) else conformer
+    config.block("perception", {}).require("rote", None, {})  # A time embedding, which stores no tensor.
+    kind = transcribe if is_transcribe(fields) else conformer
     return kind.plan(config, stored, hidden, compute)

@@ -14,7 +14,7 @@ from jaxspec.convert.source import Source
 from jaxspec.convert.speech_head import head_config
 from jaxspec.convert.tensors import Tensors
 from jaxspec.convert.tokenizer import load_tokenizer
-from jaxspec.errors import CheckpointError
+from jaxspec.errors import CheckpointError, JaxspecError
 from jaxspec.layers.weights import Compute
 from jaxspec.prompts import Locator
 
@@ -38,8 +38,11 @@ class SpeechCheckpoint(Checkpoint):
     @functools.cached_property
     def tokenizer(self) -> Any:
         tokenizer = load_tokenizer(self._source, self.config)
-        if tokenizer is None and (self._source.has(f"{BACKBONE}/config.json") or self._fields.get("pretrained_llm")):
-            tokenizer = load_tokenizer(self._backbone, self.config) or load_tokenizer(self._pretrained, self.config)
+        if tokenizer is None and self._source.has(f"{BACKBONE}/config.json"):
+            tokenizer = load_tokenizer(self._backbone, self.config)
+        field = "tokenizer_path" if self._fields.get("tokenizer_path") else "pretrained_llm"
+        if tokenizer is None and self._fields.get(field):
+            tokenizer = load_tokenizer(self._elsewhere(field, "tokenizer files"), self.config)
         if tokenizer is not None:
             tokenizer.add_tokens([self._tag], special_tokens=True)  # As in training, it gets the next id if it is new.
         return tokenizer
@@ -47,10 +50,11 @@ class SpeechCheckpoint(Checkpoint):
     @functools.cached_property
     def locator(self) -> Locator:
         if self.tokenizer is None:
-            return Locator(self._tag, self._fields.get("audio_token_id", self.config.vocab_size), {})
+            return Locator(self._tag, self._fields.get("audio_token_id", self.config.vocab_size))
+        follows_text = perception.is_transcribe(self._fields)
         # Nemotron's template would open a block of reasoning, which its transcription prompts leave empty.
         options = {"enable_thinking": False} if self.config.model_type == "nemotron_h" else {}
-        return Locator(self._tag, self.tokenizer.convert_tokens_to_ids(self._tag), options)
+        return Locator(self._tag, self.tokenizer.convert_tokens_to_ids(self._tag), options, follows_text)
 
     @functools.cached_property
     def tensors(self) -> Tensors:
@@ -69,12 +73,15 @@ class SpeechCheckpoint(Checkpoint):
         return plan
 
     def plan_head(self, compute: Compute) -> Plan | None:
+        stored = self._decoder_tensors
         try:
-            config = head_config(self._fields, self._decoder_fields, self.config, self._decoder_tensors)
+            config = head_config(self._fields, self._decoder_fields, self.config, stored)
         except CheckpointError as error:
-            raise CheckpointError(f"The MTP config of {self.name} is contradictory: {error}") from None
+            raise CheckpointError(
+                f'The MTP config of {self.name} is contradictory: {error} Mend it, or use draft="ngram".'
+            ) from None
         plan_head = self._family.plan_head
-        plan = plan_head(config, self._decoder_tensors, compute) if config is not None and plan_head else None
+        plan = plan_head(config, stored, compute) if config is not None and plan_head else None
         return plan and plan._replace(names=plan.names.under(self._prefix).extended({}, r"(?!llm\.).*"))
 
     def plan_tower(self, compute: Compute) -> Plan:
@@ -112,13 +119,14 @@ class SpeechCheckpoint(Checkpoint):
         """Holds the decoder's config."""
         if self._source.has(f"{BACKBONE}/config.json"):
             return Source(self._source.folder / BACKBONE, None, "decoder")
-        return self._pretrained
+        return self._elsewhere("pretrained_llm", f"llm_config or {BACKBONE}/config.json")
 
-    @functools.cached_property
-    def _pretrained(self) -> Source:
-        """The model that training started from. Only its small files are read."""
-        if not self._fields.get("pretrained_llm"):
-            raise CheckpointError(
-                f"{self._source.name} lacks its decoder's config or tokenizer, and names no pretrained_llm with them."
-            )
-        return Source(self._fields["pretrained_llm"], None, f"pretrained_llm of {self._source.name}, the")
+    def _elsewhere(self, field: str, lacking: str) -> Source:
+        """A model that the config names, of which only the small files are read."""
+        lacks = f"{self._source.name} has no {lacking}"
+        if not self._fields.get(field):
+            raise CheckpointError(f"{lacks}, and no {field} to take that from.")
+        try:
+            return Source(self._fields[field], None, field)
+        except JaxspecError as error:
+            raise CheckpointError(f"{lacks}. Copy that into it, or mend its config: {error}") from error

@@ -51,7 +51,7 @@ def _check_depth(block: Mapping[str, Any], stored_steps: int) -> None:
 
 
 def _with_pattern(pattern: Any, decoder_fields: Mapping[str, Any], config: Any) -> Any:
-    if pattern is None:
+    if not pattern:
         return config
     if not isinstance(pattern, str) or set(pattern) - set(SYMBOLS):
         raise CheckpointError(f"its hybrid_override_pattern must be made of {''.join(SYMBOLS)}, not {pattern!r}.")

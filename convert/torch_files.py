@@ -1,5 +1,6 @@
 """Reads PyTorch's `.bin` files, which takes PyTorch."""
 
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ TYPE_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int32": "
 
 
 def load(path: Path, owner: str) -> dict[str, Any]:
-    """The file's tensors, mapped and not yet read. Only tensors are unpickled, so no code runs."""
+    """The file's tensors, mapped where its format allows. Only tensors are unpickled, so no code runs."""
     try:
         import torch
     except ImportError:
@@ -20,7 +21,7 @@ def load(path: Path, owner: str) -> dict[str, Any]:
             f"{owner} stores {path.name}, which only PyTorch reads. Run `pip install torch`."
         ) from None
     try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # Those of pickle, of zip files and of PyTorch.
         raise CheckpointError(
             f"{path.name} of {owner} is not a whole PyTorch file of plain tensors ({type(error).__name__}). "

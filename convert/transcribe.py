@@ -42,19 +42,26 @@ SUPPORTED = {
 
 
 def recognises(config: Block) -> bool:
-    return any(config.get(name) is not None for name in ("pe_encoder_config", "pe_encoder_path", "audio_config"))
+    return bool(config.get("pe_encoder_config") or config.get("pe_encoder_path")) or _is_resaved(config)
+
+
+def _is_resaved(config: Block) -> bool:
+    """By transformers, which has its own names for the fields."""
+    return not config.get("pe_encoder_config") and config.get("audio_config") is not None
 
 
 def plan(config: Block, stored: Collection[str], hidden: int, compute: Compute) -> Plan:
     """`encoder_chunk_size_seconds` is not read: NeMo cuts this tower's audio into chunks only in training."""
     config.require("spk_kernel_scale", 1, None)
-    if config.get("pe_encoder_config") is None and config.get("audio_config") is not None:
+    if _is_resaved(config):
         experts = Block(_in_nemo_terms(config.block("audio_config")), "audio_config.")
     else:
         overridden = {**config.block("pe_encoder_config").fields, **config.block("pe_encoder_overrides", {}).fields}
         experts = Block(overridden, "pe_encoder_config.")
     for name, value in SUPPORTED.items():
-        experts.require(name, value)
+        experts.require(name, value, None)
+    if experts.get("diar_normalize_type") is None:  # NeMo then goes by the diarizer's own front end.
+        experts.block("diarization_model_cfg").block("preprocessor", {}).require("normalize", "NA", None)
     speech, perception = experts.block("asr_encoder_cfg"), config.block("perception", {})
     perception.block("modality_adapter", {}).kind("IdentityConnector")
     published = {"features": speech.integer("feat_in", 128), "window_size": 0.025}

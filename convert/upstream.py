@@ -23,4 +23,5 @@ def transformers() -> Any:
 def read_config(fields: dict[str, Any], model_type: str | None = None) -> Any:
     """transformers' config, which knows each family's defaults and older spellings."""
     fields = copy.deepcopy(fields) | {"model_type": model_type or fields["model_type"]}
+    fields = {name: value for name, value in fields.items() if value is not None or not name.endswith("_pattern")}
     return transformers().AutoConfig.for_model(**fields)

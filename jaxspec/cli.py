@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from jaxspec.audio.clips import read_clip
 from jaxspec.completion import Completion
 from jaxspec.engine import ENGINE_OPTIONS, Engine
 from jaxspec.errors import JaxspecError, PromptError
@@ -89,13 +90,13 @@ def _generate(args: dict[str, Any]) -> int:
     prompt = args["prompt"]
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape")
-    if not prompt:
+    audio = [read_clip(path) for path in args.get("audio", [])]  # A bad file should not wait for the weights.
+    if not prompt and not audio:
         raise PromptError("The prompt is empty. Give some text.")
 
     engine = Engine(args["model"], **options)
-    audio = args.get("audio", [])
     if engine.audio_token and engine.audio_token not in prompt:
-        prompt = " ".join([prompt, *[engine.audio_token] * len(audio)])
+        prompt = " ".join(filter(None, [prompt, *[engine.audio_token] * len(audio)]))
     if "raw" not in args and engine.tokenizer is not None and engine.tokenizer.chat_template:
         prompt = [{"role": "user", "content": prompt}]
     as_json = "json" in args or params.logprobs is not None or params.prompt_logprobs is not None
@@ -111,7 +112,7 @@ def _generate(args: dict[str, Any]) -> int:
     return int(any(completion.finish_reason == "error" for completion in completions))
 
 
-def _stream(engine: Engine, prompt: Any, params: SamplingParams, audio: list[str]) -> Completion:
+def _stream(engine: Engine, prompt: Any, params: SamplingParams, audio: list[Any]) -> Completion:
     unprinted = ""
     for index, piece in enumerate(engine.stream(prompt, params, audio=audio)):
         unprinted += piece.text

@@ -118,9 +118,8 @@ class Engine:
         """
         batch, is_batch = prompts.split_batch(prompt)
         groups = []
-        each = zip(
-            batch, prompts.clips_of_each(audio, len(batch), is_batch), _each(params, options, len(batch)), strict=True
-        )
+        clips_of_each = prompts.clips_of_each(audio, len(batch), is_batch)
+        each = zip(batch, clips_of_each, _each(params, options, len(batch)), strict=True)
         for index, (one_prompt, clips, one_params) in enumerate(each):
             try:
                 groups.append(self._requests(one_prompt, clips, one_params))

@@ -67,6 +67,8 @@ class Loader:
                 "draft that was trained for this one, such as a Gemma 4 assistant."
             )
         source = Source(draft, revision=None, role="draft")
+        if speech.recognises(source.config):
+            raise CheckpointError(f"{source.name} is a speech model, which cannot be a draft. Pass it as the model.")
         if find_format(source):
             trained = DraftCheckpoint(source, target.name, target.config)
             return self._fill(trained.plan(self._compute(target)), trained.tensors)

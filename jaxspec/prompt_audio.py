@@ -20,7 +20,8 @@ class PromptAudio:
         if is_locator.sum() != len(clips):
             raise PromptError(
                 f"The prompt has {is_locator.sum()} audio locators ({locator.tag}, id {locator.token_id}), but "
-                f"{len(clips)} clips were given. Give one clip for each."
+                f"{len(clips)} clips were given. Give a list with one clip for each: a file, an array or a tuple "
+                "(array, rate)."
             )
         self._encoder, self._clips = encoder, [self._read(index, clip, encoder) for index, clip in enumerate(clips)]
         repeats = np.ones(len(tokens), int)
@@ -34,6 +35,7 @@ class PromptAudio:
         began = self._encoder.clock()
         if not len(self._frames):
             self._frames = np.concatenate([self._encoder(samples) for samples in self._clips])
+            self._clips = []
         return self._encoder.clock() - began
 
     def window(self, start: int, width: int) -> Audio:

@@ -18,7 +18,8 @@ class Locator(NamedTuple):
 
     tag: str
     token_id: int
-    template_options: Mapping[str, Any]  # What the model's chat template is told.
+    template_options: Mapping[str, Any] = {}  # What the model's chat template is told.
+    follows_text: bool = False  # The model was trained with a message's clips after its text.
 
 
 def split_batch(prompts: Any) -> tuple[list[Any], bool]:
@@ -94,8 +95,8 @@ def _message(index: int, message: Any, locator: Locator | None, clips: list[Any]
         if isinstance(part, Mapping) and part.get("type") == "audio":
             if locator is None:
                 raise PromptError(NO_AUDIO)
-            if (clip := part.get("audio", part.get("path"))) is not None:
-                clips.append(clip)
+            if part.keys() <= {"type", "audio", "path"}:
+                clips.extend(part[key] for key in ("audio", "path") if key in part)  # With neither, it is in audio=.
                 return {"type": "audio", "audio": locator.tag}
         elif isinstance(part, Mapping) and isinstance(part.get("text"), str):
             return {"type": "text", "text": part["text"]}
@@ -104,6 +105,8 @@ def _message(index: int, message: Any, locator: Locator | None, clips: list[Any]
     content = message.get("content")
     if isinstance(content, list):
         parts = [checked(part) for part in content]
+        if locator and locator.follows_text:
+            parts.sort(key=lambda part: "audio" in part)
         joint = " " if any("audio" in part for part in parts) else ""  # As NeMo joins text and locators.
         return {**message, "content": parts if keep_parts else joint.join(part[part["type"]] for part in parts)}
     if not isinstance(content, str) and not (content is None and message.get("tool_calls")):

@@ -155,6 +155,7 @@ class Scheduler:
     def _record(self, seat: Seat, outcome: step.Outcome, row: int) -> None:
         seat.request.record(outcome, row)
         if seat.request.finish_reason:
+            seat.request.audio = None  # A long batch must not keep every clip's frames.
             self._release(seat)
 
     def _release(self, seat: Seat) -> None:

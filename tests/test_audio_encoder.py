@@ -252,7 +252,7 @@ REFUSED = [
     ("transcribe", "perception.modality_adapter._target_", "nemo.ConformerEncoder"),
     ("identity", "encoder_chunk_size_seconds", 0),
     ("identity", "perception", ...),
-    ("identity", "perception.output_dim", HIDDEN + 1),
+    ("identity", "perception.rote", {"dim": 32}),
     ("identity", "perception.preprocessor.sample_rate", 8000),
     ("identity", "perception.preprocessor.normalize", "all_features"),
     ("identity", "perception.preprocessor.frame_splicing", 3),

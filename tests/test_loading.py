@@ -105,7 +105,8 @@ def save_as_bin(folder, shards):
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
     files = {name: f"part-{i % shards}.bin" if shards > 1 else "pytorch_model.bin" for i, name in enumerate(tensors)}
     for file in set(files.values()):
-        torch.save({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
+        part = {name: tensors[name] for name in tensors if files[name] == file}
+        torch.save(part, folder / file, _use_new_zipfile_serialization=file != "part-0.bin")
     if shards > 1:
         (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
 

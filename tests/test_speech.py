@@ -97,6 +97,8 @@ def test_every_way_to_pass_a_clip(tmp_path, export, speaker, capsys):
     for part in ({"audio": str(path)}, {"path": path}, {"audio": (SHORT, 16000)}):
         chat = [{"role": "user", "content": [{"type": "text", "text": "Transcribe."}, {"type": "audio", **part}]}]
         tiny.assert_same(engine.generate(chat, **options), expected)
+    clip_first = [{"role": "user", "content": [{"type": "audio"}, {"type": "text", "text": "Transcribe."}]}]
+    tiny.assert_same(engine.generate(clip_first, audio=path, **options), expected)
     chat = [{"role": "user", "content": "Transcribe. <|audio|>"}]
     tiny.assert_same(list(engine.stream(chat, audio=path, **options))[-1].completion, expected)
     for sample in engine.generate(chat, audio=path, n=2, temperature=0, **options):
@@ -210,11 +212,12 @@ def test_the_mtp_block_overrules_the_older_switches(copied, name, fields, steps)
         ("B", {"mtp": BLOCK | {"hybrid_override_pattern": "ME"}}, "only attention"),
         ("B, conformer adapter, no head", {"mtp": BLOCK}, "contradictory.* no llm.mtp"),
         ("C, llama", {"mtp": BLOCK}, "contradictory.*nemotron_h"),
-        ("C, llama", {"lora": {"dim": 8, "alpha": 12}}, "rank of 8"),
+        ("C, llama", {"lora": {"dim": 8, "alpha": 12}}, "^In .* rank of 8"),
         ("C, llama", {"lora": {"dim": 4}}, "dim and alpha"),
         ("C, llama", {"lora": {"dim": 4, "alpha": 12, "use_dora": True}}, "use_dora"),
         ("C, llama", {"lora": ...}, "holds .*lora_A"),
-        ("C, llama", {"pretrained_llm": ...}, "no pretrained_llm"),
+        ("C, llama", {"pretrained_llm": ...}, "no llm_config .* no pretrained_llm"),
+        ("C, llama", {"tokenizer_path": "/absent/words"}, "no tokenizer files.*tokenizer_path .*/absent/words"),
         ("C, llama", {"pretrained_llm": "/absent/llm"}, "pretrained_llm .*/absent/llm does not exist"),
     ],
 )
@@ -238,6 +241,46 @@ def test_a_missing_tensor_is_named_as_it_is_stored(copied, assert_refused, name,
     folder = copied(name)
     tiny.edit_tensors(folder, lambda tensors: tensors.pop(tensor))
     assert_refused(folder, f"lacks {tensor}")
+
+
+def test_missing_weights_are_not_blamed_on_the_head(copied, assert_refused):
+    folder = copied("A")
+    (folder / "model.safetensors").unlink()
+    assert_refused(folder, r"^\S+ has no model.safetensors")
+
+
+def test_a_speech_model_as_the_draft(export, target, assert_refused):
+    assert_refused(target, "is a speech model", draft=export("C, llama"))
+
+
+def test_the_command_line_names_a_bad_file_before_it_loads_the_model(capsys):
+    assert cli.main(["generate", "/absent/model", "", "--audio", "/absent/talk.wav"]) == 2
+    assert "talk.wav" in capsys.readouterr().err
+
+
+def test_an_export_with_no_tokenizer_takes_ids(copied):
+    folder = copied("B")
+    (folder / "tokenizer.json").unlink()
+    tiny.edit_json(folder / "config.json", pretrained_llm=...)
+    engine = jaxspec.Engine(folder)
+    assert (engine.tokenizer, engine.audio_token_id) == (None, tiny.VOCAB)
+
+
+def test_fields_that_nemo_leaves_empty_or_stale(copied):
+    folder = copied("B")
+    fields, decoder = tiny.read_json(folder / "config.json"), folder / "llm_backbone" / "config.json"
+    stale = {"perception": fields["perception"] | {"output_dim": 4096}, "mtp": BLOCK | {"hybrid_override_pattern": ""}}
+    tiny.edit_json(folder / "config.json", pe_encoder_config={}, pe_encoder_path="", lora=None, **stale)
+    tiny.edit_json(decoder, mtp_hybrid_override_pattern=None, architectures=["NemotronHybridForCausalLM"])
+    assert jaxspec.Engine(folder, "mtp").depth == 4
+
+
+def test_a_diarizer_that_falls_back_to_normalised_features(copied, assert_refused):
+    folder = copied("A")
+    changes = {"diar_normalize_type": None, "diarization_model_cfg": {"preprocessor": {"normalize": "per_feature"}}}
+    tower = perception.merged(tiny.read_json(folder / "config.json")["pe_encoder_config"], changes)
+    tiny.edit_json(folder / "config.json", pe_encoder_config=tower)
+    assert_refused(folder, "diarization_model_cfg.preprocessor.normalize")
 
 
 def test_a_tensor_of_no_known_part_is_named(copied, assert_refused):

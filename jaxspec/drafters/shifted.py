@@ -64,10 +64,8 @@ class Shifted(Drafter):
 
         def reuse_last_step(index: jax.Array, carry: tuple) -> tuple:
             outputs, cache, drafts = carry
-            token, where = (
-                lax.dynamic_slice_in_dim(drafts, index - 1, 1, 1),
-                view(index, last_row + index - steps + 1, 1),
-            )
+            token = lax.dynamic_slice_in_dim(drafts, index - 1, 1, 1)
+            where = view(index, last_row + index - steps + 1, 1)
             outputs, cache = self._run(steps - 1, embed(token), outputs, cache, where)
             return outputs, cache, choose(index, outputs, drafts)
 
@@ -75,10 +73,8 @@ class Shifted(Drafter):
         drafts = choose(0, outputs, jnp.zeros((len(wanted), depth), jnp.int32))
         for step in range(1, min(steps, depth)):
             # Step k is k rows behind, because the tokens of those rows are this round's drafts.
-            states, where = (
-                jnp.concatenate([newest[:, step - 1 : step], ahead], 1),
-                view(step, last_row + 1 - step, step),
-            )
+            states = jnp.concatenate([newest[:, step - 1 : step], ahead], axis=1)
+            where = view(step, last_row + 1 - step, step)
             ahead, caches[step] = self._run(step, embed(drafts[:, :step]), states, caches[step], where)
             outputs, drafts = ahead[:, -1:], choose(step, ahead, drafts)
         if depth > steps:
