@@ -25,6 +25,7 @@ from jaxspec.convert.perception import plan
 from jaxspec.convert.source import Source
 from jaxspec.convert.tensors import Tensors
 from jaxspec.convert.weights import fill
+from jaxspec.devices import Devices
 from jaxspec.layers.weights import Compute
 from jaxspec.ops.kernels import choose_kernels
 
@@ -49,7 +50,7 @@ CONFORMER = {"d_model": 512, "n_heads": 4, "n_layers": 8, "ff_expansion_factor":
 def load(folder: Path, kernels: str) -> AudioEncoder:
     compute = Compute(choose_kernels(kernels, jax.devices()[0]), jnp.dtype("float32"))
     fields, tensors = json.loads((folder / "config.json").read_text()), Tensors(Source(folder, None, "model"))
-    return AudioEncoder(fill(plan(fields, tensors.headers, HIDDEN, compute), tensors, compute.kernels, None))
+    return AudioEncoder(fill(plan(fields, tensors.headers, HIDDEN, compute), tensors, compute.kernels, None, Devices()))
 
 
 def timed(work: Callable[[], Any]) -> float:

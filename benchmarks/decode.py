@@ -6,6 +6,7 @@ The contestants take turns on each prompt, so a machine whose speed drifts treat
 import argparse
 import collections
 import contextlib
+import functools
 import json
 import socket
 import subprocess
@@ -82,8 +83,9 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, nargs=2, metavar=("SERVER", "GGUF"))
     args = parser.parse_args()
 
-    engines = {"plain": jaxspec.Engine(args.model, None), "n-gram, depth 4": jaxspec.Engine(args.model, "ngram")}
-    engines |= {f"draft model, depth {d}": jaxspec.Engine(args.model, args.draft, depth=d) for d in args.depths}
+    load = functools.partial(jaxspec.Engine, args.model, reuse_prefixes=False)
+    engines = {"plain": load(None), "n-gram, depth 4": load("ngram")}
+    engines |= {f"draft model, depth {depth}": load(args.draft, depth=depth) for depth in args.depths}
     chats = [[{"role": "user", "content": question}] for question in read_questions(args.questions)]
     tokenizer = engines["plain"].tokenizer
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]

@@ -21,6 +21,8 @@ from jaxspec import SamplingParams, step
 from jaxspec.cache import Layout, pages_for
 from jaxspec.convert.names import Plan
 from jaxspec.convert.upstream import read_config
+from jaxspec.devices import Devices
+from jaxspec.dispatcher import Dispatcher
 from jaxspec.drafters import mtp
 from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.none import NoDrafter
@@ -103,7 +105,8 @@ def build(target: Any, draft: Any, kernels: Kernels, weights: RandomWeights) -> 
     model = weights.fill(target_plan.module)
     drafters = {0: NoDrafter(), DEPTH: weights.fill(_drafter(draft_plan, target, compute))}
     layout = Layout(pages_for(CONTEXT), 1, CONTEXT, CHUNK)
-    return {k: Scheduler(Runner(step.Models(model, drafter), layout), k, CHUNK) for k, drafter in drafters.items()}
+    runners = {depth: Runner(step.Models(model, drafter), layout, Devices()) for depth, drafter in drafters.items()}
+    return {depth: Scheduler(Dispatcher(runner, depth, CHUNK), reuse=None) for depth, runner in runners.items()}
 
 
 def _drafter(plan: Plan | None, target: Any, compute: Compute) -> Drafter:
@@ -119,7 +122,9 @@ def start(scheduler: Scheduler, depth: int, prompt_tokens: int) -> Request:
     """A request whose prompt has run. It samples, since a random model's greedy output loops on a few experts."""
     prompt = np.random.default_rng(0).integers(0, 100_000, prompt_tokens).tolist()
     params = GenerationDefaults(SamplingParams(), True, ()).apply(SamplingParams(seed=0))
-    request = Request(prompt, params, sample_index=0, max_length=CONTEXT, eos_token_ids=(), tokenizer=None, depth=depth)
+    request = Request(
+        prompt, params, seed=0, sample_index=0, max_length=CONTEXT, eos_token_ids=(), tokenizer=None, depth=depth
+    )
     scheduler.submit([request])
     while not request.stats.tokens_by_step:
         scheduler.advance()

@@ -33,7 +33,7 @@ class Checkpoint:
         try:
             self._whole_config = read_config(fields, self._family.config_type)
             self.config = _text_config(self._whole_config)
-            self.max_context = self._family.build(self.config, SHAPES_ONLY).max_context
+            self.max_context = self.outline(SHAPES_ONLY).max_context
         except Exception as error:  # Besides our refusals: whatever transformers' validators raise.
             raise CheckpointError(f"config.json of {self.name} cannot be used: {error}") from error
 
@@ -54,6 +54,10 @@ class Checkpoint:
     def tensors(self) -> Tensors:
         """The first use downloads them."""
         return Tensors(self._source)
+
+    def outline(self, compute: Compute) -> Any:
+        """The model as its config alone describes it, which needs no download."""
+        return self._family.build(self.config, compute)
 
     def plan(self, compute: Compute) -> Plan:
         return self._plan(copy.copy(self.config), compute)

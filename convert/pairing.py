@@ -15,7 +15,7 @@ from jaxspec.convert.tensors import Header, Tensors
 from jaxspec.convert.upstream import read_config
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.errors import CheckpointError
-from jaxspec.layers.linear import TokenTable
+from jaxspec.layers.token_table import TokenTable
 from jaxspec.layers.weights import Compute
 from jaxspec.targets import configs
 

@@ -7,7 +7,7 @@ from jaxspec.convert import llama
 from jaxspec.convert.names import USUAL, NameTable, Plan
 from jaxspec.drafters import mtp
 from jaxspec.drafters.vocabulary import Vocabulary
-from jaxspec.layers.linear import TokenTable
+from jaxspec.layers.token_table import TokenTable
 from jaxspec.layers.weights import Compute
 from jaxspec.targets import configs, qwen3_5
 

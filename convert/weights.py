@@ -10,8 +10,9 @@ from flax import nnx
 
 from jaxspec.convert.names import Plan
 from jaxspec.convert.tensors import Tensors
+from jaxspec.devices import Devices
 from jaxspec.errors import CheckpointError
-from jaxspec.layers.weights import Constant, Matrix, TokenIds, Unrounded
+from jaxspec.layers.weights import Constant, Matrix, TokenIds, Unrounded, split_of
 from jaxspec.ops.kernels import Kernels
 
 
@@ -39,8 +40,8 @@ def locate(plan: Plan, tensors: Tensors) -> list[Located]:
     return found
 
 
-def fill(plan: Plan, tensors: Tensors, kernels: Kernels, dtype: np.dtype | None) -> Any:
-    """The plan's module, with each weight as `dtype` or as stored."""
+def fill(plan: Plan, tensors: Tensors, kernels: Kernels, dtype: np.dtype | None, devices: Devices) -> Any:
+    """The plan's module, with each weight as `dtype` or as stored. No device is sent more than its own piece."""
 
     def urgency(one: Located) -> tuple[bool, int]:
         # Ids are checked before a transform uses them. A large matrix is copied while there is still room.
@@ -55,13 +56,20 @@ def fill(plan: Plan, tensors: Tensors, kernels: Kernels, dtype: np.dtype | None)
         if isinstance(variable, TokenIds):
             value = _checked_ids(value, variable.vocab_size, f"{sources[0]} of {tensors.name}")
         elif isinstance(variable, Matrix):
-            value = kernels.pack(value.astype(dtype or value.dtype, copy=False).reshape(variable.shape))
+            value = value.astype(dtype or value.dtype, copy=False).reshape(variable.shape)
         elif isinstance(variable, Constant | Unrounded):
             value = value.astype(np.float32)
         else:
             value = value.astype(dtype or value.dtype).astype(np.float32)  # Vectors are small, and used in float32.
-        variable.set_value(jax.device_put(value))
+        variable.set_value(_place(value, variable, kernels, devices))
     return plan.module
+
+
+def _place(value: np.ndarray, variable: nnx.Variable, kernels: Kernels, devices: Devices) -> jax.Array:
+    lay_out = kernels.pack if isinstance(variable, Matrix) else np.asarray
+    if split := split_of(variable):
+        return devices.pieces(lambda shard: lay_out(split.piece(value, shard)))
+    return devices.whole(lay_out(value))
 
 
 def _join(tensors: Tensors, sources: Sequence[str]) -> np.ndarray:

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 PAGE_SIZE = 16
 NULL_PAGE = 0  # Fills the unused part of every page table and belongs to no request, so stray writes are harmless.
@@ -53,6 +54,11 @@ class View(NamedTuple):
         return jnp.take_along_axis(x, jnp.maximum(self.counts - 1, 0)[:, None, None], axis=1)
 
 
+def holds_history_in_slots(part: Any) -> bool:
+    """Whether a part of a cache keeps a request's past outside its pages. Such a part has `copy_slot`."""
+    return getattr(part, "holds_history_in_slots", False)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pool:
@@ -74,6 +80,15 @@ class Pool:
         if window and (ring := pages_for(window + max(layout.longest_write, overhang))) < layout.table_width:
             shared, per_slot = 0, ring
         return cls(allocate(1 + shared + layout.slots * per_slot), shared, per_slot)
+
+    @property
+    def holds_history_in_slots(self) -> bool:
+        return not self.shared
+
+    def copy_slot(self, source: jax.Array, destination: jax.Array) -> "Pool":
+        ring = lax.dynamic_slice_in_dim(self.pages, 1 + source * self.per_slot, self.per_slot)
+        pages = lax.dynamic_update_slice_in_dim(self.pages, ring, 1 + destination * self.per_slot, axis=0)
+        return dataclasses.replace(self, pages=pages)
 
     def table(self, view: View) -> jax.Array:
         """[batch, columns]: the page of every PAGE_SIZE positions."""

@@ -34,6 +34,12 @@ def real(name: str, value: Any, lowest: float, highest: float, *, above: bool = 
     return float(value)
 
 
+def boolean(name: str, value: Any) -> bool:
+    if not isinstance(value := plain(value), int) or value not in (0, 1):
+        raise OptionError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
 def known_names(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:

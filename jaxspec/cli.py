@@ -58,6 +58,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-batch", type=int, help="the most samples that run at once")
     add("--cache-tokens", type=int, help="positions in the page pool")
     add("--chunk-tokens", type=int, help="prompt tokens per forward pass")
+    add("--reuse-prefixes", action=argparse.BooleanOptionalAction, help="let samples share their prompt (default: on)")
+    add("--tensor-parallel", type=int, metavar="N", help="devices that share the model")
     add("--kernels", choices=CHOICES, help="default: the fastest that run")
     add("--revision", help="the model's branch, tag or commit on the hub")
 
@@ -129,6 +131,7 @@ def _summary(completion: Completion) -> str:
     return (
         f"[{len(completion.token_ids)} tokens, {stats.tokens_per_second:.1f} tokens/s, "
         f"{stats.tokens_per_step:.2f} per step, finish: {completion.finish_reason}]"
+        + (f" {_inert(completion.error)}" if completion.error else "")
     )
 
 

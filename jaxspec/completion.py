@@ -17,6 +17,7 @@ class Stats:
         prompt_seconds: Time in the prompt pass, without compilation.
         decode_seconds: Wall time of the steps that it took part in, without compilation. In a stream, this
             includes the reader's pauses.
+        reused_tokens: Leading prompt tokens that an earlier request had left in the cache.
     """
 
     tokens_by_step: list[int]
@@ -24,6 +25,7 @@ class Stats:
     accepted: list[int]
     prompt_seconds: float = 0.0
     decode_seconds: float = 0.0
+    reused_tokens: int = 0
 
     @property
     def tokens_per_step(self) -> float:
@@ -48,12 +50,13 @@ class Completion:
     Attributes:
         text: Without special tokens, a closing stop token or a stop string. Empty if the model has no tokenizer.
         token_ids: A closing EOS or stop token included.
-        finish_reason: "error" means that the target's logits held a NaN, or that every token was banned.
+        finish_reason: "stop", "length", or "error" if this request failed alone.
         logprobs: With `logprobs=k`, one per token.
         top_logprobs: With `logprobs=k`, the k likeliest ids and their logprobs for each token, best first.
         prompt_logprobs: With `prompt_logprobs=k`, a dict for each prompt token: its own id, then the k likeliest.
             The first token has None.
         stats: Acceptance and timing.
+        error: Why it failed, such as a NaN in the logits.
     """
 
     text: str
@@ -63,6 +66,7 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None
     prompt_logprobs: list[dict[int, float] | None] | None
     stats: Stats
+    error: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

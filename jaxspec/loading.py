@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxspec import memory
 from jaxspec.audio.encoder import AudioEncoder
 from jaxspec.convert import speech, weights
 from jaxspec.convert.checkpoint import Checkpoint
@@ -15,13 +16,15 @@ from jaxspec.convert.names import Plan
 from jaxspec.convert.source import Source
 from jaxspec.convert.tensors import Tensors
 from jaxspec.convert.tokenizer import check_same_tokens
+from jaxspec.devices import Devices
 from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.ngram import NGram
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.errors import CheckpointError, OptionError
-from jaxspec.layers.weights import Compute
+from jaxspec.layers.weights import SHAPES_ONLY, Compute
 from jaxspec.ops.kernels import Kernels
+from jaxspec.sharding import WHOLE, IndivisibleError, Shards
 from jaxspec.targets.base import Target
 
 DTYPES = ("auto", "float32", "bfloat16")
@@ -37,18 +40,32 @@ def open_model(location: str | os.PathLike, revision: str | None = None) -> Chec
 class Loader:
     dtype: str
     kernels: Kernels
+    devices: Devices
     platform: str
 
     def __post_init__(self) -> None:
         if not isinstance(self.dtype, str) or self.dtype not in DTYPES:
             raise OptionError(f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}.")
 
+    def check_fit(self, checkpoint: Checkpoint) -> None:
+        """Refuses a model that cannot fit the devices, before its weights are downloaded."""
+        count = self.devices.shards.count
+        try:
+            outline = checkpoint.outline(dataclasses.replace(SHAPES_ONLY, shards=self.devices.shards))
+        except IndivisibleError as error:
+            fitting = ", ".join(str(n) for n in range(1, max(2 * count, 8) + 1) if _divides(n, checkpoint))
+            raise OptionError(f"For {checkpoint.name}, {error}. Set tensor_parallel to one of {fitting}.") from None
+        narrowest = self._weight_dtype or jnp.dtype("bfloat16")
+        memory.check_room(checkpoint.name, memory.weight_bytes(outline, narrowest), self.devices)
+
     def model(self, checkpoint: Checkpoint) -> Target:
         return self._fill(checkpoint.plan(self._compute(checkpoint)), checkpoint.tensors)
 
     def audio_encoder(self, checkpoint: Checkpoint) -> AudioEncoder | None:
-        plan = checkpoint.plan_tower(self._compute(checkpoint))
-        return None if plan is None else AudioEncoder(self._fill(plan, checkpoint.tensors))
+        """It runs on one device of each process."""
+        alone = dataclasses.replace(self, devices=Devices())
+        plan = checkpoint.plan_tower(alone._compute(checkpoint))
+        return None if plan is None else AudioEncoder(alone._fill(plan, checkpoint.tensors))
 
     def drafter(self, draft: str | os.PathLike | Drafter | None, target: Checkpoint) -> Drafter:
         if draft is None or isinstance(draft, Drafter):
@@ -71,10 +88,16 @@ class Loader:
             raise CheckpointError(f"{source.name} is a speech model, which cannot be a draft. Pass it as the model.")
         if find_format(source):
             trained = DraftCheckpoint(source, target.name, target.config)
-            return self._fill(trained.plan(self._compute(target)), trained.tensors)
+            try:
+                return self._fill(trained.plan(self._compute(target)), trained.tensors)
+            except IndivisibleError as error:
+                raise OptionError(f'For {source.name}, {error}. Lower tensor_parallel or use draft="ngram".') from None
         model = Checkpoint(source)
         check_same_tokens(target.tokenizer, model.tokenizer, target.name, model.name)
-        return DraftModel(self.model(model))
+        compute = self._compute(model)
+        if not _divides(compute.shards.count, model):  # A draft is small enough for each device to run all of it.
+            compute = dataclasses.replace(compute, shards=WHOLE)
+        return DraftModel(self._fill(model.plan(compute), model.tensors))
 
     @property
     def _weight_dtype(self) -> jnp.dtype | None:
@@ -83,9 +106,19 @@ class Loader:
     def _compute(self, checkpoint: Checkpoint) -> Compute:
         """For a model, and for the drafters that read its states."""
         if self.platform == "cpu":  # It widens 16-bit weights as it reads them: float32 results at 16-bit bandwidth.
-            return Compute(self.kernels, jnp.dtype("float32"))
-        return Compute(self.kernels, self._weight_dtype or checkpoint.tensors.main_dtype)
+            return Compute(self.kernels, jnp.dtype("float32"), self.devices.shards)
+        return Compute(self.kernels, self._weight_dtype or checkpoint.tensors.main_dtype, self.devices.shards)
 
     def _fill(self, plan: Plan, tensors: Tensors) -> Any:
+        needed = memory.weight_bytes(plan.module, self._weight_dtype or tensors.main_dtype)
+        memory.check_room(tensors.name, needed, self.devices)
         logger.info("Loading %s from %s", type(plan.module).__name__, tensors.name)
-        return weights.fill(plan, tensors, self.kernels, self._weight_dtype)
+        return weights.fill(plan, tensors, self.kernels, self._weight_dtype, self.devices)
+
+
+def _divides(count: int, checkpoint: Checkpoint) -> bool:
+    try:
+        checkpoint.outline(dataclasses.replace(SHAPES_ONLY, shards=Shards(count)))
+    except IndivisibleError:
+        return False
+    return True

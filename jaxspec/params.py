@@ -68,12 +68,6 @@ class SamplingParams:
             raise OptionError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens}).")
 
 
-def _flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise OptionError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
-
-
 def _strings(name: str, value: Any) -> tuple[str, ...]:
     strings = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(string, str) and string for string in strings):
@@ -107,7 +101,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "n": partial(checks.integer, lowest=1),
     "stop": _strings,
     "stop_token_ids": _token_ids,
-    "ignore_eos": _flag,
+    "ignore_eos": checks.boolean,
     "repetition_penalty": partial(checks.real, lowest=1 / _LARGE, highest=_LARGE),
     "presence_penalty": partial(checks.real, lowest=-2, highest=2),
     "frequency_penalty": partial(checks.real, lowest=-2, highest=2),

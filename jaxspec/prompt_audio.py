@@ -1,5 +1,6 @@
 """A prompt's clips, and the positions that their frames take."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,17 +30,27 @@ class PromptAudio:
         self.tokens: list[int] = np.repeat(tokens, repeats).tolist()
         self.positions = np.flatnonzero(np.repeat(is_locator, repeats))
         self._frames = np.zeros((0, 0), np.float32)  # [len(positions), hidden], once encoded
+        self._digests = [hashlib.sha256(samples.tobytes()).digest() for samples in self._clips]
+        self._clip_starts = (np.cumsum(repeats) - repeats)[is_locator]
+
+    def digests(self, start: int, end: int) -> bytes:
+        """Of the clips that begin in this range. Their tokens say nothing about what they hold."""
+        return b"".join(self._digests[slice(*np.searchsorted(self._clip_starts, [start, end]))])
+
+    def needs_encoding(self, start: int) -> bool:
+        """For a pass from `start` on, which a reused prefix may have taken past every clip."""
+        return bool(self._clips) and start <= self.positions[-1]
 
     def encode(self) -> float:
-        """Returns the seconds that it took. Only the first call has work to do."""
+        """Returns the seconds that it took."""
         began = self._encoder.clock()
-        if not len(self._frames):
-            self._frames = np.concatenate([self._encoder(samples) for samples in self._clips])
-            self._clips = []
+        self._frames, self._clips = np.concatenate([self._encoder(samples) for samples in self._clips]), []
         return self._encoder.clock() - began
 
-    def window(self, start: int, width: int) -> Audio:
-        """For one row's positions from `start` on. The clips must be encoded."""
+    def window(self, start: int, width: int) -> Audio | None:
+        """For one row's positions from `start` on. None if the clips did not need encoding."""
+        if self._clips:
+            return None
         first, last = np.searchsorted(self.positions, [start, start + width])
         frames, is_frame = np.zeros((1, width, self._frames.shape[1]), np.float32), np.zeros((1, width), bool)
         columns = self.positions[first:last] - start

@@ -1,12 +1,13 @@
 """One sample of one prompt on the host: what it sends to the device, and what it makes of the results."""
 
 import functools
-import secrets
+import hashlib
 from typing import Any
 
 import numpy as np
 
 from jaxspec import noise
+from jaxspec.cache import PAGE_SIZE
 from jaxspec.completion import Completion, FinishReason, Stats
 from jaxspec.params import SamplingParams
 from jaxspec.prompt_audio import PromptAudio
@@ -23,6 +24,7 @@ class Request:
         prompt: list[int],
         params: SamplingParams,
         *,
+        seed: int,
         sample_index: int,
         max_length: int,
         eos_token_ids: tuple[int, ...],
@@ -33,10 +35,13 @@ class Request:
         self.params, self.max_length, self.audio = params, max_length, audio
         self.tokens, self.prompt_length = list(prompt), len(prompt)
         self.finish_reason: FinishReason | None = None
+        self.has_begun = False
+        self._error: str | None = None
+        self._page_keys: list[bytes] = []
         self._new_text = functools.partial(OutputText, tokenizer, params.stop or (), prompt)
         self.text = self._new_text()
         self.stats = Stats([], [0] * depth, [0] * depth)
-        self._key = noise.request_key(secrets.randbits(64) if params.seed is None else params.seed, sample_index)
+        self._key = noise.request_key(seed, sample_index)
         self._held_back = {*eos_token_ids, *(params.stop_token_ids or ())}
         self._stops = set(params.stop_token_ids or ()) if params.ignore_eos else self._held_back
         self._logprobs: list[float] = []
@@ -63,7 +68,34 @@ class Request:
         p = self.params
         return (max(p.top_k or 0, 0), p.top_p or 1, p.min_p or 0) if p.temperature else (0, 1, 0)
 
-    def device_row(self, max_context: int, vocab_size: int) -> Sequences:
+    def page_key(self, index: int, lookahead: int) -> bytes:
+        """A digest of everything that a page's contents depend on: the inputs up to `lookahead` past its end."""
+        while len(self._page_keys) <= index:
+            start = len(self._page_keys) * PAGE_SIZE
+            end = start + PAGE_SIZE + lookahead
+            inputs = np.array(self.tokens[start:end], np.int32).tobytes()
+            clips = self.audio.digests(start, end) if self.audio else b""
+            self._page_keys.append(hashlib.sha256(b"".join([*self._page_keys[-1:], inputs, clips])).digest())
+        return self._page_keys[index]
+
+    def note_admission(self, reused: int) -> None:
+        if not self.has_begun:  # After a preemption, it mostly finds its own pages.
+            self.has_begun, self.stats.reused_tokens = True, reused
+
+    def encode_audio(self) -> None:
+        try:
+            self.stats.prompt_seconds += self.audio.encode() if self.audio else 0
+        except Exception as error:
+            self.fail(f"Its audio could not be encoded: {error!r}")
+
+    def fail(self, reason: str) -> None:
+        self.finish_reason, self._error = "error", reason
+
+    def drop_working_data(self) -> None:
+        """A long batch must not keep every clip's frames."""
+        self.audio, self._page_keys = None, []
+
+    def device_row(self, max_context: int, vocab_size: int, reused: int) -> Sequences:
         """The request as `step.admit` takes it. Output from before a preemption is processed like more prompt."""
 
         def dense(dtype: type, values: dict) -> np.ndarray:
@@ -77,6 +109,7 @@ class Request:
             "length": np.int32(len(self.tokens)),
             "finished": np.False_,
             "prompt_length": np.int32(self.prompt_length),
+            "reused": np.int32(reused),
             "min_length": np.int32(min(self.prompt_length + (p.min_tokens or 0), self.max_length)),
             "max_length": np.int32(self.max_length),
             "key": self._key,
@@ -98,6 +131,9 @@ class Request:
         before = len(self.tokens)
         try:
             self._take_tokens(outcome, row)
+        except Exception as error:  # The tokenizer's, which must not reach whoever is taking this turn.
+            self._rewind(before)
+            self.fail(f"Its output could not be decoded: {error!r}")
         except BaseException:  # Ctrl-C in another caller's turn must not leave this request half updated.
             self._rewind(before)
             raise
@@ -124,6 +160,7 @@ class Request:
             top_logprobs=self._top_logprobs if asked else None,
             prompt_logprobs=None if self.params.prompt_logprobs is None else self._prompt_logprobs,
             stats=self.stats,
+            error=self._error,
         )
 
     def _take_tokens(self, outcome: Outcome, row: int) -> None:
@@ -135,14 +172,14 @@ class Request:
             if self.finish_reason:
                 break
         if outcome.failed[row] and not self.finish_reason:
-            self.finish_reason = "error"
+            self.fail("The model's logits held a NaN, or every token was banned.")
         if self.finish_reason:
             self.text.finish()
 
     def _rewind(self, length: int) -> None:
         kept = self.tokens[self.prompt_length : length]
         del self.tokens[self.prompt_length :], self._logprobs[len(kept) :], self._top_logprobs[len(kept) :]
-        self.text, self.finish_reason = self._new_text(), None
+        self.text, self.finish_reason, self._error = self._new_text(), None, None
         for token in kept:
             self._append(token)
 

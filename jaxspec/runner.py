@@ -4,21 +4,32 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
 
 from jaxspec import step
 from jaxspec.cache import Layout
+from jaxspec.devices import Devices, piece_spec
 from jaxspec.errors import OptionError
+from jaxspec.layers.weights import split_of
+from jaxspec.sharding import AXIS
 
 logger = logging.getLogger("jaxspec")
 Program = Callable[..., tuple[step.State, Any]]
 
 
-def flatten(models: step.Models) -> tuple[Hashable, list[Any]]:
-    """The modules' structure and their arrays. Walking a module tree takes milliseconds, so it is done once."""
+class Structure(NamedTuple):
+    """Everything about the modules but their arrays."""
+
+    graph: Any
+    tree: Any
+    specs: tuple[jax.P, ...]  # Of each array.
+
+
+def flatten(models: step.Models) -> tuple[Structure, list[Any]]:
+    """Walking a module tree takes milliseconds, so it is done once."""
     graph, variables = nnx.split(models)
     weights, tree = jax.tree.flatten(variables)
     try:
@@ -27,27 +38,40 @@ def flatten(models: step.Models) -> tuple[Hashable, list[Any]]:
         raise OptionError(
             f"A Drafter's attributes must be arrays, modules or hashable ({error}). Use tuples."
         ) from None
-    return (graph, tree), weights
+    owners = jax.tree.leaves(variables, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    specs = tuple(jax.P(AXIS) if split_of(owner) else jax.P() for owner in owners for _ in jax.tree.leaves(owner))
+    return Structure(graph, tree, specs), weights
 
 
 @functools.lru_cache(maxsize=256)  # Engines with models of one structure share their compilations.
-def jitted(program: Program, structure: Any, **static: Hashable) -> Any:
-    """`program` as a function of (weights, state, ...) that donates the state."""
-    graph, tree = structure
+def jitted(program: Program, structure: Structure, mesh: jax.sharding.Mesh | None, **static: Hashable) -> Any:
+    """`program` as a function of (weights, state, ...) that donates the state.
+
+    On a mesh, each device has a state of its own. The other arguments and results are the same on all.
+    """
+
+    def run_shard(weights: list[jax.Array], state: step.State, args: tuple) -> tuple[step.State, Any]:
+        return program(nnx.merge(structure.graph, jax.tree.unflatten(structure.tree, weights)), state, *args, **static)
 
     def run(weights: list[jax.Array], state: step.State, *args: Any) -> tuple[step.State, Any]:
-        return program(nnx.merge(graph, jax.tree.unflatten(tree, weights)), state, *args, **static)
+        if mesh is None:
+            return run_shard(weights, state, args)
+        own = jax.tree.map(piece_spec, state)
+        specs: dict[str, Any] = {"in_specs": ([*structure.specs], own, jax.P()), "out_specs": (own, jax.P())}
+        # Kernel calls do not say how their results vary between devices, so that check cannot run.
+        return jax.shard_map(run_shard, mesh=mesh, check_vma=False, **specs)(weights, state, args)
 
     run.__name__ = program.__name__
     return jax.jit(run, donate_argnums=1)
 
 
 class Runner:
-    def __init__(self, models: step.Models, layout: Layout):
-        self.layout, self.vocab_size = layout, models.target.vocab_size
+    def __init__(self, models: step.Models, layout: Layout, devices: Devices):
+        self.layout, self.vocab_size, self._mesh = layout, models.target.vocab_size, devices.mesh
         self._structure, weights = flatten(models)
-        self._weights = jax.device_put(weights)
-        self._init_state = lambda: _unshared(step.init_state(models, layout), weights)
+        placed = zip(weights, self._structure.specs, strict=True)
+        self._weights = [weight if spec else devices.whole(weight) for weight, spec in placed]
+        self._init_state = lambda: devices.pieces(lambda shard: _unshared(step.init_state(models, layout), weights))
         self._state: step.State | None = None
         self._compiled: dict[Hashable, Any] = {}
         self._compile_seconds = 0.0
@@ -62,7 +86,7 @@ class Runner:
             jax.block_until_ready(self._state)  # Work that ran during compilation would vanish from the clock.
             start = time.perf_counter()
             logger.info("Compiling %s", program.__name__)
-            lowered = jitted(program, self._structure, **static).lower(self._weights, self._state, *args)
+            lowered = jitted(program, self._structure, self._mesh, **static).lower(self._weights, self._state, *args)
             self._compiled[key] = lowered.compile()
             self._compile_seconds += time.perf_counter() - start
         self._state, results = self._compiled[key](self._weights, self._state, *args)

@@ -11,15 +11,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxspec import noise
-from jaxspec.layers.linear import Head
+from jaxspec.layers.token_table import Head
 from jaxspec.ops.argmax import noisy_argmax
 from jaxspec.sequences import Sequences
+from jaxspec.sharding import Shards
 
 
 class Choice(NamedTuple):
     tokens: jax.Array  # [batch, width]
     failed: jax.Array  # bool [batch, width]: the logits held a NaN, or left no token to choose
-    logits: jax.Array | None  # [batch, width, vocab], before any edit; None when they were never stored
+    logits: jax.Array | None  # [batch, width, vocab], this shard's own before any edit; None if never stored
 
 
 class Logprobs(NamedTuple):
@@ -28,10 +29,16 @@ class Logprobs(NamedTuple):
     top_values: jax.Array  # [..., top]
 
     @classmethod
-    def of(cls, logits: jax.Array, tokens: jax.Array, top: int) -> "Logprobs":
-        logprobs = jax.nn.log_softmax(logits)
+    def of(cls, logits: jax.Array, tokens: jax.Array, top: int, shards: Shards) -> "Logprobs":
+        """From each shard's own logits. The shards exchange only normalisers and their likeliest tokens."""
+        shifted = logits - shards.max(logits.max(axis=-1, keepdims=True))
+        logprobs = shifted - jnp.log(shards.sum(jnp.exp(shifted).sum(axis=-1, keepdims=True)))
+        chosen = shards.max(jnp.take_along_axis(logprobs, tokens[..., None], axis=-1)[..., 0])
         top_values, top_ids = lax.top_k(logprobs.reshape(tokens.size, -1), top)
-        chosen = jnp.take_along_axis(logprobs, tokens[..., None], axis=-1)[..., 0]
+        if shards.count > 1:
+            values, ids = (jnp.concatenate(list(shards.gather(part)), axis=1) for part in (top_values, top_ids))
+            top_values, places = lax.top_k(values, top)
+            top_ids = jnp.take_along_axis(ids, places, axis=1)
         return cls(chosen, top_ids.reshape(*tokens.shape, top), top_values.reshape(*tokens.shape, top))
 
 
@@ -52,15 +59,15 @@ class Sampler:
             tokens, scores = head.argmax(hidden, self.vocab_size, temperatures, keys)
             return Choice(tokens, ~jnp.isfinite(scores), None)
 
-        logits = head.logits(hidden, self.vocab_size)
+        logits = head.own_logits(hidden, self.vocab_size)
         too_early = (positions < rows.min_length[:, None])[..., None] & rows.is_held_back[:, None]
         edited = logits + rows.logit_bias[:, None] + jnp.where(too_early, -jnp.inf, 0)
         # The costly stages run only if some row asks. They leave the other rows exactly as they are.
         penalised = (rows.repetition_penalty != 1) | (rows.presence_penalty != 0) | (rows.frequency_penalty != 0)
         edited = lax.cond(penalised.any(), lambda x: _penalise(x, rows, drafts, drafts_seen), lambda x: x, edited)
         filtered = (rows.top_k > 0) | (rows.top_p < 1) | (rows.min_p > 0)
-        edited = lax.cond(filtered.any(), lambda x: _filter(x, rows), lambda x: x, edited)
-        tokens, scores = noisy_argmax(edited, temperatures, keys)
+        edited = lax.cond(filtered.any(), lambda x: _filter(x, rows, head.shards), lambda x: x, edited)
+        tokens, scores = head.shards.best(*noisy_argmax(edited, temperatures, keys))
         return Choice(tokens, ~jnp.isfinite(scores), logits)
 
 
@@ -88,19 +95,19 @@ def _penalise(logits: jax.Array, rows: Sequences, drafts: jax.Array, drafts_seen
     return logits - _per_row(rows.frequency_penalty) * in_output - _per_row(rows.presence_penalty) * (in_output > 0)
 
 
-def _filter(logits: jax.Array, rows: Sequences) -> jax.Array:
+def _filter(logits: jax.Array, rows: Sequences, shards: Shards) -> jax.Array:
     """Min-p, top-k, then top-p. Each is a limit on the gap to the best logit, so tied tokens stay or go together."""
     top_k, top_p = _per_row(rows.top_k), _per_row(rows.top_p)
-    gaps = jnp.abs(logits.max(-1, keepdims=True) - logits)
+    gaps = jnp.abs(shards.max(logits.max(-1, keepdims=True)) - logits)
     odds = jnp.exp(-gaps / _per_row(jnp.where(rows.temperature > 0, rows.temperature, 1)))
     dropped = odds < _per_row(rows.min_p)
-    dropped |= _beyond(gaps, jnp.ones_like(gaps), top_k, active=top_k > 0)
+    dropped |= _beyond(gaps, jnp.ones_like(gaps), top_k, shards, active=top_k > 0)
     odds = jnp.where(dropped, 0, odds)
-    dropped |= _beyond(gaps, odds, top_p * odds.sum(-1, keepdims=True), active=top_p < 1)
+    dropped |= _beyond(gaps, odds, top_p * shards.sum(odds.sum(-1, keepdims=True)), shards, active=top_p < 1)
     return jnp.where(dropped & ~jnp.isnan(gaps), -jnp.inf, logits)
 
 
-def _beyond(gaps: jax.Array, masses: jax.Array, needed: jax.Array, active: jax.Array) -> jax.Array:
+def _beyond(gaps: jax.Array, masses: jax.Array, needed: jax.Array, shards: Shards, active: jax.Array) -> jax.Array:
     """Marks the tokens past the smallest gap within which the masses add up to `needed`.
 
     Non-negative floats order like their bits, so the gap is found one bit at a time: 31 sums, and no sort.
@@ -109,7 +116,8 @@ def _beyond(gaps: jax.Array, masses: jax.Array, needed: jax.Array, active: jax.A
 
     def try_bit(index: jax.Array, limit: jax.Array) -> jax.Array:
         raised = limit | (1 << (30 - index))
-        return jnp.where(jnp.where(bits < raised, masses, 0).sum(-1, keepdims=True) < needed, raised, limit)
+        within = shards.sum(jnp.where(bits < raised, masses, 0).sum(-1, keepdims=True))
+        return jnp.where(within < needed, raised, limit)
 
     def search() -> jax.Array:
         return active & (bits > lax.fori_loop(0, 31, try_bit, jnp.zeros_like(bits[..., :1])))

@@ -13,6 +13,7 @@ class Sequences(NamedTuple):
     length: jax.Array  # [rows]: real tokens. While decoding, the last is the one the target has not processed.
     finished: jax.Array  # bool [rows]
     prompt_length: jax.Array  # [rows]
+    reused: jax.Array  # [rows]: leading positions whose pages an earlier request wrote. They must not be written.
     min_length: jax.Array  # [rows]: `is_held_back` tokens are banned before this position
     max_length: jax.Array  # [rows]
     key: jax.Array  # uint32 [rows, 2]
@@ -32,7 +33,7 @@ class Sequences(NamedTuple):
         def zeros(dtype: type, *shape: int) -> jax.Array:
             return jnp.zeros((slots, *shape), dtype)
 
-        integers = "length", "prompt_length", "min_length", "max_length", "top_k"
+        integers = "length", "prompt_length", "reused", "min_length", "max_length", "top_k"
         reals = "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
         return cls(
             tokens=zeros(jnp.int32, max_context),

@@ -1,12 +1,12 @@
 """The programs that run on the device. `decode` is propose, verify, accept, commit, observe."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxspec.cache import Layout
+from jaxspec.cache import Layout, holds_history_in_slots
 from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal, Verified
 from jaxspec.errors import OptionError
 from jaxspec.sampling import Choice, Logprobs, Sampler
@@ -116,13 +116,23 @@ def score_prompt(
     models: Models, state: State, hidden: jax.Array, following: jax.Array, *, top: int
 ) -> tuple[State, Logprobs]:
     """The logprobs of the tokens [batch, width] that follow a chunk's final states."""
-    return state, Logprobs.of(models.target.head.logits(hidden, models.target.vocab_size), following, top)
+    head = models.target.head
+    return state, Logprobs.of(head.own_logits(hidden, models.target.vocab_size), following, top, head.shards)
 
 
 def admit(models: Models, state: State, slot: jax.Array, request: Sequences) -> tuple[State, None]:
     """Puts a request, which has no row axis, in a slot."""
     sequences = jax.tree.map(lambda stored, new: stored.at[slot].set(new), state.sequences, request)
     return state._replace(sequences=sequences), None
+
+
+def copy_slot(models: Models, state: State, source: jax.Array, destination: jax.Array) -> tuple[State, None]:
+    """Copies what a request's tokens have left outside its pages."""
+
+    def copy(part: Any) -> Any:
+        return part.copy_slot(source, destination) if holds_history_in_slots(part) else part
+
+    return jax.tree.map(copy, state, is_leaf=holds_history_in_slots), None
 
 
 def _context(target: Target, state: State, batch: Batch, bucket: Bucket) -> Context:
@@ -137,7 +147,8 @@ def _within_bounds(proposal: Proposal, context: Context, depth: int) -> Proposal
     if shapes != expected:
         raise OptionError(f"The drafter's tokens and counts must have shapes {expected}, not {shapes}.")
     tokens = jnp.clip(proposal.tokens, 0, context.target.vocab_size - 1).astype(jnp.int32)
-    return Proposal(tokens, jnp.clip(proposal.counts, 0, context.wanted(depth)).astype(jnp.int32))
+    bounded = Proposal(tokens, jnp.clip(proposal.counts, 0, context.wanted(depth)).astype(jnp.int32))
+    return context.target.head.shards.first(bounded) if depth else bounded  # All must verify the same tokens.
 
 
 def _accept(
@@ -158,6 +169,6 @@ def _accept(
 
     logprobs = None
     if choice.logits is not None and bucket.top_logprobs is not None:
-        logprobs = Logprobs.of(choice.logits, choice.tokens, bucket.top_logprobs)
+        logprobs = Logprobs.of(choice.logits, choice.tokens, bucket.top_logprobs, context.target.head.shards)
     outcome = Outcome(choice.tokens, counts, proposal.counts, accepted, failed, logprobs)
     return sequences.append(context.slots, choice.tokens, counts, finished), outcome

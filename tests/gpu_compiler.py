@@ -29,7 +29,7 @@ def find_ptxas():
     return from_wheel[0] if from_wheel else shutil.which("ptxas")
 
 
-def absent_device(card):
+def absent_devices(card, count=1):
     major, cores, shared = CARDS[card]
     figures = {
         "core_count": cores,
@@ -54,14 +54,16 @@ def absent_device(card):
     info += f" cuda_compute_capability {{ major: {major} }}"
     config = f'platform_name: "CUDA" device_description_str: "{card}" gpu_device_info {{ {info} }}'
     jax.devices()  # Loads the plugin.
-    return topologies.get_topology_desc("", "cuda", target_config=config, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc("", "cuda", target_config=config, topology=f"1x1x{count}").devices
 
 
-def build(card, jitted, args, dump):
-    sharding = jax.NamedSharding(jax.sharding.Mesh([absent_device(card)], ("x",)), jax.P())
-    args = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
+def build(card, jitted, args, dump, mesh=None):
+    """An argument with no sharding is whole on every device of the mesh."""
+    whole = jax.NamedSharding(mesh or jax.sharding.Mesh(absent_devices(card), ("x",)), jax.P())
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or whole), args)
     device = jax.sharding.AbstractDevice(device_kind=card, num_cores=None, platform="cuda")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+    abstract_mesh = mesh.abstract_mesh if mesh else jax.sharding.AbstractMesh((), (), abstract_device=device)
+    with jax.sharding.use_abstract_mesh(abstract_mesh):
         lowered = jitted.trace(*args).lower(lowering_platforms=("cuda",))
     compiled = lowered.compile({"xla_dump_to": str(dump), "xla_dump_emitter_re": "ptx"})
 

@@ -40,17 +40,16 @@ class Pair(NamedTuple):
     def engine(self, draft=..., **options):
         """A speech model's engine makes its prompts `spoken`, so that tests of text serve for audio too."""
         engine = jaxspec.Engine(self.target, self.draft if draft is ... else draft, **options)
-        generate = engine.generate
 
-        def generate_with_audio(prompts, *args, **options):
+        def with_audio(call, prompts, *args, **options):
             if isinstance(prompts, str) or isinstance(prompts[0], int):
                 prompt, clips = self.with_clips(self.spoken(prompts))
-                return generate(prompt, *args, audio=clips, **options)
+                return call(prompt, *args, audio=clips, **options)
             prompts, audio = zip(*(self.with_clips(self.spoken(prompt)) for prompt in prompts), strict=True)
-            return generate(list(prompts), *args, audio=list(audio), **options)
+            return call(list(prompts), *args, audio=list(audio), **options)
 
         if self.locator is not None:
-            engine.generate = generate_with_audio
+            engine.generate, engine.stream = partial(with_audio, engine.generate), partial(with_audio, engine.stream)
         return engine
 
 

@@ -19,6 +19,7 @@ from jaxspec.convert.perception import plan
 from jaxspec.convert.source import Source
 from jaxspec.convert.tensors import Tensors
 from jaxspec.convert.weights import fill, locate
+from jaxspec.devices import Devices
 from jaxspec.errors import CheckpointError, PromptError
 from jaxspec.layers.weights import SHAPES_ONLY, Compute
 from jaxspec.ops.kernels import choose_kernels
@@ -55,7 +56,7 @@ def stored_in(folder):
 
 def load(folder, fields, kernels="auto", dtype="float32"):
     compute, tensors = Compute(choose_kernels(kernels, jax.devices()[0]), jnp.dtype(dtype)), stored_in(folder)
-    return fill(plan(fields, tensors.headers, HIDDEN, compute), tensors, compute.kernels, None)
+    return fill(plan(fields, tensors.headers, HIDDEN, compute), tensors, compute.kernels, None, Devices())
 
 
 @pytest.fixture(scope="module")

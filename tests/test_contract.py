@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from hypothesis.stateful import run_state_machine_as_test
 
 from jaxspec import SamplingParams
 from tests import tiny
 from tests.conftest import cases
+from tests.traffic import PARAMS, TOKENS, Traffic
 
 DRAFTERS = [
     "ngram",
@@ -49,7 +51,7 @@ class Contender:
 
     def __init__(self, pair):
         self.engine = functools.cache(lambda **options: pair.engine(chunk_tokens=16, **options))
-        self.plain = pair.engine(None, chunk_tokens=16)
+        self.plain = pair.engine(None, chunk_tokens=16, reuse_prefixes=False)
         self.least_hits = int(pair.draft != "ngram")  # With the target's noise, even random weights guess some tokens.
 
 
@@ -91,6 +93,35 @@ def test_output_runs_to_the_context_limit_beside_another_request(drafter):
 def test_four_requests_in_a_pool_that_fits_two(drafter):
     prompts, speculative = [tiny.prompt(10, seed) for seed in range(4)], drafter.engine(cache_tokens=96, max_batch=4)
     check_against_solo_plain(speculative, drafter.plain, prompts, FULL, max_tokens=38)
+
+
+def check_warm_equals_cold(drafter, earlier, prompt):
+    """Returns how many of the prompt's tokens were reused."""
+    engine, options = drafter.engine(depth=4, max_batch=4), {"max_tokens": 30, "seed": 1, "logprobs": 2}
+    engine._turns._scheduler._start_afresh()
+    cold = engine.generate(prompt, **options)
+    engine._turns._scheduler._start_afresh()
+    engine.generate(earlier, **options)
+    warm = engine.generate(prompt, **options)
+    tiny.assert_same(warm, cold)
+    tiny.assert_same(warm, drafter.plain.generate(prompt, **options))
+    assert (warm.stats.tokens_by_step, warm.stats.accepted) == (cold.stats.tokens_by_step, cold.stats.accepted)
+    assert cold.stats.reused_tokens == 0
+    return warm.stats.reused_tokens
+
+
+def test_two_prompts_that_share_exactly_two_pages(drafter):
+    """A head that reads ahead cannot use the second page. A snapshot after it is then of no use either."""
+    earlier, reuse = tiny.prompt(50), drafter.engine(depth=4, max_batch=4)._turns._scheduler._reuse
+    reused = check_warm_equals_cold(drafter, earlier, [*earlier[:32], earlier[32] ^ 1, *tiny.prompt(9, seed=1)])
+    assert reused == (32 if not reuse.lookahead else 0 if reuse.needs_snapshot else 16)
+
+
+def test_a_second_turn_starts_from_the_first(drafter):
+    """Pages hold the answer too. A snapshot is taken within the prompt."""
+    earlier, reuse = tiny.prompt(55), drafter.engine(depth=4, max_batch=4)._turns._scheduler._reuse
+    answer = drafter.plain.generate(earlier, max_tokens=30, seed=1).token_ids
+    assert check_warm_equals_cold(drafter, earlier, [*earlier, *answer, 1, 2]) == (32 if reuse.needs_snapshot else 80)
 
 
 def test_both_routes_choose_alike(engine):
@@ -145,27 +176,6 @@ def test_padding_rows_touch_no_live_request(engine):
     check_against_solo_plain(speculative, engine(), [*PROMPTS, LOOP], [*FULL, FUSED[1]], max_tokens=30)
 
 
-TOKENS = st.integers(0, 11)
-PARAMS = st.builds(
-    SamplingParams,
-    max_tokens=st.integers(4, 45),
-    min_tokens=st.sampled_from([0, 0, 4]),
-    temperature=st.sampled_from([0, 0.1, 1]),
-    top_k=st.sampled_from([0, 0, 3]),
-    top_p=st.sampled_from([1, 1, 0.8]),
-    min_p=st.sampled_from([0, 0, 0.1]),
-    seed=st.integers(0, 2**64 - 1),
-    stop=st.sampled_from([None, "e", ["x", "#"]]),
-    stop_token_ids=st.lists(st.integers(0, tiny.VOCAB - 1), max_size=6),
-    repetition_penalty=st.sampled_from([1, 0.5, 1.5]),
-    presence_penalty=st.sampled_from([0, -2, 1]),
-    frequency_penalty=st.sampled_from([0, -1, 0.5]),
-    logit_bias=st.dictionaries(TOKENS, st.sampled_from([-np.inf, 3]), max_size=2),
-    logprobs=st.sampled_from([None, 0, 3]),
-    prompt_logprobs=st.sampled_from([None, 1]),
-)
-
-
 REQUESTS = st.lists(st.tuples(st.lists(TOKENS, min_size=1, max_size=50), PARAMS), min_size=1, max_size=7)
 
 
@@ -174,6 +184,16 @@ REQUESTS = st.lists(st.tuples(st.lists(TOKENS, min_size=1, max_size=50), PARAMS)
 def test_any_batch_in_a_tight_pool_equals_solo_plain_runs(drafter, requests):
     prompts, params = map(list, zip(*requests, strict=True))
     check_against_solo_plain(drafter.engine(cache_tokens=96, max_batch=4), drafter.plain, prompts, params)
+
+
+def test_random_traffic_in_a_tight_pool_equals_solo_plain_runs(drafter):
+    engine, budget = drafter.engine(cache_tokens=96, max_batch=4), settings(max_examples=5, stateful_step_count=20)
+    run_state_machine_as_test(lambda: Traffic(engine, drafter.plain), settings=budget)
+
+
+def test_the_same_traffic_with_no_drafter(engine):
+    tight, budget = engine(cache_tokens=96, max_batch=4), settings(max_examples=15, stateful_step_count=20)
+    run_state_machine_as_test(lambda: Traffic(tight, engine(reuse_prefixes=False)), settings=budget)
 
 
 @settings(max_examples=20)

@@ -8,6 +8,7 @@ import torch
 import jaxspec
 from jaxspec.convert.checkpoint import Checkpoint
 from jaxspec.convert.source import Source
+from jaxspec.devices import Devices
 from jaxspec.drafters.mtp import MTP
 from jaxspec.drafters.ngram import NGram
 from jaxspec.loading import Loader
@@ -30,7 +31,7 @@ EVERY_FORMAT = [
 
 
 def load(target, draft):
-    return Loader("auto", XLA, "cpu").drafter(draft, Checkpoint(Source(target, None, "model")))
+    return Loader("auto", XLA, Devices(), "cpu").drafter(draft, Checkpoint(Source(target, None, "model")))
 
 
 @pytest.fixture

@@ -34,6 +34,7 @@ class Steered(jaxspec.Drafter):
 
     def __init__(self, inner, scripts, calls):
         self.inner, self.taps, self.oracle = inner, inner.taps, Scripted(scripts)
+        self.lookahead, self.lag = inner.lookahead, inner.lag
 
         def note(tokens, length, room, drafts, first, logits, chosen):
             for row, column in np.argwhere(first + np.arange(chosen.shape[1]) < room[:, None] - 1):
@@ -58,7 +59,8 @@ class Steered(jaxspec.Drafter):
 
         class Overruling(Sampler):
             def choose(self, head, hidden, drafts, first=0):
-                choice, logits = super().choose(head, hidden, drafts, first), head.logits(hidden, self.vocab_size)
+                choice = super().choose(head, hidden, drafts, first)
+                logits = head.shards.max(head.own_logits(hidden, self.vocab_size))
                 jax.debug.callback(note, rows.tokens, rows.length, rows.room, forced, first, logits, choice.tokens)
                 return choice._replace(tokens=jax.lax.dynamic_slice_in_dim(forced, first, hidden.shape[1], 1))
 
@@ -66,12 +68,10 @@ class Steered(jaxspec.Drafter):
         return self.inner.propose(state, dataclasses.replace(context, sampler=sampler), depth)
 
 
-def check_draft_logits(monkeypatch, pair, depth=3, **options):
+def check_draft_logits(monkeypatch, pair, depth=3, prompts=None, **options):
     """Prompts end inside the first page, and past a page, a chunk and a window. The last request reuses a slot."""
-    if pair.script:
-        prompts, max_tokens = [pair.script[:37]], 19
-    else:
-        prompts, max_tokens = [tiny.prompt(20), tiny.prompt(37, seed=1), tiny.prompt(1, seed=2)], max(24, 8 * depth)
+    usual = [pair.script[:37]] if pair.script else [tiny.prompt(20), tiny.prompt(37, seed=1), tiny.prompt(1, seed=2)]
+    prompts, max_tokens = prompts or usual, 19 if pair.script else max(24, 8 * depth)
     options = {"chunk_tokens": 7, "max_batch": 2, "cache_tokens": 112} | options
     plain = pair.engine(None, chunk_tokens=16, max_batch=1).generate(prompts, max_tokens=max_tokens)
     scripts, calls = [pair.spoken(prompt) + out.token_ids for prompt, out in zip(prompts, plain, strict=True)], []
@@ -83,12 +83,13 @@ def check_draft_logits(monkeypatch, pair, depth=3, **options):
         tiny.assert_same(out, expected)
         assert set(out.stats.tokens_by_step) == set(range(1, depth + 2))
     compared = []
-    for call in calls:
+    for call in {(*call.tokens, -1, *call.drafts, call.logits.tobytes()): call for call in calls}.values():
         assert call.chosen == call.logits.argmax()
         if (expected := pair.oracle(call.tokens, call.drafts)) is not None:
             np.testing.assert_allclose(call.logits, expected, atol=1e-4, equal_nan=False)
             compared.append(len(call.drafts))
     assert min(compared.count(index) for index in range(depth)) >= 3
+    return outs
 
 
 @pytest.fixture(autouse=True)
@@ -109,6 +110,28 @@ def test_draft_logits_after_accepts_and_rejections(monkeypatch, pair, name):
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "mtp, mimo, three steps", "speculators dflash-sliding"])
 def test_draft_logits_in_other_chunks_and_kernels(monkeypatch, pair, name, options):
     check_draft_logits(monkeypatch, pair(name), **options)
+
+
+REUSING = [*ONE_OF_EACH, "recurrent model", "mtp, mimo, three steps", "mtp, two steps, tied", "dflash, sliding"]
+
+
+@pytest.mark.parametrize("name", cases(REUSING, ["mtp, two steps, tied"]))
+def test_draft_logits_after_a_reused_prefix(monkeypatch, pair, name):
+    """The last prompt has as few tokens of its own as any head allows."""
+    stem = pair(name).script or tiny.prompt(50)
+    prompts = [stem[:37]] * 2 if pair(name).script else [stem, [*stem[:40], 1, 2, 3], stem[:35]]
+    outs = check_draft_logits(monkeypatch, pair(name), prompts=prompts, chunk_tokens=16, max_batch=4, cache_tokens=256)
+    assert [out.stats.reused_tokens for out in outs] == [0, *[32] * (len(prompts) - 1)]
+
+
+SHARDED = [*REUSING, "mtp, moe", "mtp, nemotron, latent, two long steps", "assistant, 26b, untied"]
+SHARDED += ["assistant, 31b, no centroids"]
+
+
+@pytest.mark.parametrize("devices", cases([2, 4], [4]))
+@pytest.mark.parametrize("name", cases(SHARDED, ["mtp, moe", "speech", "assistant", "speculators eagle3-qwen3"]))
+def test_tokens_and_draft_logits_on_several_devices(monkeypatch, pair, name, devices):
+    check_draft_logits(monkeypatch, pair(name), tensor_parallel=devices)
 
 
 @pytest.mark.exhaustive

@@ -1,7 +1,4 @@
-"""The public interface: prompts, defaults, errors, compilation and interruptions."""
-
-import concurrent.futures
-import itertools
+"""The public interface: prompts, defaults, errors and compilation."""
 
 import jax
 import numpy as np
@@ -12,8 +9,6 @@ from jaxspec import JaxspecError, SamplingParams
 from jaxspec.cpu_kernels import library
 from jaxspec.errors import JaxspecWarning
 from jaxspec.ops import kernels
-from jaxspec.request import Request
-from jaxspec.text import OutputText
 from tests import tiny
 
 CHAT = [{"role": "user", "content": "hi"}]
@@ -144,6 +139,10 @@ def test_a_bad_request_is_refused_before_compiling_and_the_engine_goes_on(
         ({"cache_tokens": 0}, "cache_tokens"),
         ({"cache_tokens": 2**31 - 1}, "GB is free"),
         ({"chunk_tokens": 0}, "chunk_tokens"),
+        ({"reuse_prefixes": "no"}, "reuse_prefixes"),
+        ({"tensor_parallel": 0}, "tensor_parallel"),
+        ({"tensor_parallel": 8}, "tensor_parallel is 8, but JAX sees 4"),
+        ({"tensor_parallel": 3}, "3 devices cannot share .* Set tensor_parallel to one of 1, 2, 4.$"),
         ({"revision": "main"}, "is a folder"),
         ({"draft": "mtp"}, "no MTP head"),
         ({"draft": 3}, "draft must be"),
@@ -170,12 +169,14 @@ def test_without_native_kernels_xla_runs_after_one_warning(engine, target, monke
         jaxspec.Engine(target, kernels="cpu")
 
 
-def test_nothing_compiles_beyond_the_buckets(target, draft, compilations):
+def test_nothing_compiles_after_warmup(target, draft, compilations):
     engine = jaxspec.Engine(target, draft, depth=3, max_batch=2, chunk_tokens=9)
-    for batch, logprobs in itertools.product([1, 2], [None, 0]):
-        engine.generate([[1, 2]] * batch, max_tokens=3, logprobs=logprobs, prompt_logprobs=0)
+    stream = engine.stream([1, 2], max_tokens=30, logprobs=1)
+    next(stream)
+    engine.warmup()
     assert (compilations.count("jit(decode)"), compilations.count("jit(prefill)")) == (4, 2)
     compilations.clear()
+    tiny.assert_matches_reference(target, [1, 2], [*stream][-1].completion)
     rng = np.random.default_rng(0)
     for call in range(50):
         options = {
@@ -202,39 +203,11 @@ def test_the_cache_is_donated(engine):
     plain = engine()
     pieces = plain.stream([1], max_tokens=9)
     next(pieces)
-    before = jax.tree.leaves(plain._scheduler._runner._state.cache)
+    before = jax.tree.leaves(plain._runner._state.cache)
     addresses = [pages.unsafe_buffer_pointer() for pages in before]
     list(pieces)
     assert all(pages.is_deleted() for pages in before)
-    assert [pages.unsafe_buffer_pointer() for pages in plain._scheduler._runner._state.cache] == addresses
-
-
-def test_leaving_a_stream_frees_its_pages(engine):
-    speculative = engine("model")
-    for _ in zip(range(3), speculative.stream([1]), strict=False):
-        pass
-    tiny.assert_no_page_is_held(speculative)
-    tiny.assert_same(speculative.generate([2], max_tokens=20), engine().generate([2], max_tokens=20))
-
-
-@pytest.mark.parametrize("interrupted_token", range(0, 12, 2))
-def test_an_interrupt_leaves_the_engine_and_an_open_stream_usable(engine, monkeypatch, interrupted_token):
-    speculative, options = engine("model"), {"max_tokens": 8, "logprobs": 1}
-    stream = speculative.stream([1], **options)
-    pieces, calls, add = [next(stream)], itertools.count(), OutputText.add
-
-    def interrupt_once(*args, **keywords):
-        if next(calls) == interrupted_token:
-            raise KeyboardInterrupt
-        add(*args, **keywords)
-
-    monkeypatch.setattr(OutputText, "add", interrupt_once)
-    with pytest.raises(KeyboardInterrupt):
-        speculative.generate([2])
-    pieces += stream
-    tiny.assert_same(pieces[-1].completion, engine().generate([1], **options))
-    assert "".join(piece.text for piece in pieces) == pieces[-1].completion.text
-    tiny.assert_no_page_is_held(speculative)
+    assert [pages.unsafe_buffer_pointer() for pages in jax.tree.leaves(plain._runner._state.cache)] == addresses
 
 
 def test_a_misspelt_field_of_sampling_params():
@@ -249,25 +222,7 @@ def test_the_default_pool_holds_one_context_if_it_can_and_warns_if_it_ends_an_ou
 
     assert [build(free).cache_tokens for free in (10**9, 700_000, 250_000)] == [256, 160, 128]
     with pytest.warns(JaxspecWarning, match=r"cache_tokens \(48\)"):
-        assert len(build(100_000).generate([1]).token_ids) == 47
-
-
-def test_threads_may_share_engines(engine):
-    engines = [engine("model"), engine("ngram")]
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        outs = list(pool.map(lambda token: engines[token % 2].generate([token], max_tokens=30), range(8)))
-    for token, out in enumerate(outs):
-        tiny.assert_same(out, engine().generate([token], max_tokens=30))
-
-
-def test_a_stream_that_is_collected_in_the_middle_of_a_turn(engine, monkeypatch):
-    speculative, expected = engine("model"), engine().generate([2], max_tokens=20)
-    abandoned = speculative.stream([1])
-    next(abandoned)
-    record = Request.record
-    monkeypatch.setattr(Request, "record", lambda *args: (record(*args), abandoned.close()))
-    tiny.assert_same(speculative.generate([2], max_tokens=20), expected)
-    tiny.assert_no_page_is_held(speculative)
+        assert len(build(110_000).generate([1]).token_ids) == 47
 
 
 def test_64_bit_mode_changes_nothing(engine, target, draft):

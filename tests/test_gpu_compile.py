@@ -16,11 +16,14 @@ from jaxspec import runner, step
 from jaxspec.cache import PAGE_SIZE, Layout, View
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.ngram import NGram
-from jaxspec.layers.weights import Compute, Matrix
+from jaxspec.layers.weights import Compute, Matrix, split_of
 from jaxspec.ops.kernels import pallas_kernels
 from jaxspec.pallas_kernels import local_argmax
+from jaxspec.sharding import AXIS, WHOLE, Shards
 from jaxspec.targets.base import Audio
-from tests.gpu_compiler import CARDS, build
+from tests.collectives import exchanged_sizes
+from tests.conftest import cases
+from tests.gpu_compiler import CARDS, absent_devices, build
 
 pytestmark = [
     pytest.mark.gpu_compile,
@@ -89,13 +92,14 @@ def test_oversized_tiles_show_up_as_spills(tmp_path, monkeypatch):
 
 def abstract(plan):
     for _, variable in nnx.iter_graph(plan.module):
-        if isinstance(variable, Matrix):
-            variable.set_value(array("bfloat16", *variable.shape))
+        if isinstance(variable, nnx.Variable):
+            shape = split.piece_shape(variable.shape) if (split := split_of(variable)) else variable.shape
+            variable.set_value(array("bfloat16" if isinstance(variable, Matrix) else variable.dtype, *shape))
     return plan.module
 
 
-def abstract_models(target, draft):
-    compute = Compute(KERNELS, jnp.dtype("bfloat16"))
+def abstract_models(target, draft, shards=WHOLE):
+    compute = Compute(KERNELS, jnp.dtype("bfloat16"), shards)
     if draft == "ngram":
         return step.Models(abstract(shapes.plans(shapes.TARGETS[target], None, compute)[0]), NGram())
     if draft in shapes.TARGETS:
@@ -141,11 +145,11 @@ def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_
     state = jax.eval_shape(lambda: step.init_state(models, layout))
     args = [weights, state, step.Batch(array("int32", rows), array("int32", rows, layout.table_width))]
     if program == "prefill":
-        jitted = runner.jitted(step.prefill, structure, bucket=step.Bucket(512, None))
+        jitted = runner.jitted(step.prefill, structure, None, bucket=step.Bucket(512, None))
         audio = Audio(array("float32", 1, 513, 2688), array("bool", 1, 513)) if "Nemotron" in target else None
         args += [array("int32", rows), audio]
     else:
-        jitted = runner.jitted(step.decode, structure, bucket=step.Bucket(depth + 1, top_logprobs))
+        jitted = runner.jitted(step.decode, structure, None, bucket=step.Bucket(depth + 1, top_logprobs))
     compiled, spilled_bytes = build("NVIDIA H100", jitted, args, tmp_path)
 
     has_experts = "-A" in target or (draft == "assistant" and program != "prefill")  # Its head's clusters.
@@ -161,3 +165,30 @@ def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_
     for pages in {leaf.shape for leaf in caches if leaf.ndim == 5}:
         pool_shapes = f"{','.join(map(str, pages))}|{math.prod(pages[:-1])},{pages[-1]}"
         assert not re.search(rf"bf16\[({pool_shapes})\]\S* (copy|transpose)\(", compiled.as_text())
+
+
+@pytest.mark.parametrize("program", cases(PROGRAMS, ["decode"]))
+def test_qwen3_5_27b_with_its_head_compiles_for_four_h100s(tmp_path, program):
+    mesh = jax.sharding.Mesh(absent_devices("NVIDIA H100", 4), (AXIS,))
+
+    def joined(piece, spec):
+        shape = (4 * piece.shape[0], *piece.shape[1:]) if spec else piece.shape
+        return jax.ShapeDtypeStruct(shape, piece.dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    models, layout = abstract_models("Qwen3.5-27B", "mtp", Shards(4)), Layout(8192, 8, 40960, longest_write=512)
+    structure, weights = runner.flatten(models)
+    state = jax.eval_shape(lambda: step.init_state(models, layout))
+    args = [[*map(joined, weights, structure.specs)], jax.tree.map(lambda part: joined(part, jax.P(AXIS)), state)]
+    args += [step.Batch(array("int32", 1), array("int32", 1, layout.table_width))]
+    bucket = step.Bucket(512 if program == "prefill" else 4, 32 if "full logits" in program else None)
+    jitted = runner.jitted(step.prefill if program == "prefill" else step.decode, structure, mesh, bucket=bucket)
+    args += [array("int32", 1)] * (program == "prefill")
+    compiled, spilled_bytes = build("NVIDIA H100", jitted, args, tmp_path, mesh)
+
+    assert set(spilled_bytes.values()) == {0}
+    assert any("paged_attention" in name for name in spilled_bytes)
+    assert any("local_argmax" in name for name in spilled_bytes) == (bucket.top_logprobs is None)
+    assert max(exchanged_sizes(compiled)) == bucket.width * 5120  # The residual stream.
+    memory, state_bytes = compiled.memory_analysis(), sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+    assert memory.alias_size_in_bytes >= state_bytes
+    assert 13e9 < memory.argument_size_in_bytes - state_bytes < 14e9  # A quarter of 55 GB.

@@ -17,7 +17,7 @@ PROMPT = tiny.prompt(21)
 
 
 def cache_of(engine):
-    return engine._scheduler._runner._state.cache
+    return engine._runner._state.cache
 
 
 @pytest.fixture(scope="module")

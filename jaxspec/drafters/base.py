@@ -58,6 +58,10 @@ class Drafter(nnx.Module):
 
     taps: tuple[int, ...] = ()  # The target layers whose input it wants in `Verified.features`.
     max_depth: int | None = None  # For a drafter that fills a block of fixed size.
+    # A drafter with state takes part in prefix reuse by setting `lookahead`: how many tokens past a position its
+    # entry in a page depends on. Its other state must then follow from any one chunk that it observes.
+    lookahead: int | None = None
+    lag: int = 0  # The most positions by which its pages trail the target's.
 
     def init_state(self, layout: Layout) -> DraftState:
         return ()
@@ -67,5 +71,5 @@ class Drafter(nnx.Module):
         raise NotImplementedError
 
     def observe(self, state: DraftState, context: Context, verified: Verified) -> DraftState:
-        """Learns what the target kept. A slot's new request begins with a chunk that starts at position 0."""
+        """Learns what the target kept. A slot's new request begins with a chunk that starts at `rows.reused`."""
         return state

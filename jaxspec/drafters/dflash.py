@@ -37,7 +37,8 @@ class DFlashConfig:
 class ContextAttention(Attention):
     def __init__(self, hidden: int, config: AttentionConfig, norm: Norm, compute: Compute):
         super().__init__(hidden, config, compute)
-        self.q_proj, self.kv_proj = self.projection(hidden, config.heads), self.projection(hidden, 2 * config.kv_heads)
+        self.q_proj = self.projection(hidden, self.heads)
+        self.kv_proj = self.projection(hidden, self.kv_heads, self.kv_heads)
         self.q_norm, self.k_norm = norm(config.head_dim), norm(config.head_dim)
 
     def remember(self, x: jax.Array, pool: Pool, view: View) -> Pool:
@@ -51,6 +52,8 @@ class ContextAttention(Attention):
 
 class DFlash(Drafter):
     """The whole block runs at any depth: its rows see one another, so a shorter one would draft worse."""
+
+    lookahead = 0
 
     def __init__(self, config: DFlashConfig, vocabulary: Vocabulary, compute: Compute):
         configs.require_silu(config.layers)

@@ -19,6 +19,9 @@ class DraftModelState(NamedTuple):
 class DraftModel(Drafter):
     """Attention rolls back by length alone. Recurrent state cannot, so it takes in only tokens that the target kept."""
 
+    lookahead = 0
+    lag = 2  # A step's last draft is never fed back, and a request's last step may draft nothing.
+
     def __init__(self, model: Target):
         self.model = model
 

@@ -14,12 +14,15 @@ from jax import lax
 from jaxspec.cache import Layout
 from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
 from jaxspec.layers.centroid_head import CentroidHead
-from jaxspec.layers.linear import Head, Linear, TokenTable
+from jaxspec.layers.linear import Linear
+from jaxspec.layers.token_table import Head, TokenTable
 from jaxspec.layers.weights import Compute
 from jaxspec.targets import configs, gemma4
 
 
 class Gemma4Assistant(Drafter):
+    lookahead = 0
+
     def __init__(self, config: Any, target_config: Any, compute: Compute):
         """From transformers' configs of the assistant and of its target's text model."""
         text, lenders = config.text_config, gemma4.lending_layers(target_config)

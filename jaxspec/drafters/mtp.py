@@ -34,7 +34,7 @@ class MTP(Shifted):
     """As in transformers, row 0 keeps its embedding, and the state that is fed back is the normalised one."""
 
     def __init__(self, hidden: int, steps: Sequence[Step], vocabulary: Vocabulary, compute: Compute):
-        super().__init__(hidden, vocabulary, compute)
+        super().__init__(hidden, vocabulary, compute, len(steps))
         self.steps = nnx.List(steps)
 
     def init_caches(self, layout: Layout) -> list[list]:

@@ -27,8 +27,9 @@ class ShiftedState(NamedTuple):
 class Shifted(Drafter):
     """A subclass supplies the model: `init_caches` and `forward`, and the two ends if they are not plain."""
 
-    def __init__(self, hidden: int, vocabulary: Vocabulary, compute: Compute):
+    def __init__(self, hidden: int, vocabulary: Vocabulary, compute: Compute, steps: int = 1):
         self.hidden, self.vocabulary, self.dtype = hidden, vocabulary, compute.dtype
+        self.lookahead, self.lag = steps, steps - 1
 
     def init_caches(self, layout: Layout) -> list[Any]:
         raise NotImplementedError
@@ -66,7 +67,7 @@ class Shifted(Drafter):
             outputs, cache, drafts = carry
             token = lax.dynamic_slice_in_dim(drafts, index - 1, 1, 1)
             where = view(index, last_row + index - steps + 1, 1)
-            outputs, cache = self._run(steps - 1, embed(token), outputs, cache, where)
+            outputs, cache = self._run(steps - 1, embed(token), outputs, cache, where, context)
             return outputs, cache, choose(index, outputs, drafts)
 
         outputs, ahead = newest[:, :1], newest[:, :0]
@@ -75,7 +76,7 @@ class Shifted(Drafter):
             # Step k is k rows behind, because the tokens of those rows are this round's drafts.
             states = jnp.concatenate([newest[:, step - 1 : step], ahead], axis=1)
             where = view(step, last_row + 1 - step, step)
-            ahead, caches[step] = self._run(step, embed(drafts[:, :step]), states, caches[step], where)
+            ahead, caches[step] = self._run(step, embed(drafts[:, :step]), states, caches[step], where, context)
             outputs, drafts = ahead[:, -1:], choose(step, ahead, drafts)
         if depth > steps:
             _, caches[-1], drafts = lax.fori_loop(steps, depth, reuse_last_step, (outputs, caches[-1], drafts))
@@ -89,17 +90,17 @@ class Shifted(Drafter):
         states, caches, newest = self.from_target(verified.features), [], []
         for step, cache in enumerate(state.caches):
             behind = view._replace(starts=view.starts - step)
-            outputs, cache = self._run(step, embeddings, states, cache, behind)
+            outputs, cache = self._run(step, embeddings, states, cache, behind, context)
             states = jnp.concatenate([earlier[:, step : step + 1], outputs[:, :-1]], axis=1)
             caches.append(cache)
             newest.append(view.newest(outputs))
         return ShiftedState(caches, state.newest.at[context.slots].set(jnp.concatenate(newest, 1), mode="drop"))
 
     def _run(
-        self, step: int, embeddings: jax.Array, states: jax.Array, cache: Any, view: View
+        self, step: int, embeddings: jax.Array, states: jax.Array, cache: Any, view: View, context: Context
     ) -> tuple[jax.Array, Any]:
-        """`forward`, without the rows before row 0, where later steps may start."""
-        missing = jnp.maximum(-view.starts, 0)
+        """`forward`, without the rows before the request's first own one, where later steps may start."""
+        missing = jnp.maximum(context.rows.reused - view.starts, 0)
         view = view._replace(starts=view.starts + missing, counts=jnp.maximum(view.counts - missing, 0))
 
         def roll(x: jax.Array, shifts: jax.Array) -> jax.Array:

@@ -3,7 +3,7 @@
 import jax
 from flax import nnx
 
-from jaxspec.layers.linear import TokenTable
+from jaxspec.layers.token_table import TokenTable
 from jaxspec.targets.base import Target
 
 

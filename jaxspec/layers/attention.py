@@ -12,6 +12,7 @@ from jaxspec.layers.linear import Linear
 from jaxspec.layers.norm import Norm
 from jaxspec.layers.rotary import Rotary
 from jaxspec.layers.weights import Compute
+from jaxspec.sharding import Run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,17 +44,19 @@ class Attention(nnx.Module):
 
     def __init__(self, hidden: int, config: AttentionConfig, compute: Compute):
         self.config, self.compute = config, compute
-        self.o_proj = Linear(config.heads * config.head_dim, hidden, compute, bias=config.output_bias)
+        self.heads = compute.shards.run(config.heads, "attention heads", config.head_dim)
+        self.kv_heads = compute.shards.run(config.kv_heads, "KV heads", config.head_dim, may_copy=True)
+        self.o_proj = Linear([self.heads], hidden, compute, bias=config.output_bias)
 
-    def projection(self, inputs: int, heads: int) -> Linear:
-        return Linear(inputs, heads * self.config.head_dim, self.compute, bias=self.config.qkv_bias)
+    def projection(self, inputs: int, *outputs: Run) -> Linear:
+        return Linear(inputs, outputs, self.compute, bias=self.config.qkv_bias)
 
     def split_heads(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:2], -1, self.config.head_dim)
 
     def init_cache(self, layout: Layout, overhang: int = 0) -> Pool:
         def allocate(pages: int) -> jax.Array:
-            shape = pages, 2, self.config.kv_heads, PAGE_SIZE, self.config.head_dim
+            shape = pages, 2, self.kv_heads.each, PAGE_SIZE, self.config.head_dim
             return self.compute.kernels.allocate(shape, self.compute.dtype)
 
         return Pool.create(layout, allocate, self.config.window, overhang)
@@ -87,12 +90,13 @@ class SelfAttention(Attention):
 
     def __init__(self, hidden: int, config: AttentionConfig, norm: Norm, compute: Compute, inputs: int | None = None):
         super().__init__(hidden, config, compute)
-        self.qkv_proj = self.projection(inputs or hidden, config.heads * (1 + config.gated) + 2 * config.kv_heads)
+        queries = self.heads._replace(size=config.head_dim * (1 + config.gated))
+        self.qkv_proj = self.projection(inputs or hidden, queries, self.kv_heads, self.kv_heads)
         self.q_norm = norm(config.head_dim) if config.qk_norm else None
         self.k_norm = norm(config.head_dim) if config.qk_norm else None
 
     def __call__(self, x: jax.Array, pool: Pool, view: View) -> tuple[jax.Array, Pool, None]:
-        kv_heads = self.config.kv_heads
+        kv_heads = self.kv_heads.each
         projected = self.split_heads(self.qkv_proj(x))
         queries, keys, values = jnp.split(projected, [projected.shape[2] - n * kv_heads for n in (2, 1)], axis=2)
         gates = None

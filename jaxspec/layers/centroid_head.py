@@ -9,10 +9,13 @@ from jaxspec import noise
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.weights import Compute, Matrix, TokenIds, unfilled
+from jaxspec.sharding import WHOLE
 
 
 class CentroidHead(nnx.Module):
     """A `Head` whose rows lie cluster by cluster, like experts, so that only the chosen clusters are read."""
+
+    shards = WHOLE
 
     def __init__(self, size: int, hidden: int, clusters: int, chosen: int, compute: Compute, soft_cap: float | None):
         if not 1 <= chosen <= clusters or size % clusters:
@@ -26,7 +29,7 @@ class CentroidHead(nnx.Module):
         self.weight = Matrix(unfilled(clusters, self.cluster_size, hidden))
         self.token_ids = TokenIds.unfilled(size, size)  # Of the weight's rows.
 
-    def logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
+    def own_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
         ids, logits = self._candidates(hidden)
         dense = jnp.full((len(ids), vocab_size), -jnp.inf).at[jnp.arange(len(ids))[:, None], ids].set(logits)
         return dense.reshape(*hidden.shape[:-1], vocab_size)

@@ -34,10 +34,13 @@ class Experts(nnx.Module):
     ):
         if not 1 <= per_token <= count:
             raise CheckpointError(f"A token cannot choose {per_token} of {count} experts.")
-        self.up_width, self.count, self.per_token = inner * (2 if is_gated else 1), count, per_token
+        self.count, self.per_token, self.shards = count, per_token, compute.shards
         self.kernels, self.activation, self.is_gated = compute.kernels, activation, is_gated
-        self.up_proj = Matrix(unfilled(count, self.up_width, hidden))  # A gate's rows come first.
-        self.down_proj = Matrix(unfilled(count, hidden, inner))
+        # Every shard holds a slice of every expert, so the work is even whichever experts are chosen.
+        units, halves = self.shards.run(inner, "units of an expert"), 2 if is_gated else 1  # A gate's rows come first.
+        self.up_width = halves * units.each
+        self.up_proj = Matrix(unfilled(count, halves * inner, hidden), split=self.shards.split(1, *[units] * halves))
+        self.down_proj = Matrix(unfilled(count, hidden, inner), split=self.shards.split(2, units))
 
     def route(self, logits: jax.Array, *, renormalise: bool = True) -> Routing:
         """From a router's logits [..., count]."""
@@ -54,7 +57,7 @@ class Experts(nnx.Module):
         inner = (gated(up, self.activation) if self.is_gated else self.activation(up)).astype(x.dtype)
         outputs = self.kernels.expert_matmul(inner, self.down_proj[...], experts, hidden)
         mixed = (outputs.reshape(len(tokens), self.per_token, hidden) * routing.shares[..., None]).sum(axis=1)
-        return mixed.reshape(x.shape).astype(x.dtype)
+        return self.shards.sum(mixed).reshape(x.shape).astype(x.dtype)
 
 
 class SparseMLP(nnx.Module):

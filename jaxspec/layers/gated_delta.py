@@ -28,14 +28,16 @@ class GatedDelta(Recurrent):
     def __init__(self, hidden: int, config: GatedDeltaConfig, compute: Compute):
         if config.heads % config.key_heads:
             raise CheckpointError("linear_num_key_heads must divide linear_num_value_heads.")
-        heads, value_width = config.heads, config.heads * config.value_dim
-        self.key_width = config.key_heads * config.key_dim
-        conv1d = Convolution(2 * self.key_width + value_width, config.taps, bias=False)
-        super().__init__(conv1d, 0, (heads, config.key_dim, config.value_dim), compute)
-        self.in_proj = Linear(hidden, conv1d.channels + value_width + 2 * heads, compute)
-        self.A_log, self.dt_bias = Unrounded(unfilled(heads)), Unrounded(unfilled(heads))
+        shards = compute.shards
+        heads = shards.run(config.heads, "recurrent heads")
+        keys = shards.run(config.key_heads, "recurrent key heads", config.key_dim, may_copy=True)
+        values, self.key_width = heads._replace(size=config.value_dim), keys.each * config.key_dim
+        conv1d = Convolution([keys, keys, values], config.taps, shards, bias=False)
+        super().__init__(conv1d, 0, (heads.each, config.key_dim, config.value_dim), compute)
+        self.in_proj = Linear(hidden, [keys, keys, values, values, heads, heads], compute)
+        self.A_log, self.dt_bias = (Unrounded(unfilled(config.heads), split=shards.split(0, heads)) for _ in range(2))
         self.norm = RMSNorm(config.value_dim, config.epsilon)
-        self.out_proj = Linear(value_width, hidden, compute)
+        self.out_proj = Linear([values], hidden, compute)
 
     def mix(self, convolved: jax.Array, others: jax.Array, memory: jax.Array) -> tuple[jax.Array, Changes]:
         heads, key_dim, value_dim = self.memory_shape

@@ -22,8 +22,9 @@ class GatedMLP(nnx.Module):
         self, hidden: int, inner: int, compute: Compute, *, bias: bool = False, activation: Activation = jax.nn.silu
     ):
         self.activation = activation
-        self.gate_up_proj = Linear(hidden, 2 * inner, compute, bias=bias)
-        self.down_proj = Linear(inner, hidden, compute, bias=bias)
+        units = compute.shards.run(inner, "MLP units")
+        self.gate_up_proj = Linear(hidden, [units, units], compute, bias=bias)
+        self.down_proj = Linear([units], hidden, compute, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.down_proj(gated(self.gate_up_proj(x), self.activation))

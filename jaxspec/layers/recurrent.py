@@ -1,5 +1,6 @@
 """What recurrent mixers share: a short convolution and a matrix state, which change only in `commit`."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jaxspec.cache import Layout, View
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.weights import Compute, unfilled
 from jaxspec.ops import recurrence
+from jaxspec.sharding import Run, Shards
 
 
 class RecurrentState(NamedTuple):
@@ -26,6 +28,13 @@ class RecurrentState(NamedTuple):
 
         return RecurrentState(rows(self.recent), rows(self.memory))
 
+    @property
+    def holds_history_in_slots(self) -> bool:
+        return True
+
+    def copy_slot(self, source: jax.Array, destination: jax.Array) -> "RecurrentState":
+        return jax.tree.map(lambda stored: stored.at[destination].set(stored[source]), self)
+
 
 class Changes(NamedTuple):
     """What each token does to the memory. See `recurrence.advance`."""
@@ -38,10 +47,11 @@ class Changes(NamedTuple):
 class Convolution(nnx.Module):
     """Causal and depthwise, followed by SiLU."""
 
-    def __init__(self, channels: int, taps: int, *, bias: bool):
-        self.channels, self.taps = channels, taps
-        self.weight = nnx.Param(unfilled(channels, 1, taps))
-        self.bias = nnx.Param(unfilled(channels)) if bias else None
+    def __init__(self, channels: Sequence[Run], taps: int, shards: Shards, *, bias: bool):
+        self.channels, self.taps = sum(run.each * run.size for run in channels), taps
+        whole, split = sum(run.units * run.size for run in channels), shards.split(0, *channels)
+        self.weight = nnx.Param(unfilled(whole, 1, taps), split=split)
+        self.bias = nnx.Param(unfilled(whole), split=split) if bias else None
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         """[batch, taps - 1 + width, channels] to float32 [batch, width, channels]."""
@@ -58,7 +68,7 @@ class Recurrent(nnx.Module):
     out_proj: Linear
 
     def __init__(self, conv1d: Convolution, first_channel: int, memory_shape: tuple[int, int, int], compute: Compute):
-        """The convolution takes the projection's outputs from `first_channel` on."""
+        """The convolution takes the projection's outputs from `first_channel` on. Sizes are one shard's."""
         self.conv1d, self.first_channel, self.memory_shape = conv1d, first_channel, memory_shape
         self.dtype = compute.dtype
 

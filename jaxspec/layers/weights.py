@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxspec.ops.kernels import XLA, Kernels
+from jaxspec.sharding import WHOLE, Shards, Split
 
 
 @dataclasses.dataclass(frozen=True)
 class Compute:
     kernels: Kernels
     dtype: jnp.dtype  # Of activations and the cache. Weights keep their own.
+    shards: Shards = WHOLE
 
 
 SHAPES_ONLY = Compute(XLA, jnp.dtype("float32"))  # For a module that is built to be checked, not run.
@@ -37,6 +39,11 @@ class TokenIds(nnx.Variable):
     @classmethod
     def unfilled(cls, count: int, vocab_size: int) -> "TokenIds":
         return cls(jax.ShapeDtypeStruct((count,), jnp.int32), vocab_size=vocab_size)
+
+
+def split_of(weight: Any) -> Split | None:
+    """A variable is declared with its whole shape, and with `split=` if each shard holds only a piece of it."""
+    return weight.get_metadata().get("split") if isinstance(weight, nnx.Variable) else None
 
 
 def unfilled(*shape: int) -> Any:

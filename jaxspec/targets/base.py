@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxspec.cache import Layout, View
-from jaxspec.layers.linear import TokenTable
+from jaxspec.layers.token_table import TokenTable
 
 Cache = Any  # A pytree of arrays, shaped as the family likes.
 Pending = Any  # What `commit` needs in order to replay the kept tokens of a forward pass.

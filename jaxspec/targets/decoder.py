@@ -10,9 +10,9 @@ from jaxspec.cache import Layout, View
 from jaxspec.errors import OptionError
 from jaxspec.layers.attention import AttentionConfig, SelfAttention
 from jaxspec.layers.block import Block
-from jaxspec.layers.linear import TokenTable
 from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.norm import Norm
+from jaxspec.layers.token_table import TokenTable
 from jaxspec.layers.weights import Compute
 from jaxspec.targets import configs
 from jaxspec.targets.base import Audio, Features

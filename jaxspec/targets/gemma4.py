@@ -11,9 +11,10 @@ from jaxspec.cache import Layout, Pool, View
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.attention import Attention, AttentionConfig
 from jaxspec.layers.experts import Experts
-from jaxspec.layers.linear import Linear, TokenTable
+from jaxspec.layers.linear import Linear
 from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.norm import normalise
+from jaxspec.layers.token_table import TokenTable
 from jaxspec.layers.weights import Compute, Constant, unfilled
 from jaxspec.targets import configs
 from jaxspec.targets.decoder import Decoder
@@ -42,7 +43,7 @@ class SharedAttention(Attention):
 
     def __init__(self, config: Any, attention: AttentionConfig, compute: Compute):
         super().__init__(config.hidden_size, attention, compute)
-        self.q_proj = self.projection(config.hidden_size, attention.heads)
+        self.q_proj = self.projection(config.hidden_size, self.heads)
         self.q_norm = configs.norm(config)(attention.head_dim)
 
     def init_cache(self, layout: Layout, overhang: int = 0) -> Any:
@@ -57,13 +58,13 @@ class OwnAttention(Attention):
 
     def __init__(self, config: Any, attention: AttentionConfig, compute: Compute, keys_as_values: bool):
         super().__init__(config.hidden_size, attention, compute)
-        kv_heads, norm = attention.kv_heads * (1 if keys_as_values else 2), configs.norm(config)
-        self.qkv_proj = self.projection(config.hidden_size, attention.heads + kv_heads)
+        kv_heads, norm = [self.kv_heads] * (1 if keys_as_values else 2), configs.norm(config)
+        self.qkv_proj = self.projection(config.hidden_size, self.heads, *kv_heads)
         self.q_norm, self.k_norm = norm(attention.head_dim), norm(attention.head_dim)
 
     def __call__(self, x: jax.Array, pool: Pool, view: View) -> tuple[jax.Array, Pool]:
-        queries, rest = jnp.split(self.split_heads(self.qkv_proj(x)), [self.config.heads], axis=2)
-        keys, values = rest[:, :, : self.config.kv_heads], rest[:, :, -self.config.kv_heads :]
+        queries, rest = jnp.split(self.split_heads(self.qkv_proj(x)), [self.heads.each], axis=2)
+        keys, values = rest[:, :, : self.kv_heads.each], rest[:, :, -self.kv_heads.each :]
         pool = self.store(self.k_norm(keys), normalise(values, self.k_norm.epsilon).astype(x.dtype), pool, view)
         return self.o_proj(self.attend(self.q_norm(queries), pool, view)), pool
 

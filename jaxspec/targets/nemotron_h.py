@@ -51,9 +51,9 @@ class MLP(FeedForward):
     def __init__(self, config: Any, compute: Compute, inner: int | None = None):
         if config.mlp_hidden_act != "relu2":
             raise CheckpointError(f"mlp_hidden_act {config.mlp_hidden_act!r} is not supported, only 'relu2'.")
-        hidden, inner = config.hidden_size, inner or config.intermediate_size
-        self.up_proj = Linear(hidden, inner, compute, bias=config.mlp_bias)
-        self.down_proj = Linear(inner, hidden, compute, bias=config.mlp_bias)
+        hidden, units = config.hidden_size, compute.shards.run(inner or config.intermediate_size, "MLP units")
+        self.up_proj = Linear(hidden, [units], compute, bias=config.mlp_bias)
+        self.down_proj = Linear([units], hidden, compute, bias=config.mlp_bias)
 
     def feed(self, x: jax.Array) -> jax.Array:
         return self.down_proj(squared_relu(self.up_proj(x)))

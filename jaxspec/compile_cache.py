@@ -1,0 +1,23 @@
+"""Keeps compiled programs between processes, in JAX's persistent cache."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import jax
+
+MOST_BYTES = 2**30
+
+
+def enable() -> None:
+    """Gives the cache a folder, unless the user has chosen one or switched it off."""
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
+        return
+    with contextlib.suppress(OSError, RuntimeError):  # With no home to write to, programs just compile each time.
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxspec", "compiled")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Whoever can write there can run code.
+        if os.access(folder, os.W_OK):
+            if settings["jax_compilation_cache_max_size"] < 0:
+                jax.config.update("jax_compilation_cache_max_size", MOST_BYTES)
+            jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -1,0 +1,87 @@
+"""Turns seats into the arguments of the device's programs, in a few fixed shapes."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxspec import step
+from jaxspec.cache import NULL_PAGE
+from jaxspec.runner import Runner
+from jaxspec.sampling import Logprobs
+from jaxspec.seating import Seat
+from jaxspec.sequences import Sequences
+from jaxspec.targets.base import Audio
+
+FEWEST_TOP_LOGPROBS = 32
+
+
+class Dispatcher:
+    """No method waits for the device."""
+
+    def __init__(self, runner: Runner, depth: int, chunk_tokens: int):
+        self.runner, self.layout, self.depth, self.chunk_tokens = runner, runner.layout, depth, chunk_tokens
+
+    def admit(self, seat: Seat) -> None:
+        row = seat.request.device_row(self.layout.max_context, self.runner.vocab_size, seat.reused)
+        self.runner(step.admit, np.int32(seat.slot), row)
+        if seat.snapshot is not None:
+            self.copy_slot(seat.snapshot, seat.slot)
+
+    def copy_slot(self, source: int, destination: int) -> None:
+        self.runner(step.copy_slot, np.int32(source), np.int32(destination))
+
+    def prefill(self, seat: Seat, start: int, audio: Audio | None) -> tuple[step.Outcome, Logprobs | None]:
+        """The chunk's outcome, and its prompt logprobs if they are wanted."""
+        request, width = seat.request, self.chunk_tokens
+        starts, bucket = np.array([start], np.int32), self._bucket([seat], width)
+        outcome, hidden = self.runner(step.prefill, self._batch([seat], 1), starts, audio, bucket=bucket)
+        if not request.needs_prompt_logprobs:
+            return outcome, None
+        following = np.array(request.tokens[start + 1 : start + 1 + width], np.int32)
+        following = np.pad(following, (0, width - len(following)))[None]
+        top = self._top_width(request.params.prompt_logprobs or 0)
+        return outcome, self.runner(step.score_prompt, hidden, following, top=top)
+
+    def decode(self, seats: list[Seat]) -> step.Outcome:
+        batch = self._batch(seats, self._batch_size(len(seats)))
+        return self.runner(step.decode, batch, bucket=self._bucket(seats, self.depth + 1))
+
+    def warm_up(self, *, takes_audio: bool, takes_snapshots: bool) -> None:
+        """Runs every bucket on nothing but padding, which changes no request."""
+        run, layout, width, top = self.runner, self.layout, self.chunk_tokens, self._top_width(0)
+        shapes = jax.eval_shape(lambda: Sequences.empty(1, layout.max_context, run.vocab_size))
+        run(step.admit, np.int32(layout.slots), jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), shapes))
+        if takes_snapshots:
+            self.copy_slot(0, 0)
+        for top_logprobs in (None, top):
+            chunk = step.prefill, self._batch([], 1), np.zeros(1, np.int32)
+            _, hidden = run(*chunk, None, bucket=step.Bucket(width, top_logprobs))
+            if takes_audio:
+                frames: Any = np.zeros((1, width + 1, hidden.shape[2]), np.float32), np.zeros((1, width + 1), bool)
+                run(*chunk, Audio(*frames), bucket=step.Bucket(width, top_logprobs))
+            for size in sorted({self._batch_size(rows) for rows in range(1, layout.slots + 1)}):
+                run(step.decode, self._batch([], size), bucket=step.Bucket(self.depth + 1, top_logprobs))
+        jax.block_until_ready(run(step.score_prompt, hidden, np.zeros((1, width), np.int32), top=top))
+
+    def _batch_size(self, rows: int) -> int:
+        return min(_next_power_of_two(rows), self.layout.slots)
+
+    def _batch(self, seats: list[Seat], size: int) -> step.Batch:
+        slots = np.full(size, self.layout.slots, np.int32)
+        page_table = np.full((size, self.layout.table_width), NULL_PAGE, np.int32)
+        for row, seat in enumerate(seats):
+            slots[row], page_table[row, : len(seat.pages)] = seat.slot, seat.pages
+        return step.Batch._make([slots, page_table])
+
+    def _bucket(self, seats: list[Seat], width: int) -> step.Bucket:
+        if not any(seat.request.needs_full_logits for seat in seats):
+            return step.Bucket(width, None)
+        return step.Bucket(width, self._top_width(max(seat.request.params.logprobs or 0 for seat in seats)))
+
+    def _top_width(self, asked: int) -> int:
+        return min(_next_power_of_two(max(asked, FEWEST_TOP_LOGPROBS)), self.runner.vocab_size)
+
+
+def _next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()

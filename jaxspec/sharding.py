@@ -1,0 +1,98 @@
+"""Tensor parallelism as the layers see it.
+
+A whole program runs under one `shard_map`, so a layer computes with its own shard's heads and calls the kernels as it
+would on one device. The residual stream is whole on every shard. With one shard, nothing here adds an operation.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxspec.errors import OptionError
+
+AXIS = "shard"
+
+
+class IndivisibleError(OptionError):
+    """The number of shards does not suit a layer's sizes."""
+
+
+class Run(NamedTuple):
+    """A stretch of a weight's axis, made of units that are never cut, such as heads."""
+
+    units: int
+    size: int
+    each: int  # Units for each shard. With fewer units than shards, neighbours hold copies of one.
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """How a weight is dealt out: a shard gets its units of every run along one axis."""
+
+    shards: int
+    axis: int
+    runs: tuple[Run, ...]
+
+    def piece(self, weight: np.ndarray, shard: int) -> np.ndarray:
+        """Runs that reach past the weight repeat its last entry."""
+        indices, offset = [], 0
+        for units, size, each in self.runs:
+            first = offset + shard * units // self.shards * size
+            indices.append(np.arange(first, first + each * size))
+            offset += units * size
+        return weight.take(np.concatenate(indices), self.axis, mode="clip")
+
+    def piece_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        sizes = list(shape)
+        sizes[self.axis] = sum(run.each * run.size for run in self.runs)
+        return tuple(sizes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    count: int = 1
+
+    def run(self, units: int, name: str, size: int = 1, *, may_copy: bool = False) -> Run:
+        """`name` is what the units are called in a refusal."""
+        if units % self.count and not (may_copy and self.count % units == 0):
+            raise IndivisibleError(f"{self.count} devices cannot share {units} {name} equally")
+        return Run(units, size, max(units // self.count, 1))
+
+    def split(self, axis: int, *runs: Run) -> Split | None:
+        return Split(self.count, axis, runs) if runs and self.count > 1 else None
+
+    @property
+    def index(self) -> jax.Array | int:
+        return lax.axis_index(AXIS) if self.count > 1 else 0
+
+    def gather(self, x: jax.Array) -> jax.Array:
+        """Every shard's x, as [count, ...]."""
+        return lax.all_gather(x, AXIS) if self.count > 1 else x[None]
+
+    def sum(self, x: jax.Array) -> jax.Array:
+        return lax.psum(x, AXIS) if self.count > 1 else x
+
+    def max(self, x: jax.Array) -> jax.Array:
+        """By a gather, because a collective maximum may drop a NaN."""
+        return self.gather(x).max(axis=0) if self.count > 1 else x
+
+    def first(self, arrays: Any) -> Any:
+        """The first shard's, on all of them."""
+        return jax.tree.map(lambda x: self.gather(x)[0], arrays) if self.count > 1 else arrays
+
+    def best(self, ids: jax.Array, scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The winner among each shard's own, by the rules of `noisy_argmax`."""
+        if self.count == 1:
+            return ids, scores
+        pairs = self.gather(jnp.stack([ids, lax.bitcast_convert_type(scores, jnp.int32)]))  # One exchange for both.
+        ids, scores = pairs[:, 0], lax.bitcast_convert_type(pairs[:, 1], jnp.float32)
+        best = jnp.where(jnp.isnan(scores).any(axis=0), jnp.nan, scores.max(axis=0))
+        winners = jnp.where(scores == best, ids, jnp.iinfo(jnp.int32).max).min(axis=0)
+        return jnp.where(best > -jnp.inf, winners, 0), best
+
+
+WHOLE = Shards()

@@ -1,0 +1,219 @@
+"""Long batches, threads, interruptions and requests that fail."""
+
+import concurrent.futures
+import gc
+import itertools
+import os
+import subprocess
+import sys
+import threading
+import tracemalloc
+
+import jax
+import pytest
+
+import jaxspec
+from jaxspec import SamplingParams, progress
+from jaxspec.audio.encoder import AudioEncoder
+from jaxspec.dispatcher import Dispatcher
+from jaxspec.request import Request
+from jaxspec.text import OutputText
+from tests import tiny
+
+
+@pytest.fixture
+def batch_sizes(monkeypatch):
+    """The number of requests in each step."""
+    sizes, decode = [], Dispatcher.decode
+    monkeypatch.setattr(Dispatcher, "decode", lambda self, seats: (sizes.append(len(seats)), decode(self, seats))[1])
+    return sizes
+
+
+def test_a_row_that_frees_up_is_filled_while_a_long_request_runs(engine, batch_sizes):
+    params = [SamplingParams(max_tokens=count) for count in (100, *[10] * 6)]
+    outs = engine(max_batch=2).generate([[token] for token in range(7)], params)
+    assert [len(out.token_ids) for out in outs] == [100, *[10] * 6]
+    assert (len(batch_sizes), batch_sizes.count(2)) == (99, 6 * 9)
+
+
+def test_each_pass_is_dispatched_before_the_one_before_it_is_read(engine, monkeypatch):
+    events = []
+    for owner, name in (Dispatcher, "prefill"), (Dispatcher, "decode"), (Request, "record"):
+        call = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, name=name, call=call: (events.append(name), call(*args))[1])
+    engine(reuse_prefixes=False).generate(tiny.prompt(40), max_tokens=4)
+    assert " ".join(events) == "prefill prefill record prefill record record decode decode record decode record record"
+
+
+def test_leaving_a_stream_frees_its_pages(engine):
+    speculative = engine("model")
+    for _ in zip(range(3), speculative.stream([1]), strict=False):
+        pass
+    tiny.assert_no_page_is_held(speculative)
+    tiny.assert_same(speculative.generate([2], max_tokens=20), engine().generate([2], max_tokens=20))
+
+
+@pytest.mark.parametrize("interrupted_token", range(0, 12, 2))
+def test_an_interrupt_leaves_the_engine_and_an_open_stream_usable(engine, monkeypatch, interrupted_token):
+    speculative, options = engine("model"), {"max_tokens": 8, "logprobs": 1}
+    stream = speculative.stream([1], **options)
+    pieces, calls, add = [next(stream)], itertools.count(), OutputText.add
+
+    def interrupt_once(*args, **keywords):
+        if next(calls) == interrupted_token:
+            raise KeyboardInterrupt
+        add(*args, **keywords)
+
+    monkeypatch.setattr(OutputText, "add", interrupt_once)
+    with pytest.raises(KeyboardInterrupt):
+        speculative.generate([2])
+    pieces += stream
+    tiny.assert_same(pieces[-1].completion, engine().generate([1], **options))
+    assert "".join(piece.text for piece in pieces) == pieces[-1].completion.text
+    tiny.assert_no_page_is_held(speculative)
+
+
+def test_threads_may_share_engines(engine):
+    engines = [engine("model"), engine("ngram")]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        outs = list(pool.map(lambda token: engines[token % 2].generate([token], max_tokens=30), range(8)))
+    for token, out in enumerate(outs):
+        tiny.assert_same(out, engine().generate([token], max_tokens=30))
+
+
+def test_a_stream_that_is_collected_in_the_middle_of_a_turn(engine, monkeypatch):
+    speculative, expected = engine("model"), engine().generate([2], max_tokens=20)
+    abandoned = speculative.stream([1])
+    next(abandoned)
+    record = Request.record
+    monkeypatch.setattr(Request, "record", lambda *args: (record(*args), abandoned.close()))
+    tiny.assert_same(speculative.generate([2], max_tokens=20), expected)
+    tiny.assert_no_page_is_held(speculative)
+
+
+def test_threads_share_steps(engine, batch_sizes):
+    plain, together = engine(), threading.Barrier(3)
+
+    def read(token):
+        stream = plain.stream([token], max_tokens=100)
+        together.wait()
+        return [*stream][-1].completion
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        outs = list(pool.map(read, range(3)))
+    assert 3 in batch_sizes
+    for token, out in enumerate(outs):
+        tiny.assert_same(out, plain.generate([token], max_tokens=100))
+    tiny.assert_no_page_is_held(plain)
+
+
+def test_the_finished_results_of_an_interrupted_batch(engine, target, monkeypatch):
+    prompts, params = [[1], [2], [3]], [SamplingParams(max_tokens=count, seed=1) for count in (90, 3, 90)]
+    params[1] = SamplingParams(max_tokens=3, seed=1, n=2)
+    expected, record = engine().generate(prompts, params), Request.record
+
+    def interrupt(request, *args):
+        if len(request.tokens) > 20:
+            raise KeyboardInterrupt
+        record(request, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Request, "record", interrupt)
+        with pytest.raises(KeyboardInterrupt, match="partial_results") as caught:
+            engine().generate(prompts, params)
+    first, samples, last = engine().partial_results
+    assert (first, last, caught.value.partial_results) == (None, None, engine().partial_results)
+    for sample, whole in zip(samples, expected[1], strict=True):
+        tiny.assert_same(sample, whole)
+    tiny.assert_no_page_is_held(engine())
+    tiny.assert_same(engine().generate(prompts, params)[0], expected[0])
+
+
+def check_only_the_second_fails(outs, expected, reason):
+    assert [out.finish_reason for out in outs] == ["length", "error", "length"]
+    assert reason in outs[1].error
+    for index in 0, 2:
+        tiny.assert_same(outs[index], expected[index])
+        assert outs[index].error is None
+
+
+def test_a_tokenizer_that_fails_on_one_output(engine, monkeypatch):
+    prompts, params = [[1], [2], [3]], [SamplingParams(stop=stop, max_tokens=9) for stop in (None, "fault", None)]
+    expected, add = engine().generate(prompts, params), OutputText.add
+    monkeypatch.setattr(OutputText, "add", lambda self, *args, **kw: 1 / 0 if self._stops else add(self, *args, **kw))
+    check_only_the_second_fails(engine().generate(prompts, params), expected, "ZeroDivisionError")
+    tiny.assert_no_page_is_held(engine())
+
+
+def test_a_prompt_for_which_the_device_has_no_memory(engine, monkeypatch):
+    prompts = [[1], [2], [3]]
+    expected, prefill = engine().generate(prompts, max_tokens=9), Dispatcher.prefill
+
+    def run_out(self, seat, *args):
+        if seat.request.tokens == [2]:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+        return prefill(self, seat, *args)
+
+    monkeypatch.setattr(Dispatcher, "prefill", run_out)
+    check_only_the_second_fails(engine().generate(prompts, max_tokens=9), expected, "RESOURCE_EXHAUSTED")
+    tiny.assert_no_page_is_held(engine())
+
+
+def test_a_clip_that_cannot_be_encoded(pair, monkeypatch):
+    speech, prompts = pair("speech").engine(None, chunk_tokens=16, max_batch=2), [[1], tiny.prompt(9), [3]]
+    monkeypatch.setattr(AudioEncoder, "__call__", lambda *args: 1 / 0)
+    outs = speech.generate(prompts, max_tokens=9, ignore_eos=True)
+    check_only_the_second_fails(outs, speech.generate([[1], [2], [3]], max_tokens=9, ignore_eos=True), "audio")
+    tiny.assert_no_page_is_held(speech)
+
+
+def test_a_bar_appears_for_a_long_batch_that_is_watched_or_on_request(engine, capsys, monkeypatch):
+    def printed(prompts, **options):
+        engine().generate(prompts, max_tokens=2, **options)
+        return capsys.readouterr().err
+
+    batch = [[1], [2], [3]]
+    assert "3/3" in printed(batch, progress=True)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    assert not printed(batch)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "3/3" in printed(batch)
+    assert not printed(batch, progress=False) + printed([1])
+
+
+def test_an_engine_keeps_nothing_of_finished_requests(engine):
+    def run(first):
+        engine().generate([tiny.prompt(40, seed) for seed in range(first, first + 200)], max_tokens=4)
+        gc.collect()
+        snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{jaxspec.__path__[0]}/*")])
+        return len(snapshot.traces)
+
+    tracemalloc.start()
+    try:
+        before, after = run(0), run(200)
+    finally:
+        tracemalloc.stop()
+    assert after - before < 100
+
+
+def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_needed(tmp_path, target, assert_refused):
+    folder = tiny.clone(target, tmp_path)
+    tiny.edit_json(folder / "config.json", intermediate_size=10**10)
+    (folder / "model.safetensors").unlink()
+    assert_refused(folder, r"take at least 5760\.00 GB, but [\d.]+ GB is free")
+    assert_refused(folder, r"take at least 5760\.00 GB on each of 2 devices", tensor_parallel=2, dtype="float32")
+
+
+def test_a_second_process_finds_its_programs_in_the_persistent_cache(tmp_path, target):
+    script = f"""
+import jax, jaxspec
+events = []
+jax.monitoring.register_event_listener(lambda event, **details: events.append(event.rpartition("/")[2]))
+print(jaxspec.generate({str(target)!r}, [1], max_tokens=5).token_ids, "cache_hits" in events, "cache_misses" in events)
+"""
+    settings = {"JAX_ENABLE_COMPILATION_CACHE": "true", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    env = os.environ | settings | {"XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+    env.pop("JAX_COMPILATION_CACHE_DIR", None)
+    cold, warm = (subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True) for _ in "12")
+    assert cold.stdout.endswith("False True\n"), cold.stderr
+    assert (warm.stdout, warm.stderr) == (cold.stdout.replace("False True", "True False"), "")
