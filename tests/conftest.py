@@ -10,7 +10,6 @@ from tests import pairs, tiny
 
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_enable_compilation_cache", False)
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # For child processes.
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -18,10 +17,33 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+QUICK_CODEGEN = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+
+
 def cases(names, sample):
     """Parameters, of which only the sample runs in CI."""
     assert set(sample) <= set(names)
     return [pytest.param(name, marks=() if name in sample else pytest.mark.exhaustive) for name in names]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _share_compilations(tmp_path_factory):
+    """Between the modules and the workers of one run."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", 2**32)  # With a limit, JAX locks the folder as it writes.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_codegen(request):
+    """Tiny models spend their time in LLVM. The marked modules run the same programs as unoptimised machine code."""
+    compile_ = jax.stages.Lowered.compile
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("quick_codegen"):
+            patch.setattr(jax.stages.Lowered, "compile", lambda lowered: compile_(lowered, QUICK_CODEGEN))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -65,7 +66,8 @@ def build(card, jitted, args, dump, mesh=None):
     abstract_mesh = mesh.abstract_mesh if mesh else jax.sharding.AbstractMesh((), (), abstract_device=device)
     with jax.sharding.use_abstract_mesh(abstract_mesh):
         lowered = jitted.trace(*args).lower(lowering_platforms=("cuda",))
-    compiled = lowered.compile({"xla_dump_to": str(dump), "xla_dump_emitter_re": "ptx"})
+    with mock.patch("jax._src.compilation_cache.is_cache_used", return_value=False):  # A hit would dump nothing.
+        compiled = lowered.compile({"xla_dump_to": str(dump), "xla_dump_emitter_re": "ptx"})
 
     spilled = {}
     for path in dump.glob("*.ptx"):

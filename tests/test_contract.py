@@ -15,6 +15,7 @@ from tests import tiny
 from tests.conftest import cases
 from tests.traffic import PARAMS, TOKENS, Traffic
 
+pytestmark = pytest.mark.quick_codegen
 DRAFTERS = [
     "ngram",
     "model",

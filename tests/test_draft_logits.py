@@ -16,6 +16,7 @@ from jaxspec.sampling import Sampler
 from tests import pairs, tiny
 from tests.conftest import cases
 
+pytestmark = pytest.mark.quick_codegen
 WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "eagle3")]
 ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3", "speech"]
 SAMPLE = [*ONE_OF_EACH, "recurrent model", "mtp, moe", "mtp, mimo, three steps", "assistant, 31b, no centroids"]

@@ -17,6 +17,7 @@ from jaxspec.convert.tensors import Tensors
 from jaxspec.errors import JaxspecWarning
 from tests import tiny
 
+pytestmark = pytest.mark.quick_codegen
 CHAT = [{"role": "user", "content": "hi"}]
 UP = "model.layers.1.mlp.up_proj.weight"
 

@@ -11,6 +11,8 @@ from jaxspec.drafters.none import NoDrafter
 from tests import pairs, tiny
 from tests.oracles import perception
 
+pytestmark = pytest.mark.quick_codegen
+
 
 @pytest.fixture
 def fresh(target):

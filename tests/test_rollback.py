@@ -12,6 +12,7 @@ from tests import tiny
 from tests.conftest import cases
 from tests.oracles import gemma4
 
+pytestmark = pytest.mark.quick_codegen
 DEPTH = 4
 PROMPT = tiny.prompt(21)
 

@@ -22,6 +22,7 @@ from tests.collectives import exchanged_sizes
 from tests.conftest import cases
 from tests.test_contract import FULL, FUSED, PROMPTS, check_against_solo_plain
 
+pytestmark = pytest.mark.quick_codegen
 ALONE = {"chunk_tokens": 16, "max_batch": 1}
 
 
