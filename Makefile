@@ -28,6 +28,8 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/decode.py
+	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python benchmarks/workloads.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/step_cost.py
 	$(BIN)/python benchmarks/audio.py

@@ -8,15 +8,12 @@ import collections
 import contextlib
 import functools
 import json
-import socket
-import subprocess
-import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import llama_server
+
 import jaxspec
-from jaxspec.cpu_kernels.library import thread_count
 
 CATEGORIES = ("coding", "translation", "summarization", "qa", "math_reasoning", "rag")
 QUESTIONS = (
@@ -46,30 +43,14 @@ def ours(engine: jaxspec.Engine) -> Contestant:
 
 @contextlib.contextmanager
 def llama_cpp(server: Path, gguf: Path) -> Iterator[Contestant]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = {"-m": gguf, "--host": "127.0.0.1", "--port": port, "-t": thread_count(), "-c": 2048, "-np": 1}
-    command = [str(part) for part in (server, *(part for flag in flags.items() for part in flag))]
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with llama_server.serve(server, gguf, "-c", 2048, "-np", 1) as complete:
 
-    def run(prompt: list[int], tokens: int) -> tuple[int, int, float, float]:
-        body = json.dumps({"prompt": prompt, "n_predict": tokens, "temperature": 0, "cache_prompt": False})
-        with direct.open(f"http://127.0.0.1:{port}/completion", body.encode()) as response:
-            timings = json.load(response)["timings"]
-        decoded = timings["predicted_n"] - 1
-        return decoded, decoded, timings["predicted_ms"] / 1e3, timings["prompt_ms"] / 1e3
+        def run(prompt: list[int], tokens: int) -> tuple[int, int, float, float]:
+            timings = complete(prompt, tokens)
+            decoded = timings["predicted_n"] - 1
+            return decoded, decoded, timings["predicted_ms"] / 1e3, timings["prompt_ms"] / 1e3
 
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            while True:
-                if process.poll() is not None:
-                    raise SystemExit(f"This did not start: {' '.join(command)}")
-                with contextlib.suppress(OSError), direct.open(f"http://127.0.0.1:{port}/health"):
-                    break
-                time.sleep(0.25)
-            yield run
-        finally:
-            process.terminate()
+        yield run
 
 
 def main() -> None:

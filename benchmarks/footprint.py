@@ -1,6 +1,7 @@
 """Peak memory against weights plus cache, and a step's time against the context's length and the pool's size."""
 
 import argparse
+import functools
 import resource
 import statistics
 import sys
@@ -25,7 +26,8 @@ def report_memory(model: str, draft: str) -> None:
 
 
 def report_step_times(model: str, rounds: int) -> None:
-    small, large = jaxspec.Engine(model, None, cache_tokens=1024, max_context=1024), jaxspec.Engine(model, None)
+    load = functools.partial(jaxspec.Engine, model, None, reuse_prefixes=False)
+    small, large = load(cache_tokens=1024, max_context=1024), load()
     cases = [(engine, length) for length in (32, 992) for engine in (small, large)]
     times = {case: [] for case in cases}
     for engine, length in cases * rounds:

@@ -1,0 +1,40 @@
+"""llama.cpp's server on loopback, as a peer."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxspec.cpu_kernels.library import thread_count
+
+
+@contextlib.contextmanager
+def serve(server: Path, gguf: Path, *options: object) -> Iterator[Callable[..., dict[str, Any]]]:
+    """Yields a function that completes token ids greedily and returns the server's timings."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    parts = server, "-m", gguf, "--host", "127.0.0.1", "--port", port, "-t", thread_count(), *options
+    command = [str(part) for part in parts]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def complete(prompt: list[int], tokens: int, **fields: Any) -> dict[str, Any]:
+        body = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "cache_prompt": False, **fields}
+        with direct.open(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode()) as response:
+            return json.load(response)["timings"]
+
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while True:
+                if process.poll() is not None:
+                    raise SystemExit(f"This did not start: {' '.join(command)}")
+                with contextlib.suppress(OSError), direct.open(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.25)
+            yield complete
+        finally:
+            process.terminate()

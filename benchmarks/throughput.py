@@ -1,0 +1,134 @@
+"""Output tokens per second on a batch of mixed lengths, beside transformers, and llama.cpp if it is given.
+
+Prompts are random tokens and every request runs to its own limit, so all contestants do the same work and nothing can
+be drafted or reused. The time includes the prompts.
+"""
+
+import argparse
+import concurrent.futures
+import contextlib
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import llama_server
+import numpy as np
+import torch
+import transformers
+
+import jaxspec
+from jaxspec.cpu_kernels.library import thread_count
+
+Work = list[tuple[list[int], int]]  # Each request's prompt, and the length of its output.
+Run = Callable[[Work], list[int]]  # Returns how many tokens each request got.
+CONTEXT = 512
+
+
+def mixed_work(count: int, outputs: tuple[int, int]) -> Work:
+    random = np.random.default_rng(0)
+    prompt_lengths = random.permutation(np.geomspace(16, 256, count).round().astype(int))
+    output_lengths = random.permutation(np.linspace(*outputs, count).round().astype(int)).tolist()
+    prompts = [random.integers(1000, 20000, length).tolist() for length in prompt_lengths]
+    return list(zip(prompts, output_lengths, strict=True))
+
+
+@contextlib.contextmanager
+def ours(model: str, batch: int) -> Iterator[Run]:
+    engine = jaxspec.Engine(model, None, max_batch=batch, max_context=CONTEXT, reuse_prefixes=False)
+    engine.warmup()
+
+    def run(work: Work) -> list[int]:
+        params = [jaxspec.SamplingParams(max_tokens=count, temperature=0, ignore_eos=True) for _, count in work]
+        return [len(out.token_ids) for out in engine.generate([prompt for prompt, _ in work], params, progress=False)]
+
+    yield run
+
+
+@contextlib.contextmanager
+def padded_batches(model: str, dtype: str, batch: int) -> Iterator[Run]:
+    """Prompts of like length share a batch, which runs until its longest output ends."""
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+
+    def run(work: Work) -> list[int]:
+        order, counts = sorted(range(len(work)), key=lambda index: len(work[index][0])), [0] * len(work)
+        for rows in (order[start : start + batch] for start in range(0, len(work), batch)):
+            prompts, longest = [torch.tensor(work[row][0]) for row in rows], max(work[row][1] for row in rows)
+            ids = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_side="left")
+            out = loaded.generate(ids, attention_mask=ids > 0, max_new_tokens=longest, eos_token_id=None)
+            for row in rows:
+                counts[row] = min(out.shape[1] - ids.shape[1], work[row][1])
+        return counts
+
+    yield run
+
+
+@contextlib.contextmanager
+def continuous_batching(model: str, dtype: str, batch_tokens: int) -> Iterator[Run]:
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    generation = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
+    settings = transformers.ContinuousBatchingConfig(
+        block_size=32, num_blocks=512, max_batch_tokens=batch_tokens, allow_block_sharing=False
+    )
+    with loaded.continuous_batching_context_manager(generation, continuous_batching_config=settings) as manager:
+
+        def run(work: Work) -> list[int]:
+            names = [manager.add_request(prompt, max_new_tokens=count) for prompt, count in work]
+            results = {result.request_id: result for result in (manager.get_result(timeout=3600) for _ in names)}
+            return [len(results[name].generated_tokens) for name in names]
+
+        yield run
+
+
+@contextlib.contextmanager
+def parallel_slots(server: Path, gguf: Path, slots: int) -> Iterator[Run]:
+    with (
+        llama_server.serve(server, gguf, "-np", slots, "-c", slots * CONTEXT, "--cache-ram", 0) as complete,
+        concurrent.futures.ThreadPoolExecutor(slots) as pool,
+    ):
+        yield lambda work: [*pool.map(lambda one: complete(*one, ignore_eos=True)["predicted_n"], work)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--requests", type=int, default=64)
+    parser.add_argument("--outputs", type=int, nargs=2, default=(16, 128), metavar=("SHORTEST", "LONGEST"))
+    parser.add_argument("--dtypes", nargs="+", default=["float32"], help="for transformers")
+    parser.add_argument("--llama-cpp", type=Path, nargs=2, metavar=("SERVER", "GGUF"))
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the names of the contestants to run")
+    parser.add_argument("--rounds", type=int, default=1)
+    args = parser.parse_args()
+    torch.set_num_threads(thread_count())
+
+    bind = functools.partial
+    contestants = {f"jaxspec, max_batch={size}": bind(ours, args.model, size) for size in (8, 32)}
+    for dtype in args.dtypes:
+        name, model = f"transformers, {dtype}", (args.model, dtype)
+        contestants |= {f"{name}, batches of {size}": bind(padded_batches, *model, size) for size in (16, 32, 64)}
+        for size in 64, 256:
+            contestants[f"{name}, continuous, {size} tokens a pass"] = bind(continuous_batching, *model, size)
+    if args.llama_cpp:
+        contestants |= {f"llama.cpp, {size} slots": bind(parallel_slots, *args.llama_cpp, size) for size in (8, 32)}
+
+    work = mixed_work(args.requests, args.outputs)
+    wanted = [count for _, count in work]
+    seconds: dict[str, list[float]] = {name: [] for name in contestants if any(part in name for part in args.only)}
+    for name in [*seconds] * args.rounds:
+        with contestants[name]() as run:
+            run([(prompt[:16], 4) for prompt, _ in work[:2]])
+            start = time.perf_counter()
+            if run(work) != wanted:
+                raise SystemExit(f"{name} did not generate what was asked for.")
+            seconds[name].append(time.perf_counter() - start)
+        print(f"{name}: {seconds[name][-1]:.1f} s", flush=True)
+
+    print(f"\n{sum(len(prompt) for prompt, _ in work)} prompt tokens, {sum(wanted)} output tokens\n")
+    print("| | Seconds | Output tokens/s |\n|---|---|---|")
+    for name, samples in seconds.items():
+        print(f"| {name} | {statistics.median(samples):.0f} | {sum(wanted) / statistics.median(samples):.1f} |")
+
+
+if __name__ == "__main__":
+    main()
