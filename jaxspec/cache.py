@@ -21,9 +21,14 @@ class Layout:
     """The sizes of all device state. One page id names the same positions in every layer of target and drafter."""
 
     pages: int  # Usable pages, with ids from 1.
-    slots: int  # Requests that can run at once.
+    slots: int  # Places for the state of one request.
     max_context: int
     longest_write: int  # The most tokens of one request in a forward pass: a chunk, or depth + 1.
+    spare_slots: int = 0  # Those that running requests must leave for snapshots.
+
+    @property
+    def max_batch(self) -> int:
+        return self.slots - self.spare_slots
 
     @property
     def table_width(self) -> int:

@@ -60,12 +60,12 @@ class Dispatcher:
             if takes_audio:
                 frames: Any = np.zeros((1, width + 1, hidden.shape[2]), np.float32), np.zeros((1, width + 1), bool)
                 run(*chunk, Audio(*frames), bucket=step.Bucket(width, top_logprobs))
-            for size in sorted({self._batch_size(rows) for rows in range(1, layout.slots + 1)}):
+            for size in sorted({self._batch_size(rows) for rows in range(1, layout.max_batch + 1)}):
                 run(step.decode, self._batch([], size), bucket=step.Bucket(self.depth + 1, top_logprobs))
         jax.block_until_ready(run(step.score_prompt, hidden, np.zeros((1, width), np.int32), top=top))
 
     def _batch_size(self, rows: int) -> int:
-        return min(_next_power_of_two(rows), self.layout.slots)
+        return min(_next_power_of_two(rows), self.layout.max_batch)
 
     def _batch(self, seats: list[Seat], size: int) -> step.Batch:
         slots = np.full(size, self.layout.slots, np.int32)

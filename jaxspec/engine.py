@@ -1,8 +1,8 @@
 """The public entry points."""
 
 import collections
+import dataclasses
 import inspect
-import itertools
 import os
 import random
 import warnings
@@ -27,7 +27,7 @@ from jaxspec.prompts import Prompt
 from jaxspec.request import Request
 from jaxspec.runner import Runner
 from jaxspec.scheduler import Scheduler
-from jaxspec.seating import Reuse
+from jaxspec.seating import SNAPSHOT_SLOTS, Reuse
 from jaxspec.step import Models
 from jaxspec.turns import Turns
 
@@ -110,6 +110,9 @@ class Engine:
         models = Models(loader.model(checkpoint), drafter if self.depth else NoDrafter())
         chunk_tokens = min(chunk_tokens, self.max_context)
         layout = Layout(0, self.max_batch, self.max_context, longest_write=max(chunk_tokens, self.depth + 1))
+        reuse = Reuse.of(models, layout) if reuse_prefixes else None
+        if reuse and reuse.needs_snapshot:
+            layout = dataclasses.replace(layout, slots=self.max_batch + SNAPSHOT_SLOTS, spare_slots=SNAPSHOT_SLOTS)
         layout = plan_layout(models, layout, cache_tokens, free_bytes(devices))
         self.cache_tokens = layout.pages * PAGE_SIZE
         self.partial_results: list[Any] | None = None
@@ -126,7 +129,6 @@ class Engine:
             seeds=random.Random(devices.entropy()),
         )
         self._runner = Runner(models, layout, devices)
-        reuse = Reuse.of(models, layout) if reuse_prefixes else None
         self._turns = Turns(Scheduler(Dispatcher(self._runner, self.depth, chunk_tokens), reuse))
 
     def generate(
@@ -172,42 +174,54 @@ class Engine:
         return self._pieces(request)
 
     def warmup(self) -> None:
-        """Compiles every bucket now, so that no request waits for one."""
-        with self._turns.take() as scheduler:
-            scheduler.warm_up(takes_audio=self.audio_token is not None)
+        """Compiles the buckets now, but for the audio encoder and for more than 32 top logprobs."""
+        self._turns.take(lambda scheduler: scheduler.warm_up(takes_audio=self.audio_token is not None))
 
     def _finish(self, requests: list[Request], progress: bool | None) -> None:
-        unfinished = collections.deque(requests)
-        show = False if progress is None and len(requests) == 1 else progress
-        with self._turns.running(requests), progress_bar(len(requests), " completions", show) as bar:
-            while unfinished:
-                with self._turns.take() as scheduler:
-                    if not unfinished[0].finish_reason:
-                        scheduler.advance()
-                    # Requests start in order, so those that have ended are all before the first that has not begun.
-                    begun = [*itertools.takewhile(lambda one: one.has_begun, unfinished)]
-                    for _ in begun:
-                        unfinished.popleft()
-                    running = [request for request in begun if not request.finish_reason]
-                    unfinished.extendleft(reversed(running))
-                bar.update(len(begun) - len(running))
+        unsubmitted = collections.deque(requests)
+        running: list[Request] = []
+
+        def turn(scheduler: Scheduler) -> int:
+            """Returns how many are finished. They go in a few at a time, so other callers need not wait for all."""
+            running[:] = [request for request in running if not request.finish_reason]
+            while unsubmitted and len(running) < 2 * self.max_batch:
+                running.append(unsubmitted.popleft())
+                scheduler.submit(running[-1:])
+            if running:
+                scheduler.advance()
+            return len(requests) - len(unsubmitted) - sum(not request.finish_reason for request in running)
+
+        finished, show = 0, False if progress is None and len(requests) == 1 else progress
+        try:
+            with progress_bar(len(requests), " completions", show) as bar:
+                while finished < len(requests):
+                    before, finished = finished, self._turns.take(turn)
+                    bar.update(finished - before)
+        finally:
+            self._turns.cancel(running)
         self._warn_if_the_pool_ended(requests, stacklevel=4)
 
     def _pieces(self, request: Request) -> Iterator[Piece]:
         characters, tokens, done = 0, request.prompt_length, None
-        with self._turns.running([request]):
+
+        def turn(scheduler: Scheduler) -> Piece:
+            if len(request.tokens) == tokens and not request.finish_reason:  # Or another thread has done it.
+                scheduler.advance()
+            completion = request.completion() if request.finish_reason else None
+            text = completion.text if completion else request.text.settled
+            return Piece(text[characters:], request.tokens[tokens:], completion)
+
+        try:
+            self._turns.take(lambda scheduler: scheduler.submit([request]))
             while not done:
-                with self._turns.take() as scheduler:
-                    if len(request.tokens) == tokens and not request.finish_reason:  # Or another thread has done it.
-                        scheduler.advance()
-                    done = request.completion() if request.finish_reason else None
-                    text = done.text if done else request.text.settled
-                    piece = Piece(text[characters:], request.tokens[tokens:], done)
-                characters, tokens = characters + len(piece.text), tokens + len(piece.token_ids)
+                piece = self._turns.take(turn)
+                characters, tokens, done = characters + len(piece.text), tokens + len(piece.token_ids), piece.completion
                 if done:
                     self._warn_if_the_pool_ended([request], stacklevel=3)
                 if piece.token_ids or done:
                     yield piece
+        finally:
+            self._turns.cancel([request])
 
     def _warn_if_the_pool_ended(self, requests: list[Request], stacklevel: int) -> None:
         if any(map(self._intake.was_cut_by_the_pool, requests)):

@@ -62,7 +62,7 @@ def state_bytes(models: step.Models, layout: Layout) -> int:
 
 def plan_layout(models: step.Models, layout: Layout, cache_tokens: int | None, free: int) -> Layout:
     """Gives pages to a layout that has none."""
-    slots, fixed_bytes = layout.slots, state_bytes(models, layout)
+    slots, fixed_bytes = layout.max_batch, state_bytes(models, layout)
     page_bytes = state_bytes(models, dataclasses.replace(layout, pages=1)) - fixed_bytes
     if cache_tokens is None:
         affordable = (free - fixed_bytes) / max(page_bytes, 1)  # Pages cost nothing if every layer slides.

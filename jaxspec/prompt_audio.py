@@ -1,7 +1,9 @@
 """A prompt's clips, and the positions that their frames take."""
 
 import hashlib
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,24 @@ from jaxspec.audio.encoder import AudioEncoder
 from jaxspec.errors import PromptError
 from jaxspec.prompts import Locator
 from jaxspec.targets.base import Audio
+
+
+class Clip:
+    """A file is read to be checked and again to be encoded, so that a long batch does not hold every clip's samples."""
+
+    def __init__(self, given: Any):
+        samples = read_clip(given)
+        self.length, self.digest = len(samples), hashlib.sha256(samples.tobytes()).digest()
+        path = Path(given).expanduser().absolute() if isinstance(given, str | os.PathLike) else None
+        self._source = path if path and path.is_file() else samples  # A pipe gives its bytes only once.
+
+    def samples(self) -> np.ndarray:
+        if isinstance(self._source, np.ndarray):
+            return self._source
+        samples = read_clip(self._source)
+        if hashlib.sha256(samples.tobytes()).digest() != self.digest:
+            raise PromptError(f"{self._source} changed while its request was waiting.")
+        return samples
 
 
 class PromptAudio:
@@ -26,11 +46,11 @@ class PromptAudio:
             )
         self._encoder, self._clips = encoder, [self._read(index, clip, encoder) for index, clip in enumerate(clips)]
         repeats = np.ones(len(tokens), int)
-        repeats[is_locator] = [encoder.positions(len(samples)) for samples in self._clips]
+        repeats[is_locator] = [encoder.positions(clip.length) for clip in self._clips]
         self.tokens: list[int] = np.repeat(tokens, repeats).tolist()
         self.positions = np.flatnonzero(np.repeat(is_locator, repeats))
         self._frames = np.zeros((0, 0), np.float32)  # [len(positions), hidden], once encoded
-        self._digests = [hashlib.sha256(samples.tobytes()).digest() for samples in self._clips]
+        self._digests = [clip.digest for clip in self._clips]
         self._clip_starts = (np.cumsum(repeats) - repeats)[is_locator]
 
     def digests(self, start: int, end: int) -> bytes:
@@ -44,7 +64,7 @@ class PromptAudio:
     def encode(self) -> float:
         """Returns the seconds that it took."""
         began = self._encoder.clock()
-        self._frames, self._clips = np.concatenate([self._encoder(samples) for samples in self._clips]), []
+        self._frames, self._clips = np.concatenate([self._encoder(clip.samples()) for clip in self._clips]), []
         return self._encoder.clock() - began
 
     def window(self, start: int, width: int) -> Audio | None:
@@ -58,10 +78,10 @@ class PromptAudio:
         return Audio._make([frames, is_frame])
 
     @staticmethod
-    def _read(index: int, clip: Any, encoder: AudioEncoder) -> np.ndarray:
+    def _read(index: int, given: Any, encoder: AudioEncoder) -> Clip:
         try:
-            samples = read_clip(clip)
-            encoder.check(len(samples))
+            clip = Clip(given)
+            encoder.check(clip.length)
         except PromptError as error:
             raise PromptError(f"Clip {index}: {error}") from None
-        return samples
+        return clip

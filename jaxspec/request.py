@@ -35,7 +35,8 @@ class Request:
         self.params, self.max_length, self.audio = params, max_length, audio
         self.tokens, self.prompt_length = list(prompt), len(prompt)
         self.finish_reason: FinishReason | None = None
-        self.has_begun = False
+        self.runs_alone = False  # Once a pass that it was part of has failed.
+        self._has_begun = False
         self._error: str | None = None
         self._page_keys: list[bytes] = []
         self._new_text = functools.partial(OutputText, tokenizer, params.stop or (), prompt)
@@ -79,8 +80,8 @@ class Request:
         return self._page_keys[index]
 
     def note_admission(self, reused: int) -> None:
-        if not self.has_begun:  # After a preemption, it mostly finds its own pages.
-            self.has_begun, self.stats.reused_tokens = True, reused
+        if not self._has_begun:  # After a preemption, it mostly finds its own pages.
+            self._has_begun, self.stats.reused_tokens = True, reused
 
     def encode_audio(self) -> None:
         try:

@@ -94,7 +94,9 @@ class Runner:
 
     def reset(self) -> None:
         """Drops the state, which an interrupted call may have donated and lost."""
-        self._state = None
+        state, self._state = self._state, None
+        for array in jax.tree.leaves(state):
+            array.delete()  # A traceback may still refer to it, and two pools need not fit.
 
     def clock(self) -> float:
         """Seconds, on a clock that stands still during compilation."""

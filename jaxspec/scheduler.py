@@ -1,7 +1,8 @@
 """Decides which requests run next. Ordinary Python: all device work goes through the dispatcher."""
 
 import collections
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,9 @@ from jaxspec.dispatcher import Dispatcher
 from jaxspec.request import Request
 from jaxspec.sampling import Logprobs
 from jaxspec.seating import Reuse, Seat, Seating
+
+logger = logging.getLogger("jaxspec")
+MOST_CHUNKS_IN_A_ROW = 8  # Prompts come first, which fills the batch, but must not starve the running requests.
 
 
 class Flight(NamedTuple):
@@ -28,7 +32,9 @@ class Scheduler:
         self._dispatcher, self._reuse, self._clock = dispatcher, reuse, dispatcher.runner.clock
         self._unfinished: dict[Request, None] = {}  # In order of arrival. All else can be rebuilt from this.
         self._waiting: collections.deque[Request]
-        self._landed_at = 0.0
+        self._landed_at, self._chunks_in_a_row = 0.0, 0
+        self._at_work: list[Seat] = []  # Whose pass is being dispatched or read, should the device fail.
+        self._interrupt: KeyboardInterrupt | None = None
         self._start_afresh()
 
     def submit(self, requests: list[Request]) -> None:
@@ -49,20 +55,43 @@ class Scheduler:
 
     def advance(self) -> None:
         """Dispatches one prompt chunk or one step, then reads the one before it."""
-        try:
-            self._advance()
-        except BaseException:
-            self._start_afresh()
-            raise
+        self._guard(self._advance)
 
     def warm_up(self, *, takes_audio: bool) -> None:
+        self._guard(self._land)
         try:
-            self._land()
             takes_snapshots = self._reuse is not None and self._reuse.needs_snapshot
             self._dispatcher.warm_up(takes_audio=takes_audio, takes_snapshots=takes_snapshots)
         except BaseException:
             self._start_afresh()
             raise
+
+    def _guard(self, work: Callable[[], None]) -> None:
+        self._interrupt = None
+        try:
+            try:
+                work()
+            except jax.errors.JaxRuntimeError as error:  # Such as no memory for one request's bucket.
+                self._blame(error)
+                self._start_afresh()
+        except BaseException:
+            self._start_afresh()
+            raise
+        if self._interrupt:
+            raise self._interrupt
+
+    def _blame(self, error: Exception) -> None:
+        """The requests of a failed pass try again one at a time. Only one that fails then is given up."""
+        seats = self._at_work
+        try:
+            self._land()
+        except jax.errors.JaxRuntimeError as earlier:  # It has spoilt the state for the pass after it.
+            error, seats = earlier, self._at_work
+        logger.warning("A pass with %d request(s) failed on the device: %s", len(seats), error)
+        for request in (seat.request for seat in seats if not seat.request.finish_reason):
+            if request.runs_alone:
+                request.fail(f"The device could not run it: {error}")
+            request.runs_alone = True
 
     def _start_afresh(self) -> None:
         """After an interruption neither the device's state nor the books can be trusted. Tokens so far are kept."""
@@ -75,8 +104,11 @@ class Scheduler:
 
     def _advance(self) -> None:
         self._grow()
-        # Prompts run one at a time, so that each can reuse the pages of those before it.
-        prompting = next((seat for seat in self._seats if seat.next_chunk is not None), None) or self._admit()
+        prompting = None
+        if self._chunks_in_a_row < MOST_CHUNKS_IN_A_ROW or not self._decoding():
+            # Prompts run one at a time, so that each can reuse the pages of those before it.
+            prompting = next((seat for seat in self._seats if seat.next_chunk is not None), None) or self._admit()
+        self._chunks_in_a_row = self._chunks_in_a_row + 1 if prompting else 0
         flight = self._prefill(prompting) if prompting else self._decode()
         # The device finds stops and limits itself, so this went out before the last one was read.
         self._land()
@@ -100,6 +132,7 @@ class Scheduler:
             return None
         self._waiting.popleft().note_admission(seat.reused)
         self._seats.append(seat)
+        self._at_work = [seat]
         self._dispatcher.admit(seat)
         return seat
 
@@ -111,31 +144,36 @@ class Scheduler:
         if request.finish_reason:
             self._retire_if_finished(seat)
             return None
-        began = self._clock()
+        began, self._at_work = self._clock(), [seat]
         if (spare := self.seating.slot_for_snapshot(seat, start, width)) is not None:
             self._dispatcher.copy_slot(seat.slot, spare)
         audio = request.audio.window(start, width + 1) if request.audio else None
-        try:
-            results = self._dispatcher.prefill(seat, start, audio)
-        except jax.errors.JaxRuntimeError as error:  # Such as no memory for this request's bucket.
-            request.fail(f"The device could not run this prompt: {error}")
-            self._start_afresh()
-            return None
+        results = self._dispatcher.prefill(seat, start, audio)
         seat.next_chunk = start + width if start + width < len(request.tokens) else None
         self.seating.remember_pages(seat, min(start + width, len(request.tokens)))
         return Flight([seat], jax.copy_to_host_async(results), began, start)
 
+    def _decoding(self) -> list[Seat]:
+        """The seats of the next step."""
+        seats = [seat for seat in self._seats if seat.next_chunk is None]
+        seats = [seat for seat in seats if len(seat.request.tokens) + self._flies(seat) < seat.request.max_length]
+        return [seat for seat in seats if seat.request.runs_alone][:1] or seats
+
     def _decode(self) -> Flight | None:
-        seats = [seat for seat in self._seats if len(seat.request.tokens) + self._flies(seat) < seat.request.max_length]
-        if not seats:
+        if not (seats := self._decoding()):
             return None
-        began = self._clock()
+        began, self._at_work = self._clock(), seats
         return Flight(seats, (jax.copy_to_host_async(self._dispatcher.decode(seats)), None), began)
 
     def _land(self) -> None:
         if self._flight is None:
             return
         flight, self._flight = self._flight, None
+        self._at_work = flight.seats
+        try:
+            jax.block_until_ready(flight.results)
+        except KeyboardInterrupt as interrupt:  # Most come here. Raising it a moment later saves the cache.
+            self._interrupt = interrupt
         outcome, prompt_logprobs = jax.device_get(flight.results)
         began, self._landed_at = max(flight.dispatched_at, self._landed_at), self._clock()
         for row, seat in enumerate(flight.seats):

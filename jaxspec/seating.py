@@ -12,6 +12,7 @@ from jaxspec.stock import Stock
 
 # A chat template may end a prompt with a few tokens that the next turn leaves out, so a snapshot keeps clear of them.
 SNAPSHOT_MARGIN = 16
+SNAPSHOT_SLOTS = 2  # Even a full batch keeps one of a shared beginning, and one of the latest prompt.
 
 
 class Reuse(NamedTuple):
@@ -24,7 +25,8 @@ class Reuse(NamedTuple):
     @classmethod
     def of(cls, models: step.Models, layout: Layout) -> Self | None:
         """None for a drafter whose state may depend on having observed every token."""
-        state, drafter = jax.eval_shape(lambda: step.init_state(models, layout)), models.drafter
+        paged = dataclasses.replace(layout, pages=1)  # With none, every layer would look like a sliding one.
+        state, drafter = jax.eval_shape(lambda: step.init_state(models, paged)), models.drafter
         if drafter.lookahead is None and jax.tree.leaves(state.draft):
             return None
         parts = jax.tree.leaves(state, is_leaf=holds_history_in_slots)
@@ -40,6 +42,7 @@ class Seat:
     pages: list[int]
     reused: int  # Leading positions that it need not compute.
     snapshot: int | None  # Another slot, from which it must copy its state at that position.
+    matched: int  # Leading positions that it shares with an earlier request, even if no snapshot made them usable.
     next_chunk: int | None  # Where its prompt pass goes on; None once it is decoding.
     remembered_pages: int
 
@@ -47,22 +50,22 @@ class Seat:
 class Seating:
     def __init__(self, layout: Layout, reuse: Reuse | None):
         self.pages, self.slots = Stock(range(NULL_PAGE + 1, layout.pages + 1)), Stock(range(layout.slots))
-        self._reuse = reuse
+        self._reuse, self._spare_slots = reuse, layout.spare_slots
 
     def seat(self, request: Request, page_count: int) -> Seat | None:
         """None if there is no room."""
-        if not self.slots.free():
+        if self.slots.free() <= self._spare_slots:
             return None
-        shared, snapshot = self._longest_prefix(request)
+        shared, snapshot, matched = self._longest_prefix(request)
         if page_count - len(shared) > self.pages.free(apart_from=shared):
             return None
         self.pages.hold(shared)
-        if snapshot is not None:  # It becomes the newest, so it is taken over only if no other slot is free.
+        if snapshot is not None:  # It becomes the newest, so another slot is taken.
             self.slots.hold([snapshot])
             self.slots.release([snapshot])
         (slot,), reused = self.slots.take(1), len(shared) * PAGE_SIZE
         pages = shared + self.pages.take(page_count - len(shared))
-        return Seat(request, slot, pages, reused, None if snapshot == slot else snapshot, reused, len(shared))
+        return Seat(request, slot, pages, reused, snapshot, matched * PAGE_SIZE, reused, len(shared))
 
     def release(self, seat: Seat) -> None:
         # A step in flight may still write there, but it runs before anything that the next owner dispatches.
@@ -80,11 +83,11 @@ class Seating:
             seat.remembered_pages += 1
 
     def slot_for_snapshot(self, seat: Seat, start: int, width: int) -> int | None:
-        """A free slot to copy the seat's state to, if this chunk is the last of its prompt that is worth one."""
+        """A free slot to copy the seat's state to, if this chunk holds its prompt's end or a parting of ways."""
         if self._reuse is None or not self._reuse.needs_snapshot or not start or start % PAGE_SIZE:
             return None
         latest = len(seat.request.tokens) - max(SNAPSHOT_MARGIN, self._reuse.lookahead)
-        if not start <= latest < start + width or not self.slots.free():
+        if not any(start <= position < start + width for position in (latest, seat.matched)):
             return None
         key = seat.request.page_key(start // PAGE_SIZE - 1, self._reuse.lookahead)
         if self.slots.find(key) is not None:
@@ -94,10 +97,10 @@ class Seating:
         self.slots.release([slot])
         return slot
 
-    def _longest_prefix(self, request: Request) -> tuple[list[int], int | None]:
-        """Its pages, and the slot that holds the rest of its state. At least one token is left to run."""
+    def _longest_prefix(self, request: Request) -> tuple[list[int], int | None, int]:
+        """Its pages, the slot with the rest of its state, and the count of matching pages. A token is left to run."""
         if self._reuse is None or request.needs_prompt_logprobs:
-            return [], None
+            return [], None, 0
         pages: list[int] = []
         usable, snapshot = 0, None
         for index in range((len(request.tokens) - max(self._reuse.lookahead, 1)) // PAGE_SIZE):
@@ -107,4 +110,4 @@ class Seating:
             pages.append(page)
             if (slot := self.slots.find(key)) is not None or not self._reuse.needs_snapshot:
                 usable, snapshot = len(pages), slot
-        return pages[:usable], snapshot
+        return pages[:usable], snapshot, len(pages)

@@ -1,12 +1,14 @@
 """Lets threads share a scheduler. There is no thread of our own: whoever waits for a result does everyone's work."""
 
 import collections
-import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import TypeVar
 
 from jaxspec.request import Request
 from jaxspec.scheduler import Scheduler
+
+Result = TypeVar("Result")
 
 
 class Turns:
@@ -16,33 +18,33 @@ class Turns:
         self._turnstile, self._lock = threading.RLock(), threading.RLock()
         self._cancelled: collections.deque[list[Request]] = collections.deque()
 
-    @contextlib.contextmanager
-    def take(self) -> Iterator[Scheduler]:
-        """Requests change only within a turn, so that is also when to read them."""
+    def take(self, work: Callable[[Scheduler], Result]) -> Result:
+        """Requests change only within a turn, so that is also when to read them.
+
+        This is no context manager, because Ctrl-C inside one's own Python code would leave the lock held.
+        """
         try:
             self._thread.in_turn = True
-            with contextlib.ExitStack() as stack:
-                with self._turnstile:
-                    stack.enter_context(self._lock)
-                stack.callback(self._drop_cancelled)
-                self._drop_cancelled()
-                yield self._scheduler
+            with self._turnstile:
+                self._lock.acquire()
+            self._drop_cancelled()
+            result = work(self._scheduler)
+            self._drop_cancelled()
+            return result
         finally:
-            self._thread.in_turn = False
+            try:
+                self._lock.release()
+            except RuntimeError:  # Ctrl-C came before the lock.
+                pass
+            finally:
+                self._thread.in_turn = False
 
-    @contextlib.contextmanager
-    def running(self, requests: list[Request]) -> Iterator[None]:
-        """However it ends, the requests give up their pages."""
-        try:
-            with self.take() as scheduler:
-                scheduler.submit(requests)
-            yield
-        finally:
-            self._cancelled.append(requests)
-            # The garbage collector may close an abandoned stream in the middle of a turn.
-            if not getattr(self._thread, "in_turn", False):
-                with self.take():
-                    pass
+    def cancel(self, requests: list[Request]) -> None:
+        """Those that are unfinished give up their pages."""
+        self._cancelled.append(requests)
+        # The garbage collector may close an abandoned stream in the middle of a turn.
+        if not getattr(self._thread, "in_turn", False):
+            self.take(lambda scheduler: None)
 
     def _drop_cancelled(self) -> None:
         while self._cancelled:

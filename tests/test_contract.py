@@ -6,6 +6,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
@@ -123,6 +124,20 @@ def test_a_second_turn_starts_from_the_first(drafter):
     earlier, reuse = tiny.prompt(55), drafter.engine(depth=4, max_batch=4)._turns._scheduler._reuse
     answer = drafter.plain.generate(earlier, max_tokens=30, seed=1).token_ids
     assert check_warm_equals_cold(drafter, earlier, [*earlier, *answer, 1, 2]) == (32 if reuse.needs_snapshot else 80)
+
+
+def test_nan_in_the_drafter_changes_nothing(drafter, monkeypatch):
+    speculative = drafter.engine(depth=4, max_batch=4)
+    runner, options = speculative._runner, {"max_tokens": 12, "temperature": 0}
+    models = nnx.merge(runner._structure.graph, jax.tree.unflatten(runner._structure.tree, runner._weights))
+    own = {id(weight) for weight in jax.tree.leaves(nnx.state(models.drafter)) if weight.dtype == np.float32}
+    poisoned = [weight * np.nan if id(weight) in own else weight for weight in runner._weights]
+    assert len(own) >= drafter.least_hits
+    monkeypatch.setattr(runner, "_weights", poisoned)
+    try:
+        tiny.assert_same(speculative.generate(LOOP, **options), drafter.plain.generate(LOOP, **options))
+    finally:
+        speculative._turns._scheduler._start_afresh()
 
 
 def test_both_routes_choose_alike(engine):

@@ -9,6 +9,7 @@ import jaxspec
 from jaxspec.audio.encoder import AudioEncoder
 from jaxspec.drafters.none import NoDrafter
 from tests import pairs, tiny
+from tests.conftest import cases
 from tests.oracles import perception
 
 pytestmark = pytest.mark.quick_codegen
@@ -82,14 +83,37 @@ def test_a_shared_page_is_never_written_again(pair):
     np.testing.assert_array_equal(first_pages(), before)
 
 
-def test_snapshots_live_in_free_slots_and_give_way_to_requests(pair):
-    engine, prompt = pair("mtp").engine(None, chunk_tokens=16, max_batch=2), tiny.prompt(50)
-    cold = engine.generate(prompt, max_tokens=9, logprobs=1)
-    first, second = engine.generate([prompt, prompt], max_tokens=9, logprobs=1)  # The second takes the snapshot's slot.
-    last = engine.generate(prompt, max_tokens=9, logprobs=1)
-    assert [out.stats.reused_tokens for out in (cold, first, second, last)] == [0, 32, 32, 0]
-    for out in first, second, last:
-        tiny.assert_same(out, cold)
+@pytest.mark.parametrize("name", cases(["mtp", "assistant"], ["mtp"]))
+def test_snapshots_serve_a_full_batch_of_samples_and_a_shared_beginning(pair, name):
+    """The second prompt shows where they part ways, and leaves a snapshot there for the rest."""
+    engine, cold = (pair(name).engine(chunk_tokens=16, max_batch=2, reuse_prefixes=on) for on in (True, False))
+    options = {"max_tokens": 9, "logprobs": 1, "seed": 1}
+    prompts = [tiny.prompt(35) + tiny.prompt(40, seed) for seed in range(1, 7)]
+    outs, expected = (
+        one.generate(prompts, **options) + one.generate(tiny.prompt(50, seed=9), n=4, **options)
+        for one in (engine, cold)
+    )
+    assert [out.stats.reused_tokens for out in outs] == [0, 0, 32, 32, 32, 32, 0, 32, 48, 48]
+    for out, one in zip(outs, expected, strict=True):
+        tiny.assert_same(out, one)
+        assert out.stats.tokens_by_step == one.stats.tokens_by_step
+
+
+def test_a_request_that_meets_a_nan_spoils_no_shared_page(tmp_path, target, engine):
+    folder, stem = tiny.clone(target, tmp_path), tiny.prompt(40)
+    tiny.edit_tensors(folder, lambda tensors: tensors["model.embed_tokens.weight"][269].fill_(np.nan))
+    outs = jaxspec.generate(folder, [[*stem, 269], stem], draft=folder, chunk_tokens=16, max_tokens=5, logprobs=1)
+    assert (outs[0].finish_reason, outs[1].stats.reused_tokens) == ("error", 32)
+    tiny.assert_same(outs[1], engine().generate(stem, max_tokens=5, logprobs=1))
+
+
+def test_warmup_covers_snapshots_and_audio(pair, compilations):
+    speech = pair("speech").engine(chunk_tokens=16, max_batch=1)
+    speech.warmup()
+    compilations.clear()
+    outs = speech.generate([tiny.prompt(50)] * 2, max_tokens=5)
+    assert (outs[1].stats.reused_tokens, speech._runner.layout.spare_slots) == (32, 2)
+    assert not {"jit(prefill)", "jit(decode)", "jit(admit)", "jit(copy_slot)"} & set(compilations)
 
 
 def test_the_same_clip_is_reused_without_encoding_and_another_of_its_length_is_not(pair, monkeypatch):

@@ -4,21 +4,29 @@ import concurrent.futures
 import gc
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import threading
 import tracemalloc
 
 import jax
+import numpy as np
 import pytest
+import soundfile
 
 import jaxspec
 from jaxspec import SamplingParams, progress
 from jaxspec.audio.encoder import AudioEncoder
 from jaxspec.dispatcher import Dispatcher
 from jaxspec.request import Request
+from jaxspec.scheduler import Scheduler
 from jaxspec.text import OutputText
-from tests import tiny
+from tests import pairs, tiny
+
+
+def press_ctrl_c(*args):
+    raise KeyboardInterrupt
 
 
 @pytest.fixture
@@ -43,6 +51,31 @@ def test_each_pass_is_dispatched_before_the_one_before_it_is_read(engine, monkey
         monkeypatch.setattr(owner, name, lambda *args, name=name, call=call: (events.append(name), call(*args))[1])
     engine(reuse_prefixes=False).generate(tiny.prompt(40), max_tokens=4)
     assert " ".join(events) == "prefill prefill record prefill record record decode decode record decode record record"
+
+
+def test_prompts_do_not_starve_an_open_stream(engine, batch_sizes):
+    stream = engine().stream([1], max_tokens=100)
+    next(stream)
+    engine().generate([[token] for token in range(40)] + [tiny.prompt(120)] * 2, max_tokens=1, prompt_logprobs=0)
+    assert len(batch_sizes) >= (40 + 2 * 8) // 8 - 1
+    tiny.assert_same([*stream][-1].completion, engine().generate([1], max_tokens=100))
+
+
+def test_a_later_call_does_not_wait_for_the_whole_of_a_long_batch(engine, monkeypatch):
+    plain, started, prefill = engine(max_batch=2), [], Dispatcher.prefill
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+
+        def note(self, seat, *args):
+            if not started:
+                pool.submit(plain.generate, [200], max_tokens=2)
+                while plain._turns._turnstile.acquire(blocking=False):  # Until that call is next in line.
+                    plain._turns._turnstile.release()
+            started.append(seat.request.tokens[0])
+            return prefill(self, seat, *args)
+
+        monkeypatch.setattr(Dispatcher, "prefill", note)
+        plain.generate([[token] for token in range(20)], max_tokens=2)
+    assert started.index(200) == 4
 
 
 def test_leaving_a_stream_frees_its_pages(engine):
@@ -71,6 +104,58 @@ def test_an_interrupt_leaves_the_engine_and_an_open_stream_usable(engine, monkey
     tiny.assert_same(pieces[-1].completion, engine().generate([1], **options))
     assert "".join(piece.text for piece in pieces) == pieces[-1].completion.text
     tiny.assert_no_page_is_held(speculative)
+
+
+def test_an_interrupt_at_any_call_leaves_the_engine_to_other_threads(engine):
+    plain, expected = engine(), engine().generate([2], max_tokens=2)
+    files = tuple(f"jaxspec/{name}.py" for name in ("engine", "turns", "scheduler", "seating", "stock"))
+
+    def is_interrupted(point):
+        points = itertools.count()
+
+        def interrupt(frame, event, argument):  # Python looks for signals where these two events occur.
+            if event in ("call", "c_return") and frame.f_code.co_filename.endswith(files) and next(points) == point:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            plain.generate([2], max_tokens=2)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.setprofile(None)
+        return next(points) > point
+
+    outs = []
+    for point in itertools.takewhile(is_interrupted, itertools.count()):
+        other = threading.Thread(target=lambda: outs.append(plain.generate([2], max_tokens=2)), daemon=True)
+        other.start()
+        other.join(timeout=60)
+        tiny.assert_same(outs[point], expected)
+        tiny.assert_no_page_is_held(plain)
+    assert len(outs) > 100
+
+
+def test_an_interrupt_while_waiting_for_the_device_keeps_the_cache(engine, monkeypatch):
+    plain, prompt, waits = engine(), tiny.prompt(40, seed=77), itertools.count()
+    plain.generate([1], max_tokens=2)  # Compiling waits too.
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "block_until_ready", lambda _: next(waits) == 5 and press_ctrl_c())
+        with pytest.raises(KeyboardInterrupt):
+            plain.generate(prompt, max_tokens=20)
+    tiny.assert_no_page_is_held(plain)
+    warm = plain.generate(prompt, max_tokens=20)
+    assert warm.stats.reused_tokens == 32
+    tiny.assert_same(warm, engine(reuse_prefixes=False).generate(prompt, max_tokens=20))
+
+
+def test_a_pool_that_an_interrupt_has_spoilt_is_freed_at_once(engine, monkeypatch):
+    engine().generate([1], max_tokens=2)
+    held_by_a_traceback = jax.tree.leaves(engine()._runner._state)
+    monkeypatch.setattr(Dispatcher, "admit", press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        engine().generate([1])
+    assert {array.is_deleted() for array in held_by_a_traceback} == {True}
 
 
 def test_threads_may_share_engines(engine):
@@ -145,18 +230,42 @@ def test_a_tokenizer_that_fails_on_one_output(engine, monkeypatch):
     tiny.assert_no_page_is_held(engine())
 
 
-def test_a_prompt_for_which_the_device_has_no_memory(engine, monkeypatch):
+class Spoilt:
+    """A result that fails only when it is read, as one of a pass that was dispatched without waiting."""
+
+    def __array__(self, *args, **options):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+
+@pytest.mark.parametrize("when", ["dispatched", "read"])
+@pytest.mark.parametrize("program", ["prefill", "decode"])
+def test_a_request_for_which_the_device_has_no_memory(engine, monkeypatch, caplog, program, when):
     prompts = [[1], [2], [3]]
-    expected, prefill = engine().generate(prompts, max_tokens=9), Dispatcher.prefill
+    expected, dispatch = engine().generate(prompts, max_tokens=9), getattr(Dispatcher, program)
 
-    def run_out(self, seat, *args):
-        if seat.request.tokens == [2]:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
-        return prefill(self, seat, *args)
+    def run_out(self, seats, *args):
+        results = dispatch(self, seats, *args)
+        if all(seat.request.tokens[0] != 2 for seat in (seats if program == "decode" else [seats])):
+            return results
+        if when == "dispatched":
+            np.asarray(Spoilt())
+        return results._replace(failed=Spoilt()) if program == "decode" else (results[0], Spoilt())
 
-    monkeypatch.setattr(Dispatcher, "prefill", run_out)
+    monkeypatch.setattr(Dispatcher, program, run_out)
     check_only_the_second_fails(engine().generate(prompts, max_tokens=9), expected, "RESOURCE_EXHAUSTED")
+    assert "RESOURCE_EXHAUSTED" in caplog.text
     tiny.assert_no_page_is_held(engine())
+
+
+def test_a_file_is_read_again_in_its_turn_and_must_not_have_changed(pair, tmp_path, monkeypatch):
+    speech, paths = jaxspec.Engine(pair("speech").target, None, max_batch=1), [tmp_path / name for name in "abc"]
+    for frames, path in enumerate(paths, 5):
+        soundfile.write(path, pairs.clip(frames), 16000, format="WAV")
+    options = {"audio": [[path] for path in paths], "max_tokens": 5, "ignore_eos": True}
+    prompts, submit = [[1, speech.audio_token_id]] * 3, Scheduler.submit
+    expected = speech.generate(prompts, **options)
+    monkeypatch.setattr(Scheduler, "submit", lambda *args: (shutil.copy(paths[0], paths[1]), submit(*args)))
+    check_only_the_second_fails(speech.generate(prompts, **options), expected, "changed while")
 
 
 def test_a_clip_that_cannot_be_encoded(pair, monkeypatch):

@@ -138,5 +138,5 @@ def assert_matches_reference(folder, prompt_ids, completion, atol=1e-4):
 
 
 def assert_no_page_is_held(engine):
-    seating = engine._turns._scheduler.seating
-    assert (seating.pages.free() * 16, seating.slots.free()) == (engine.cache_tokens, engine.max_batch)
+    seating, slots = engine._turns._scheduler.seating, engine._runner.layout.slots
+    assert (seating.pages.free() * 16, seating.slots.free()) == (engine.cache_tokens, slots)
