@@ -127,7 +127,7 @@ class Request:
         }
         return Sequences(**fields)
 
-    def record(self, outcome: Outcome, row: int) -> None:
+    def record(self, outcome: Outcome, row: int, is_step: bool) -> None:
         """Takes this request's row of a step or a prompt chunk."""
         before = len(self.tokens)
         try:
@@ -138,6 +138,8 @@ class Request:
         except BaseException:  # Ctrl-C in another caller's turn must not leave this request half updated.
             self._rewind(before)
             raise
+        if is_step and len(self.tokens) == before and not self.finish_reason:  # Or it would be waited for forever.
+            self.fail("The device ended it for no known reason. This is a fault in jaxspec.")
         if self.prompt_length < before < len(self.tokens):
             self._count_step(len(self.tokens) - before, int(outcome.drafted[row]), int(outcome.accepted[row]))
 

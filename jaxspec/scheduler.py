@@ -182,7 +182,7 @@ class Scheduler:
             request = seat.request
             if prompt_logprobs is not None:
                 request.record_prompt_logprobs(flight.chunk_start or 0, prompt_logprobs)
-            request.record(outcome, row)
+            request.record(outcome, row, flight.chunk_start is None)
             if flight.chunk_start is None:
                 request.stats.decode_seconds += self._landed_at - began
                 self.seating.remember_pages(seat, len(request.tokens) - 1)

@@ -8,6 +8,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxspec import noise
@@ -76,5 +77,7 @@ def _best_of_tile(
 def _best(ids: jax.Array, scores: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
     """The lowest id with the highest score, and that score. NaN is tracked apart, as a GPU's max may drop it."""
     best = scores.max(axis)
-    winner = jnp.where(scores == jnp.expand_dims(best, axis), ids, jnp.iinfo(jnp.int32).max).min(axis)
+    # A compiler may compute the scores twice and round them differently, so that none equals their maximum.
+    is_first = lax.broadcasted_iota(jnp.int32, scores.shape, axis) == jnp.expand_dims(scores.argmax(axis), axis)
+    winner = jnp.where(is_first | (scores == jnp.expand_dims(best, axis)), ids, jnp.iinfo(jnp.int32).max).min(axis)
     return winner, jnp.where(jnp.isnan(scores).astype(jnp.int32).max(axis) > 0, jnp.nan, best)

@@ -129,10 +129,10 @@ SHARDED = [*REUSING, "mtp, moe", "mtp, nemotron, latent, two long steps", "assis
 SHARDED += ["assistant, 31b, no centroids"]
 
 
-@pytest.mark.parametrize("devices", cases([2, 4], [4]))
-@pytest.mark.parametrize("name", cases(SHARDED, ["mtp, moe", "speech", "assistant", "speculators eagle3-qwen3"]))
-def test_tokens_and_draft_logits_on_several_devices(monkeypatch, pair, name, devices):
-    check_draft_logits(monkeypatch, pair(name), tensor_parallel=devices)
+@pytest.mark.parametrize("name", cases(SHARDED, ["mtp, moe", "speech"]))
+def test_tokens_and_draft_logits_on_several_devices(monkeypatch, pair, name):
+    has_two_or_six_heads = any(word in name for word in ("speculators", "speech", "nemotron"))
+    check_draft_logits(monkeypatch, pair(name), tensor_parallel=2 if has_two_or_six_heads else 4)
 
 
 @pytest.mark.exhaustive

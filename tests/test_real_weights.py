@@ -1,7 +1,10 @@
 """SmolLM2-360M with the 135M draft, in the default dtype, against transformers in float32."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 
 import jaxspec
 from tests import tiny
@@ -25,11 +28,12 @@ def speculative():
 @pytest.mark.parametrize("chat", CHATS, ids=["short", "code", "longer than a chunk"])
 def test_greedy_tokens_and_logprobs_are_transformers(speculative, chat):
     prompt = speculative.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    expected = reference(TARGET).generate(torch.tensor([prompt]), max_new_tokens=48, do_sample=False)
+    folder = Path(hf_hub_download(TARGET, "config.json")).parent
+    expected = reference(folder).generate(torch.tensor([prompt]), max_new_tokens=48, do_sample=False)
     out = speculative.generate(chat, max_tokens=48, logprobs=5)
     assert out.token_ids == expected[0, len(prompt) :].tolist() == speculative.generate(chat, max_tokens=48).token_ids
     assert out.text == speculative.tokenizer.decode(out.token_ids, skip_special_tokens=True)
-    tiny.assert_matches_reference(TARGET, prompt, out, atol=1e-3)
+    tiny.assert_matches_reference(folder, prompt, out, atol=1e-3)
     assert out.stats.tokens_per_step > 2
 
 

@@ -20,6 +20,7 @@ from jaxspec.sharding import AXIS, Shards
 from tests import tiny
 from tests.collectives import exchanged_sizes
 from tests.conftest import cases
+from tests.oracles import nemotron_h
 from tests.test_contract import FULL, FUSED, PROMPTS, check_against_solo_plain
 
 pytestmark = pytest.mark.quick_codegen
@@ -53,6 +54,13 @@ def test_the_pallas_kernels_run_on_a_batch_in_a_tight_pool(engine):
 )
 def test_other_families_against_transformers(tmp_path, family, fields):
     folder, prompt = tiny.save(tiny.model(family, **fields), tmp_path), tiny.prompt(20)
+    out = jaxspec.generate(folder, prompt, tensor_parallel=4, max_tokens=12, logprobs=3, **ALONE)
+    tiny.assert_matches_reference(folder, prompt, out)
+
+
+@pytest.mark.exhaustive
+def test_four_devices_hold_copies_of_two_mamba_groups(tmp_path):
+    folder, prompt = nemotron_h.save_nemotron_h(tmp_path, mamba_num_heads=8), tiny.prompt(20)
     out = jaxspec.generate(folder, prompt, tensor_parallel=4, max_tokens=12, logprobs=3, **ALONE)
     tiny.assert_matches_reference(folder, prompt, out)
 

@@ -257,6 +257,12 @@ def test_a_request_for_which_the_device_has_no_memory(engine, monkeypatch, caplo
     tiny.assert_no_page_is_held(engine())
 
 
+def test_a_request_that_makes_no_progress_is_not_waited_for(engine, monkeypatch):
+    decode = Dispatcher.decode
+    monkeypatch.setattr(Dispatcher, "decode", lambda *args: decode(*args)._replace(counts=np.zeros(1, int)))
+    assert "no known reason" in engine().generate([1], max_tokens=9).error
+
+
 def test_a_file_is_read_again_in_its_turn_and_must_not_have_changed(pair, tmp_path, monkeypatch):
     speech, paths = jaxspec.Engine(pair("speech").target, None, max_batch=1), [tmp_path / name for name in "abc"]
     for frames, path in enumerate(paths, 5):

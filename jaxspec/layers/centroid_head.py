@@ -40,7 +40,9 @@ class CentroidHead(nnx.Module):
         ids, logits = (part.reshape(*hidden.shape[:-1], -1) for part in self._candidates(hidden))
         scores = logits + temperatures[..., None] * noise.gumbel(keys[..., :1], keys[..., 1:], ids)
         best = scores.max(axis=-1)
-        winners = jnp.where(scores == best[..., None], ids, vocab_size).min(axis=-1)
+        # XLA may compute the scores twice and round them differently, so that none equals their maximum.
+        is_first = jnp.arange(scores.shape[-1]) == scores.argmax(axis=-1, keepdims=True)
+        winners = jnp.where(is_first | (scores == best[..., None]), ids, vocab_size).min(axis=-1)
         return jnp.where(best > -jnp.inf, winners, 0), best
 
     def _candidates(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
