@@ -28,7 +28,6 @@ DRAFTERS = [
     "mtp, mimo, three steps",
     "recurrent model",
 ]
-EXHAUSTIVE = pytest.mark.exhaustive
 LOOP = [5, 6, 7] * 7
 PROMPTS = [tiny.prompt(1), tiny.prompt(37, seed=1), LOOP, tiny.prompt(16, seed=2)]
 FUSED = [SamplingParams(temperature=0), *(SamplingParams(temperature=t, seed=7) for t in (1, 0.3, 0.7))]
@@ -74,8 +73,9 @@ def test_every_drafter_and_depth_gives_plain_decoding(drafter, depth, params):
     assert sum(out.stats.drafted[0] for out in outs) > sum(out.stats.accepted[0] for out in outs) >= drafter.least_hits
 
 
-@pytest.mark.parametrize("params", [pytest.param(FUSED, id="fused"), pytest.param(FULL, id="full", marks=EXHAUSTIVE)])
-@pytest.mark.parametrize("kernels", cases(["xla", "pallas-interpret"], ["pallas-interpret"]))
+@pytest.mark.exhaustive
+@ROUTES
+@pytest.mark.parametrize("kernels", ["xla", "pallas-interpret"])
 def test_every_set_of_kernels_gives_plain_decoding(drafter, kernels, params):
     speculative = drafter.engine(depth=3, kernels=kernels, max_batch=2, cache_tokens=256)
     assert {name for operation, name in speculative.kernels.items() if operation != "matmul"} == {kernels}

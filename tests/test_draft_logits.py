@@ -19,8 +19,7 @@ from tests.conftest import cases
 pytestmark = pytest.mark.quick_codegen
 WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "eagle3")]
 ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3", "speech"]
-SAMPLE = [*ONE_OF_EACH, "recurrent model", "mtp, moe", "mtp, mimo, three steps", "assistant, 31b, no centroids"]
-SAMPLE += ["eagle3, original", "speculators eagle3-sliding", "speculators dflash-sliding"]
+SAMPLE = [*ONE_OF_EACH, "mtp, mimo, three steps", "eagle3, original", "speculators dflash-sliding"]
 
 
 class Call(NamedTuple):

@@ -39,7 +39,7 @@ def array(dtype, *shape):
 
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("dim", [64, 96, 128, 256, 512])
+@pytest.mark.parametrize("dim", cases([64, 96, 128, 256, 512], [96, 512]))
 @pytest.mark.parametrize(
     ("width", "options"),
     [(5, {}), (16, {"causal": False, "window": 1024}), (512, {})],
@@ -82,6 +82,7 @@ def test_expert_matmul_compiles_without_spills(tmp_path, card, dtype, rows, stac
     assert list(build(card, multiply, args, tmp_path).spilled_bytes.values()) == [0]
 
 
+@pytest.mark.exhaustive
 def test_oversized_tiles_show_up_as_spills(tmp_path, monkeypatch):
     monkeypatch.setattr(local_argmax, "choose_tiling", lambda *args: local_argmax.Tiling(128, 256, 16))
     args = array("bfloat16", 256, 64), array("bfloat16", 512, 64), array("float32", 256), array("uint32", 256, 2)
@@ -131,9 +132,9 @@ PROGRAMS = ["decode", "decode with full logits", "prefill"]
 
 
 def whole_steps():
-    """CI compiles every program for the first pair, and the step for one pair of each drafter."""
+    """CI compiles only the first pair's step."""
     for (target, draft, depth), program in itertools.product(STEPS, PROGRAMS):
-        sampled = depth == 4 or (program == "decode" and ("-A" not in target or "Nemotron" in target))
+        sampled = depth == 4 and program == "decode"
         yield pytest.param(target, draft, depth, program, marks=() if sampled else pytest.mark.exhaustive)
 
 

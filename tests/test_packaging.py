@@ -73,6 +73,7 @@ def test_from_a_wheel(repository, home, target, install_and_generate):
     assert "[3 tokens" in run(home / "env/bin/jaxspec", "generate", target, "hi", "--max-tokens", "3", cwd=home).stderr
 
 
+@pytest.mark.exhaustive
 def test_from_a_git_url(repository, install_and_generate):
     kernel, complaints = install_and_generate(f"git+{repository.as_uri()}")
     assert (kernel[:4], complaints) == ("cpu-", "")

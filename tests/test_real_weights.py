@@ -37,6 +37,7 @@ def test_greedy_tokens_and_logprobs_are_transformers(speculative, chat):
     assert out.stats.tokens_per_step > 2
 
 
+@pytest.mark.exhaustive
 def test_a_seed_gives_the_same_tokens_with_every_drafter(speculative):
     options = {"temperature": 0.8, "seed": 5, "max_tokens": 40}
     expected = [out.token_ids for out in speculative.generate(CHATS[:2], **options)]

@@ -47,7 +47,8 @@ def test_sliding_layers_hold_only_their_window_and_shared_layers_nothing(tmp_pat
     folder = gemma4.save_gemma4(tmp_path, "e2b", max_position_embeddings=4096)
     engine, prompt = jaxspec.Engine(folder, None, max_batch=2, cache_tokens=8192, chunk_tokens=24), tiny.prompt(300)
     tiny.assert_matches_reference(folder, prompt, engine.generate(prompt, max_tokens=5, logprobs=1))
-    sliding, full = (1 + 2 * (8 + 24) // 16, 2, 1, 16, 16), (1 + 8192 // 16, 2, 1, 16, 32)
+    slots = 2 + 2  # For requests and for snapshots.
+    sliding, full = (1 + slots * (8 + 24) // 16, 2, 1, 16, 16), (1 + 8192 // 16, 2, 1, 16, 32)
     assert [pool and pool.pages.shape for pool in cache_of(engine)] == [sliding, sliding, full, None, None]
 
 
