@@ -90,8 +90,8 @@ def speech_export(folder, kind, **options):
     return pair
 
 
-def assistant(folder, size, **options):
-    target = gemma4.save_gemma4(folder / "target", size)
+def assistant(folder, size, sliding_window=8, **options):
+    target = gemma4.save_gemma4(folder / "target", size, sliding_window=sliding_window)
     draft = gemma4.save_assistant(folder / "draft", target, **options)
     return Pair(target, draft, lambda tokens, drafts: gemma4.assistant_logits(draft, target, tokens, drafts)[-1])
 

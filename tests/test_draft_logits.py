@@ -141,8 +141,9 @@ def test_stored_steps_at_other_depths_and_in_chunks_shorter_than_their_lag(monke
 
 
 @pytest.mark.exhaustive
-def test_the_assistants_wider_window_fits_a_ring_with_no_spare_position(monkeypatch, pair):
-    check_draft_logits(monkeypatch, pair("assistant"), depth=7)  # A window of 8 and 8 tokens a pass fill one page.
+def test_the_assistants_wider_window_fits_a_ring_with_no_spare_position(monkeypatch, tmp_path):
+    """A window of 12 and 4 tokens a pass fill one page."""
+    check_draft_logits(monkeypatch, pairs.assistant(tmp_path, "e2b", sliding_window=12), chunk_tokens=4)
 
 
 def test_the_comparison_fails_for_a_draft_that_reads_other_layers(monkeypatch, tmp_path):

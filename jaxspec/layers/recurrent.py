@@ -19,12 +19,14 @@ class RecurrentState(NamedTuple):
     recent: jax.Array  # [slots, taps - 1, channels]: the convolution's latest inputs
     memory: jax.Array  # float32 [slots, heads, key_dim, value_dim]
 
-    def before(self, view: View) -> "RecurrentState":
+    def before(self, view: View, needed_with: jax.Array) -> "RecurrentState":
         """The batch's rows. A request that starts at position 0 ignores what its slot's last owner left."""
+        # Without the barrier, XLA would copy every layer's rows at once, and keep them from the forward pass to commit.
+        slots, starts, _ = lax.optimization_barrier((view.slots, view.starts, needed_with))
 
         def rows(stored: jax.Array) -> jax.Array:
-            is_new = jnp.expand_dims(view.starts == 0, tuple(range(1, stored.ndim)))
-            return jnp.where(is_new, 0, stored.at[view.slots].get(mode="clip"))
+            is_new = jnp.expand_dims(starts == 0, tuple(range(1, stored.ndim)))
+            return jnp.where(is_new, 0, stored.at[slots].get(mode="clip"))
 
         return RecurrentState(rows(self.recent), rows(self.memory))
 
@@ -83,7 +85,7 @@ class Recurrent(nnx.Module):
     def __call__(
         self, x: jax.Array, state: RecurrentState, view: View
     ) -> tuple[jax.Array, RecurrentState, tuple[jax.Array, Changes]]:
-        projected, before = self.in_proj(x), state.before(view)
+        projected, before = self.in_proj(x), state.before(view, x)
         # A product over the block would carry one token's NaN to the tokens before it, as 0 * NaN.
         is_sound = jnp.isfinite(projected).all(axis=2, keepdims=True)
         poison = jnp.where(lax.cummax((~is_sound).astype(jnp.int32), axis=1) > 0, jnp.nan, 0)  # [batch, width, 1]
@@ -101,9 +103,7 @@ class Recurrent(nnx.Module):
         inputs, (keys, updates, decays) = pending
         is_kept = view._replace(counts=kept).is_real(keys.shape[2])[:, None, :, None]
         updates, decays = jnp.where(is_kept, updates, 0), jnp.where(is_kept, decays, 0)
-        # Without the barrier, XLA would keep every layer's copy of its rows from the forward pass until now.
-        slots, _ = lax.optimization_barrier((view.slots, kept))
-        memory = recurrence.advance(state.before(view._replace(slots=slots)).memory, keys, updates, decays)
+        memory = recurrence.advance(state.before(view, decays).memory, keys, updates, decays)
         latest = kept[:, None, None] + jnp.arange(self.conv1d.taps - 1)[:, None]
         after = RecurrentState(jnp.take_along_axis(inputs, latest, axis=1), memory)
         return jax.tree.map(lambda stored, rows: stored.at[view.slots].set(rows, mode="drop"), state, after)
