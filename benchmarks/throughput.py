@@ -69,7 +69,7 @@ def continuous_batching(model: str, dtype: str, batch_tokens: int) -> Iterator[R
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     generation = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
     settings = transformers.ContinuousBatchingConfig(
-        block_size=32, num_blocks=512, max_batch_tokens=batch_tokens, allow_block_sharing=False
+        page_size=32, num_blocks=512, max_batch_tokens=batch_tokens, allow_block_sharing=False
     )
     with loaded.continuous_batching_context_manager(generation, continuous_batching_config=settings) as manager:
 

@@ -1,5 +1,6 @@
 """Owns the weights and the device state, and compiles and dispatches the programs of `jaxspec.step`."""
 
+import dataclasses
 import functools
 import logging
 import time
@@ -28,6 +29,22 @@ class Structure(NamedTuple):
     specs: tuple[jax.P, ...]  # Of each array.
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FlatState:
+    """The state between programs. Rebuilding an object for each layer would be much of the host's work in a step."""
+
+    arrays: list[Any]
+    tree: Any = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, state: step.State) -> "FlatState":
+        return cls(*jax.tree.flatten(state))
+
+    def rebuilt(self) -> step.State:
+        return jax.tree.unflatten(self.tree, self.arrays)
+
+
 def flatten(models: step.Models) -> tuple[Structure, list[Any]]:
     """Walking a module tree takes milliseconds, so it is done once."""
     graph, variables = nnx.split(models)
@@ -50,10 +67,12 @@ def jitted(program: Program, structure: Structure, mesh: jax.sharding.Mesh | Non
     On a mesh, each device has a state of its own. The other arguments and results are the same on all.
     """
 
-    def run_shard(weights: list[jax.Array], state: step.State, args: tuple) -> tuple[step.State, Any]:
-        return program(nnx.merge(structure.graph, jax.tree.unflatten(structure.tree, weights)), state, *args, **static)
+    def run_shard(weights: list[jax.Array], flat: FlatState, args: tuple) -> tuple[FlatState, Any]:
+        models = nnx.merge(structure.graph, jax.tree.unflatten(structure.tree, weights))
+        state, results = program(models, flat.rebuilt(), *args, **static)
+        return FlatState.of(state), results
 
-    def run(weights: list[jax.Array], state: step.State, *args: Any) -> tuple[step.State, Any]:
+    def run(weights: list[jax.Array], state: FlatState, *args: Any) -> tuple[FlatState, Any]:
         if mesh is None:
             return run_shard(weights, state, args)
         own = jax.tree.map(piece_spec, state)
@@ -72,24 +91,26 @@ class Runner:
         placed = zip(weights, self._structure.specs, strict=True)
         self._weights = [weight if spec else devices.whole(weight) for weight, spec in placed]
         self._init_state = lambda: devices.pieces(lambda shard: _unshared(step.init_state(models, layout), weights))
-        self._state: step.State | None = None
+        self._state: FlatState | None = None
         self._compiled: dict[Hashable, Any] = {}
         self._compile_seconds = 0.0
 
-    @jax.enable_x64(False)  # The kernels take 32-bit arrays, whatever the user's own code has switched on.
     def __call__(self, program: Program, *args: Any, **static: Hashable) -> Any:
         """Dispatches a program on the state, and returns its other results without waiting for them."""
+        if jax.enable_x64.value:  # The kernels take 32-bit arrays, whatever the user's own code has switched on.
+            with jax.enable_x64(False):
+                return self(program, *args, **static)
         if self._state is None:
-            self._state = self._init_state()
-        key = program, *static.values(), *(leaf.shape for leaf in jax.tree.leaves(args))
-        if key not in self._compiled:
+            self._state = FlatState.of(self._init_state())
+        key = program, *static.values(), *[leaf.shape for leaf in jax.tree.leaves(args)]
+        if (compiled := self._compiled.get(key)) is None:
             jax.block_until_ready(self._state)  # Work that ran during compilation would vanish from the clock.
             start = time.perf_counter()
             logger.info("Compiling %s", program.__name__)
             lowered = jitted(program, self._structure, self._mesh, **static).lower(self._weights, self._state, *args)
-            self._compiled[key] = lowered.compile()
+            compiled = self._compiled[key] = lowered.compile()
             self._compile_seconds += time.perf_counter() - start
-        self._state, results = self._compiled[key](self._weights, self._state, *args)
+        self._state, results = compiled(self._weights, self._state, *args)
         return results
 
     def reset(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jaxspec import step
 from jaxspec.cache import pages_for
@@ -171,10 +172,10 @@ class Scheduler:
         flight, self._flight = self._flight, None
         self._at_work = flight.seats
         try:
-            jax.block_until_ready(flight.results)
+            jax.block_until_ready(flight.results[0].tokens)
         except KeyboardInterrupt as interrupt:  # Most come here. Raising it a moment later saves the cache.
             self._interrupt = interrupt
-        outcome, prompt_logprobs = jax.device_get(flight.results)
+        outcome, prompt_logprobs = jax.tree.map(np.asarray, flight.results)
         began, self._landed_at = max(flight.dispatched_at, self._landed_at), self._clock()
         for row, seat in enumerate(flight.seats):
             if seat not in self._seats:

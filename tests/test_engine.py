@@ -203,11 +203,13 @@ def test_the_cache_is_donated(engine):
     plain = engine()
     pieces = plain.stream([1], max_tokens=9)
     next(pieces)
-    before = jax.tree.leaves(plain._runner._state.cache)
+    before = jax.tree.leaves(plain._runner._state.rebuilt().cache)
     addresses = [pages.unsafe_buffer_pointer() for pages in before]
     list(pieces)
     assert all(pages.is_deleted() for pages in before)
-    assert [pages.unsafe_buffer_pointer() for pages in jax.tree.leaves(plain._runner._state.cache)] == addresses
+    assert [
+        pages.unsafe_buffer_pointer() for pages in jax.tree.leaves(plain._runner._state.rebuilt().cache)
+    ] == addresses
 
 
 def test_a_misspelt_field_of_sampling_params():

@@ -121,7 +121,7 @@ def test_bfloat16_activations_and_cache_as_on_a_gpu(tmp_path, monkeypatch):
     folder, prompt = tiny.save(tiny.model("qwen3").to(torch.bfloat16), tmp_path), tiny.prompt(40)
     engine = jaxspec.Engine(folder, folder, kernels="pallas-interpret", chunk_tokens=32, max_batch=1)
     out = engine.generate(prompt, max_tokens=30, logprobs=0)
-    assert engine._runner._state.cache[0].pages.dtype == "bfloat16"
+    assert engine._runner._state.rebuilt().cache[0].pages.dtype == "bfloat16"
     expected = tiny.reference_logprobs(folder, prompt + out.token_ids)[39:-1]
     np.testing.assert_allclose(out.logprobs, expected[np.arange(30), out.token_ids], atol=0.1)
     assert out.stats.acceptance[0] > 0.8

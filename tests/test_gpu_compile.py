@@ -144,7 +144,11 @@ def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_
     rows, top_logprobs = (8 if draft in shapes.TARGETS else 2, 32) if "full logits" in program else (1, None)
     structure, weights = runner.flatten(models)
     state = jax.eval_shape(lambda: step.init_state(models, layout))
-    args = [weights, state, step.Batch(array("int32", rows), array("int32", rows, layout.table_width))]
+    args = [
+        weights,
+        runner.FlatState.of(state),
+        step.Batch(array("int32", rows), array("int32", rows, layout.table_width)),
+    ]
     if program == "prefill":
         jitted = runner.jitted(step.prefill, structure, None, bucket=step.Bucket(512, None))
         audio = Audio(array("float32", 1, 513, 2688), array("bool", 1, 513)) if "Nemotron" in target else None
@@ -179,7 +183,8 @@ def test_qwen3_5_27b_with_its_head_compiles_for_four_h100s(tmp_path, program):
     models, layout = abstract_models("Qwen3.5-27B", "mtp", Shards(4)), Layout(8192, 8, 40960, longest_write=512)
     structure, weights = runner.flatten(models)
     state = jax.eval_shape(lambda: step.init_state(models, layout))
-    args = [[*map(joined, weights, structure.specs)], jax.tree.map(lambda part: joined(part, jax.P(AXIS)), state)]
+    flat = runner.FlatState.of(state)
+    args = [[*map(joined, weights, structure.specs)], jax.tree.map(lambda part: joined(part, jax.P(AXIS)), flat)]
     args += [step.Batch(array("int32", 1), array("int32", 1, layout.table_width))]
     bucket = step.Bucket(512 if program == "prefill" else 4, 32 if "full logits" in program else None)
     jitted = runner.jitted(step.prefill if program == "prefill" else step.decode, structure, mesh, bucket=bucket)

@@ -74,7 +74,8 @@ def test_a_shared_page_is_never_written_again(pair):
     engine = pair("mtp, mimo, three steps").engine(chunk_tokens=16, max_batch=1, kernels="xla")
 
     def first_pages():
-        pools = jax.tree.leaves((engine._runner._state.cache, engine._runner._state.draft.caches))
+        state = engine._runner._state.rebuilt()
+        pools = jax.tree.leaves((state.cache, state.draft.caches))
         return [np.array(pages[1:3]) for pages in pools]
 
     reused(engine, tiny.prompt(50), max_tokens=9)

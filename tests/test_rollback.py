@@ -18,7 +18,7 @@ PROMPT = tiny.prompt(21)
 
 
 def cache_of(engine):
-    return engine._runner._state.cache
+    return engine._runner._state.rebuilt().cache
 
 
 @pytest.fixture(scope="module")
