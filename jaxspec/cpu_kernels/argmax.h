@@ -8,21 +8,24 @@
 
 namespace jaxspec {
 
-inline uint32_t Mix(uint32_t x) {
+inline Words Mix(Words x) {
   x = (x ^ x >> 16) * 0x85ebca6bu;
   x = (x ^ x >> 13) * 0xc2b2ae35u;
   return x ^ x >> 16;
 }
 
-inline uint32_t RandomBits(const uint32_t* key, uint32_t index) { return Mix(Mix(index + key[0]) ^ key[1]); }
+inline Words RandomBits(const uint32_t* key, Ints ids) { return Mix(Mix((Words)ids + key[0]) ^ key[1]); }
 
 inline float Gumbel(uint32_t bits) {
   const float uniform = std::min((static_cast<float>(bits >> 1) + 0.5f) * 0x1p-31f, 1 - 0x1p-24f);
   return -std::log(-std::log1p(-uniform));
 }
 
-// Gumbel(bits) <= -log(uniform), which the leading zeros bound. Most tokens lose without a logarithm being taken.
-inline float GumbelBound(uint32_t bits) { return 0.7f * (__builtin_clz(bits | 1) + 1); }
+// Gumbel(bits) <= -log(uniform), which the float's exponent bounds. Most tokens lose without a logarithm being taken.
+inline Floats GumbelBound(Words bits) {
+  const Ints exponent = ((Ints)__builtin_convertvector((Ints)(bits >> 1), Floats) >> 23) - 127;
+  return 0.7f * __builtin_convertvector(32 - exponent, Floats);
+}
 
 struct Best {
   float score = -std::numeric_limits<float>::infinity();
@@ -52,22 +55,20 @@ void Argmax(Threads& threads, const RowTiles& x, const Weight* weights, int64_t 
   Multiply(threads, x, weights, outputs, [&](int64_t task, int64_t row, int64_t first, const float* sums, int count) {
     const auto [temperatures, keys, token_ids, vocab_size, cap] = options;
     const float temperature = temperatures[row];
-    GroupSums capped;
-    if (cap) {
-      for (int i = 0; i < count; i += kLanes) Store(capped + i, cap * Tanh(Load(sums + i) / cap));
-      sums = capped;
-    }
     Best best = winners[task * rows + row];
-    for (int i = 0; i < count; ++i) {
-      const int32_t id = token_ids ? token_ids[first + i] : first + i;
-      if (id >= vocab_size) continue;
-      float score = sums[i];
-      if (temperature > 0) {
-        const uint32_t bits = RandomBits(keys + 2 * row, id);
-        if (score + temperature * GumbelBound(bits) < best.score) continue;
-        score += temperature * Gumbel(bits);
+    for (int at = 0; at < count; at += kLanes) {
+      const int lanes = std::min(kLanes, count - at);
+      const Floats logits = cap ? cap * Tanh(Load(sums + at) / cap) : Load(sums + at);
+      Ints candidates = kLaneIndices + static_cast<int32_t>(first + at);
+      if (token_ids && lanes == kLanes) candidates = Load<Ints>(token_ids + first + at);
+      if (token_ids && lanes < kLanes) std::memcpy(&candidates, token_ids + first + at, lanes * sizeof(int32_t));
+      const Words bits = temperature > 0 ? RandomBits(keys + 2 * row, candidates) : Words{};
+      const Floats bounds = temperature > 0 ? logits + temperature * GumbelBound(bits) : logits;
+      if (All(bounds < best.score)) continue;
+      for (int i = 0; i < lanes; ++i) {
+        if (candidates[i] >= vocab_size || bounds[i] < best.score) continue;
+        best.Offer(temperature > 0 ? logits[i] + temperature * Gumbel(bits[i]) : logits[i], candidates[i]);
       }
-      if (!(score < best.score)) best.Offer(score, id);
     }
     winners[task * rows + row] = best;
   });

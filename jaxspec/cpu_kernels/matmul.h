@@ -13,7 +13,7 @@
 namespace jaxspec {
 
 constexpr int kPanel = 2 * kLanes;
-constexpr int kTileRows = kRegisters / 2 - 2;  // Two sums a row, and four registers for the operands.
+constexpr int kTileRows = kRegisters * 3 / 8;  // Two sums a row. With fewer registers to spare, GCC spills a sum.
 constexpr int kGroup = 4;                      // Panels taken together.
 constexpr int kPrefetchBytes = 2048;
 
@@ -87,6 +87,13 @@ struct RowTiles {
 
 using GroupSums = float[kGroup * kPanel];
 
+// Stores a panel's two vectors of sums in the order of its outputs.
+template <typename Weight, size_t... kLane>
+ALWAYS_INLINE void StoreInOrder(float* to, Floats low, Floats high, std::index_sequence<kLane...>) {
+  Store(to, Shuffle<Weight::Lane(kLane)...>(low, high));
+  Store(to + kLanes, Shuffle<Weight::Lane(kLanes + kLane)...>(low, high));
+}
+
 template <typename Weight, int kRows, int kPanels>
 __attribute__((noinline)) void MultiplyTile(const float* x, const Weight* weights, int64_t inputs, GroupSums* out,
                                             int first_panel) {
@@ -110,10 +117,8 @@ __attribute__((noinline)) void MultiplyTile(const float* x, const Weight* weight
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
     for (int panel = 0; panel < kPanels; ++panel) {
-      float lanes[kPanel];
-      Store(lanes, sums[row][panel][0]);
-      Store(lanes + kLanes, sums[row][panel][1]);
-      for (int i = 0; i < kPanel; ++i) out[row][(first_panel + panel) * kPanel + i] = lanes[Weight::Lane(i)];
+      float* to = out[row] + (first_panel + panel) * kPanel;
+      StoreInOrder<Weight>(to, sums[row][panel][0], sums[row][panel][1], std::make_index_sequence<kLanes>());
     }
   }
 }
@@ -141,7 +146,7 @@ void Multiply(Threads& threads, const RowTiles& x, const Weight* weights, int64_
   const int64_t parts = x.shares.size() * groups, tasks = CountTasks(threads, x, outputs);
   threads.For(tasks, [&](int64_t task) {
     static constexpr GroupSums kZeros = {};
-    GroupSums sums[kTileRows];
+    GroupSums sums[kTileRows] = {};  // `take` may read whole vectors past the count.
     for (int64_t part = task * parts / tasks; part < (task + 1) * parts / tasks; ++part) {
       const RowTiles::Share& share = x.shares[part / groups];
       const int64_t first = part % groups * kGroup * kPanel, width = std::min<int64_t>(kGroup * kPanel, outputs - first);

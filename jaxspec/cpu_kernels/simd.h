@@ -39,14 +39,35 @@ ALWAYS_INLINE Vector Load(const void* from) {
 
 ALWAYS_INLINE void Store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
 
+template <size_t... kLane>
+constexpr Ints Count(std::index_sequence<kLane...>) { return Ints{kLane...}; }
+constexpr Ints kLaneIndices = Count(std::make_index_sequence<kLanes>());
+
+// Whether a comparison held in every lane.
+ALWAYS_INLINE bool All(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) == 0xffff;
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)mask) == 0xff;
+#else
+  return mask[0] & mask[1] & mask[2] & mask[3];
+#endif
+}
+
+// Each lane of the result is the lane of `a` then `b` that its index names.
+template <size_t... kIndex>
+ALWAYS_INLINE Floats Shuffle(Floats a, Floats b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kIndex...);
+#else
+  return __builtin_shuffle(a, b, Ints{kIndex...});
+#endif
+}
+
 // Lane sums of `a` and `b` folded in half: adjacent lanes of `a` fill the lower half, those of `b` the upper.
 template <size_t... kLane>
 ALWAYS_INLINE Floats AddPairs(Floats a, Floats b, std::index_sequence<kLane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, 2 * kLane...) + __builtin_shufflevector(a, b, 2 * kLane + 1 ...);
-#else
-  return __builtin_shuffle(a, b, Ints{2 * kLane...}) + __builtin_shuffle(a, b, Ints{2 * kLane + 1 ...});
-#endif
+  return Shuffle<(2 * kLane)...>(a, b) + Shuffle<(2 * kLane + 1)...>(a, b);
 }
 
 // Lane i of the result is the sum of all lanes of vectors[i].
