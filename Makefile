@@ -33,6 +33,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/step_cost.py
 	$(BIN)/python benchmarks/audio.py
+	$(BIN)/python benchmarks/convert.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

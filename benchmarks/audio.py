@@ -22,8 +22,8 @@ import psutil
 from jaxspec.audio.encoder import AudioEncoder
 from jaxspec.audio.limits import RATE
 from jaxspec.convert.perception import plan
+from jaxspec.convert.reading import read_tensors
 from jaxspec.convert.source import Source
-from jaxspec.convert.tensors import Tensors
 from jaxspec.convert.weights import fill
 from jaxspec.devices import Devices
 from jaxspec.layers.weights import Compute
@@ -49,7 +49,7 @@ CONFORMER = {"d_model": 512, "n_heads": 4, "n_layers": 8, "ff_expansion_factor":
 
 def load(folder: Path, kernels: str) -> AudioEncoder:
     compute = Compute(choose_kernels(kernels, jax.devices()[0]), jnp.dtype("float32"))
-    fields, tensors = json.loads((folder / "config.json").read_text()), Tensors(Source(folder, None, "model"))
+    fields, tensors = json.loads((folder / "config.json").read_text()), read_tensors(Source(folder, None, "model"))
     return AudioEncoder(fill(plan(fields, tensors.headers, HIDDEN, compute), tensors, compute.kernels, None, Devices()))
 
 

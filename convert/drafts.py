@@ -1,15 +1,17 @@
 """Checkpoints that are not models of their own, but drafters that were trained for one target."""
 
+import warnings
 from typing import Any
 
-from jaxspec.convert import dflash, eagle3, gemma4_assistant, weights
+from jaxspec.convert import dflash, eagle3, fp8, gemma4_assistant, trained_head, weights
 from jaxspec.convert.names import Plan
 from jaxspec.convert.pairing import OtherTargetError, Pairing
 from jaxspec.convert.source import Source
-from jaxspec.errors import CheckpointError
+from jaxspec.errors import CheckpointError, JaxspecWarning
 from jaxspec.layers.weights import SHAPES_ONLY, Compute
 
-FORMATS = (dflash, eagle3, gemma4_assistant)  # Each has NAME, recognises(fields) and plan(pairing, compute).
+# Each has NAME, recognises(fields) and plan(pairing, compute).
+FORMATS = (trained_head, dflash, eagle3, gemma4_assistant)
 
 
 def find_format(source: Source) -> Any:
@@ -24,22 +26,31 @@ def find_format(source: Source) -> Any:
 class DraftCheckpoint:
     """Opening one checks it against the target's config, so its faults do not wait for the target's weights."""
 
-    def __init__(self, source: Source, target_name: str, target_config: Any):
-        self._format, self._pairing = find_format(source), Pairing(source, target_config)
+    def __init__(self, source: Source, target: Any, *, warn: bool = True):
+        """`target` is a `Checkpoint`."""
+        self.source, self._format, self._pairing = source, find_format(source), Pairing(source, target)
+        self.kind: str = self._format.NAME
+        fp8.block_size(source.config, source.name)
         try:
             plan = self.plan(SHAPES_ONLY)
         except OtherTargetError as error:
             raise CheckpointError(
-                f"The {self._format.NAME} {source.name} was made for another target than {target_name}: {error}."
+                f"The {self._format.NAME} {source.name} was made for another target than {target.name}: {error}."
             ) from None
         except Exception as error:  # Besides our refusals: whatever transformers' validators raise.
             reason = f"its config.json lacks {error}." if isinstance(error, KeyError) else error
             raise CheckpointError(f"The {self._format.NAME} {source.name} cannot be used: {reason}") from error
         weights.locate(plan, self.tensors)
+        if warn and self._pairing.doubt:
+            warnings.warn(f"The {self.kind} {source.name} {self._pairing.doubt}", JaxspecWarning, stacklevel=1)
 
     @property
     def tensors(self) -> Any:
         return self._pairing.tensors
+
+    @property
+    def portable_fields(self) -> dict[str, Any]:
+        return self._pairing.fields
 
     def plan(self, compute: Compute) -> Plan:
         return self._format.plan(self._pairing, compute)

@@ -29,6 +29,7 @@ class NameTable:
     # By path, what is done to the stored array. It may read other tensors.
     transforms: Mapping[str, Callable[[np.ndarray, Tensors], np.ndarray]] = dataclasses.field(default_factory=dict)
     transposed: str = ""  # A pattern for tensors that are stored as [..., inputs, outputs].
+    verbatim: bool = False  # Each weight is one tensor, even if it is fused or a stack.
 
     def extended(self, renames: Mapping[str, str], *ignored: str) -> "NameTable":
         return dataclasses.replace(self, renames={**self.renames, **renames}, ignored=(*self.ignored, *ignored))
@@ -45,6 +46,8 @@ class NameTable:
 
     def tensors_for(self, path: str, shape: tuple[int, ...], stored: Collection[str]) -> list[str]:
         name = self.rename(path)
+        if self.verbatim:
+            return [name]
         owner, _, last = name.rpartition(".")
         if not owner.endswith(".experts"):
             return _unfuse(name)

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from jaxspec.checks import is_integer
+from jaxspec.convert import fp8
 from jaxspec.convert.llama import ROPE_BUFFERS
 from jaxspec.convert.names import USUAL, NameTable
+from jaxspec.convert.reading import read_tensors
 from jaxspec.convert.source import Source
 from jaxspec.convert.tensors import Header, Tensors
 from jaxspec.convert.upstream import read_config
@@ -39,16 +41,22 @@ class OtherTargetError(CheckpointError):
 @dataclasses.dataclass
 class Pairing:
     source: Source
-    target: Any  # The transformers config of the target's text model.
+    model: Any  # The target's `Checkpoint`.
+    doubt: str | None = None  # Why it may guess poorly, though it runs.
+
+    @property
+    def target(self) -> Any:
+        """The transformers config of the target's text model."""
+        return self.model.config
 
     @property
     def fields(self) -> dict[str, Any]:
-        return self.source.config
+        return fp8.without_settings(self.source.config)
 
     @functools.cached_property
     def tensors(self) -> Tensors:
         """The first use downloads them."""
-        return Tensors(self.source)
+        return read_tensors(self.source)
 
     @property
     def stored(self) -> Mapping[str, Header]:

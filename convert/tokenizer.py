@@ -2,29 +2,46 @@
 
 import codecs
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxspec.convert.source import SMALL_FILES, Source
+from jaxspec.convert.source import Source
 from jaxspec.convert.upstream import transformers
 from jaxspec.errors import CheckpointError
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+FILES: tuple[str, ...] = (
+    *VOCABULARY_FILES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "chat_template.jinja", "chat_template.json",
+)  # fmt: skip
 
 
-def load_tokenizer(source: Source, config: Any) -> Any:
+def is_in(source: Source) -> bool:
+    return any(map(source.has, VOCABULARY_FILES))
+
+
+def read_files(sources: Sequence[Source]) -> dict[str, bytes]:
+    """Without byte-order marks, which transformers would refuse, or put in every chat prompt."""
+    owners = {name: source for source in sources for name in FILES if source.has(name)}
+    if "tokenizer.json" in owners:  # It says all that the other does, which may be an LFS pointer that nobody missed.
+        owners.pop("tokenizer.model", None)
+    return {name: source.path(name).read_bytes().removeprefix(codecs.BOM_UTF8) for name, source in owners.items()}
+
+
+def load_tokenizer(sources: Sequence[Source], config: Any) -> Any:
     """None for a checkpoint with no tokenizer files."""
-    if not any(map(source.has, VOCABULARY_FILES)):
+    if not any(map(is_in, sources)):
         return None
+    files, name = read_files(sources), sources[-1].name
     try:
-        # Read from a copy without byte-order marks, which transformers would refuse, or put in every chat prompt.
         with tempfile.TemporaryDirectory() as folder:
-            for path in (path for pattern in SMALL_FILES for path in source.folder.glob(pattern) if path.is_file()):
-                (Path(folder) / path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            for filename, content in files.items():
+                (Path(folder) / filename).write_bytes(content)
             tokenizer = transformers().AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exception.
-        raise CheckpointError(f"The tokenizer files of {source.name} cannot be read: {error}") from error
-    tokenizer.name_or_path = source.name
+        raise CheckpointError(f"The tokenizer files of {name} cannot be read: {error}") from error
+    tokenizer.name_or_path = name
     return tokenizer
 
 

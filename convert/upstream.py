@@ -1,8 +1,10 @@
 """transformers, imported on first use, since that takes seconds."""
 
+import contextlib
 import copy
 import functools
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -18,6 +20,21 @@ def transformers() -> Any:
     finally:
         logger.removeFilter(is_relevant)
     return transformers
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Without its notices and progress bars."""
+    settings = transformers().logging
+    verbosity, had_bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
+    settings.set_verbosity_error()
+    settings.disable_progress_bar()
+    try:
+        yield
+    finally:
+        settings.set_verbosity(verbosity)
+        if had_bars:
+            settings.enable_progress_bar()
 
 
 def read_config(fields: dict[str, Any], model_type: str | None = None) -> Any:

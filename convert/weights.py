@@ -5,21 +5,36 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxspec.convert.names import Plan
 from jaxspec.convert.tensors import Tensors
 from jaxspec.devices import Devices
-from jaxspec.errors import CheckpointError
+from jaxspec.errors import CheckpointError, OptionError
 from jaxspec.layers.weights import Constant, Matrix, TokenIds, Unrounded, split_of
 from jaxspec.ops.kernels import Kernels
+
+DTYPES = ("auto", "float32", "bfloat16")
 
 
 class Located(NamedTuple):
     path: str
     variable: nnx.Variable
     sources: list[str]
+
+
+def parse_dtype(name: str) -> np.dtype | None:
+    """None for weights as they are stored."""
+    if not isinstance(name, str) or name not in DTYPES:
+        raise OptionError(f"dtype must be one of {', '.join(DTYPES)}, not {name!r}.")
+    return None if name == "auto" else jnp.dtype(name)
+
+
+def rounding(variable: nnx.Variable, dtype: np.dtype | None) -> np.dtype | None:
+    """The type that a user's `dtype` gives this weight."""
+    return None if isinstance(variable, Constant | Unrounded) else dtype
 
 
 def locate(plan: Plan, tensors: Tensors) -> list[Located]:
@@ -48,7 +63,8 @@ def fill(plan: Plan, tensors: Tensors, kernels: Kernels, dtype: np.dtype | None,
         return isinstance(one.variable, TokenIds), math.prod(one.variable.shape)
 
     for path, variable, sources in sorted(locate(plan, tensors), key=urgency, reverse=True):
-        value = tensors.read_integers(*sources) if isinstance(variable, TokenIds) else _join(tensors, sources)
+        wanted = rounding(variable, dtype)
+        value = tensors.read_integers(*sources) if isinstance(variable, TokenIds) else _join(tensors, sources, wanted)
         if plan.names.is_transposed(sources[0]):
             value = value.mT
         if path in plan.names.transforms:
@@ -56,11 +72,9 @@ def fill(plan: Plan, tensors: Tensors, kernels: Kernels, dtype: np.dtype | None,
         if isinstance(variable, TokenIds):
             value = _checked_ids(value, variable.vocab_size, f"{sources[0]} of {tensors.name}")
         elif isinstance(variable, Matrix):
-            value = value.astype(dtype or value.dtype, copy=False).reshape(variable.shape)
-        elif isinstance(variable, Constant | Unrounded):
-            value = value.astype(np.float32)
+            value = value.reshape(variable.shape)
         else:
-            value = value.astype(dtype or value.dtype).astype(np.float32)  # Vectors are small, and used in float32.
+            value = value.astype(np.float32)  # Vectors are small, and used in float32.
         variable.set_value(_place(value, variable, kernels, devices))
     return plan.module
 
@@ -72,8 +86,8 @@ def _place(value: np.ndarray, variable: nnx.Variable, kernels: Kernels, devices:
     return devices.whole(lay_out(value))
 
 
-def _join(tensors: Tensors, sources: Sequence[str]) -> np.ndarray:
-    parts = [tensors.read(name) for name in sources]
+def _join(tensors: Tensors, sources: Sequence[str], dtype: np.dtype | None) -> np.ndarray:
+    parts = [tensors.read(name, dtype) for name in sources]
     if len({part.dtype for part in parts}) > 1:
         parts = [part.astype(np.float32) for part in parts]
     return np.concatenate(parts) if len(parts) > 1 else parts[0]

@@ -1,9 +1,21 @@
 """Speculative decoding in JAX. Speculation changes the speed and nothing else."""
 
 from jaxspec.completion import Completion
+from jaxspec.convert.conversion import convert_checkpoint
 from jaxspec.drafters.base import Drafter, Proposal
 from jaxspec.engine import Engine, generate
 from jaxspec.errors import JaxspecError
 from jaxspec.params import SamplingParams
+from jaxspec.train.api import train_head
 
-__all__ = ["Completion", "Drafter", "Engine", "JaxspecError", "Proposal", "SamplingParams", "generate"]
+__all__ = [
+    "Completion",
+    "Drafter",
+    "Engine",
+    "JaxspecError",
+    "Proposal",
+    "SamplingParams",
+    "convert_checkpoint",
+    "generate",
+    "train_head",
+]

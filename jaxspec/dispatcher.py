@@ -21,6 +21,7 @@ class Dispatcher:
 
     def __init__(self, runner: Runner, depth: int, chunk_tokens: int):
         self.runner, self.layout, self.depth, self.chunk_tokens = runner, runner.layout, depth, chunk_tokens
+        self.fewest_rows = 1  # A step is padded to at least this batch size.
 
     def admit(self, seat: Seat) -> None:
         row = seat.request.device_row(self.layout.max_context, self.runner.vocab_size, seat.reused)
@@ -65,7 +66,7 @@ class Dispatcher:
         jax.block_until_ready(run(step.score_prompt, hidden, np.zeros((1, width), np.int32), top=top))
 
     def _batch_size(self, rows: int) -> int:
-        return min(_next_power_of_two(rows), self.layout.max_batch)
+        return min(_next_power_of_two(max(rows, self.fewest_rows)), self.layout.max_batch)
 
     def _batch(self, seats: list[Seat], size: int) -> step.Batch:
         slots = np.full(size, self.layout.slots, np.int32)

@@ -12,13 +12,15 @@ from typing import Any
 from jaxspec import checks, compile_cache, prompts
 from jaxspec.cache import PAGE_SIZE, Layout
 from jaxspec.completion import Piece
+from jaxspec.convert.opening import open_model
+from jaxspec.convert.source import Source
 from jaxspec.devices import Devices
 from jaxspec.dispatcher import Dispatcher
 from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.errors import JaxspecWarning, OptionError, PromptError
 from jaxspec.intake import Intake, Params, params_of_each
-from jaxspec.loading import Loader, open_model
+from jaxspec.loading import Loader
 from jaxspec.memory import free_bytes, plan_layout
 from jaxspec.ops.kernels import OPERATIONS, choose_kernels
 from jaxspec.params import OPTION_NAMES, SamplingParams
@@ -38,10 +40,10 @@ class Engine:
     """A target and its drafter, loaded once. Each program compiles on its first use.
 
     Args:
-        model: A hub id or a Hugging Face folder.
+        model: A hub id, a Hugging Face folder, a LoRA adapter or a converted folder.
         draft: None for plain decoding; "mtp" for the head inside the checkpoint; "ngram"; a `Drafter`; or the hub id or
             folder of a DFlash or EAGLE-3 draft, a Gemma 4 assistant or a smaller model with the same tokenizer.
-            "auto" is "mtp" if there is a head, and else "ngram".
+            "auto" is a converted folder's default draft; else "mtp" if there is a head; else "ngram".
         depth: Draft tokens per step. By default 4, or as many as a smaller DFlash block holds.
         dtype: Of the weights: "auto" keeps them as stored; "float32"; "bfloat16". A CPU computes in float32 anyway.
         max_context: The most tokens in a prompt and its output together. By default, the model's limit.
@@ -96,18 +98,20 @@ class Engine:
         loader = Loader(dtype, chosen, devices, device.platform)
         compile_cache.enable()
 
-        checkpoint = open_model(model, revision)
+        checkpoint = open_model(Source(model, revision, "model"))
         self.tokenizer, defaults = checkpoint.tokenizer, checkpoint.generation_defaults
         self.max_context = max_context or checkpoint.max_context
         if self.max_context > checkpoint.max_context:
             raise OptionError(f"max_context is {max_context}, but the model's limit is {checkpoint.max_context}.")
         loader.check_fit(checkpoint)
         drafter = loader.drafter(draft, checkpoint)  # First, so that its faults do not wait for the target's weights.
-        self.depth = 0 if draft is None else _depth(depth, drafter)
+        self.depth = 0 if isinstance(drafter, NoDrafter) else _depth(depth, drafter)
         locator, audio_encoder = checkpoint.locator, loader.audio_encoder(checkpoint)
         self.audio_token = locator.tag if locator else None
         self.audio_token_id = locator.token_id if locator else None
-        models = Models(loader.model(checkpoint), drafter if self.depth else NoDrafter())
+        if not self.depth and not isinstance(drafter, NoDrafter):
+            drafter = NoDrafter()
+        models = Models(loader.model(checkpoint), drafter)
         chunk_tokens = min(chunk_tokens, self.max_context)
         layout = Layout(0, self.max_batch, self.max_context, longest_write=max(chunk_tokens, self.depth + 1))
         reuse = Reuse.of(models, layout) if reuse_prefixes else None
@@ -129,7 +133,8 @@ class Engine:
             seeds=random.Random(devices.entropy()),
         )
         self._runner = Runner(models, layout, devices)
-        self._turns = Turns(Scheduler(Dispatcher(self._runner, self.depth, chunk_tokens), reuse))
+        self._dispatcher = Dispatcher(self._runner, self.depth, chunk_tokens)
+        self._turns = Turns(Scheduler(self._dispatcher, reuse))
 
     def generate(
         self,

@@ -21,5 +21,13 @@ class KernelError(JaxspecError):
     """The kernels that were asked for cannot run here."""
 
 
+class OutputError(JaxspecError):
+    """A folder cannot be written, or would replace something."""
+
+
+class TrainingError(JaxspecError):
+    """Training data cannot be used, or a run cannot start, resume or go on."""
+
+
 class JaxspecWarning(UserWarning):
     """jaxspec goes on, but more slowly or differently than the user would assume."""

@@ -9,31 +9,25 @@ import jax.numpy as jnp
 
 from jaxspec import memory
 from jaxspec.audio.encoder import AudioEncoder
-from jaxspec.convert import speech, weights
+from jaxspec.convert import weights
 from jaxspec.convert.checkpoint import Checkpoint
-from jaxspec.convert.drafts import DraftCheckpoint, find_format
+from jaxspec.convert.drafts import DraftCheckpoint
 from jaxspec.convert.names import Plan
+from jaxspec.convert.opening import missing_head, open_draft, resolve_draft
 from jaxspec.convert.source import Source
 from jaxspec.convert.tensors import Tensors
-from jaxspec.convert.tokenizer import check_same_tokens
 from jaxspec.devices import Devices
 from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.ngram import NGram
 from jaxspec.drafters.none import NoDrafter
-from jaxspec.errors import CheckpointError, OptionError
+from jaxspec.errors import OptionError
 from jaxspec.layers.weights import SHAPES_ONLY, Compute
 from jaxspec.ops.kernels import Kernels
 from jaxspec.sharding import WHOLE, IndivisibleError, Shards
 from jaxspec.targets.base import Target
 
-DTYPES = ("auto", "float32", "bfloat16")
 logger = logging.getLogger("jaxspec")
-
-
-def open_model(location: str | os.PathLike, revision: str | None = None) -> Checkpoint:
-    source = Source(location, revision, role="model")
-    return speech.SpeechCheckpoint(source) if speech.recognises(source.config) else Checkpoint(source)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +38,7 @@ class Loader:
     platform: str
 
     def __post_init__(self) -> None:
-        if not isinstance(self.dtype, str) or self.dtype not in DTYPES:
-            raise OptionError(f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}.")
+        weights.parse_dtype(self.dtype)
 
     def check_fit(self, checkpoint: Checkpoint) -> None:
         """Refuses a model that cannot fit the devices, before its weights are downloaded."""
@@ -68,32 +61,25 @@ class Loader:
         return None if plan is None else AudioEncoder(alone._fill(plan, checkpoint.tensors))
 
     def drafter(self, draft: str | os.PathLike | Drafter | None, target: Checkpoint) -> Drafter:
-        if draft is None or isinstance(draft, Drafter):
-            return NoDrafter() if draft is None else draft
-        if not isinstance(draft, str | os.PathLike):
+        if isinstance(draft, Drafter):
+            return draft
+        if not isinstance(draft, str | os.PathLike | None):
             raise OptionError(
                 f'draft must be None, "auto", "mtp", "ngram", a hub id, a folder or a Drafter, not {draft!r}.'
             )
-        if draft in ("auto", "mtp") and (plan := target.plan_head(self._compute(target))):
+        choice = resolve_draft(draft, target)
+        if choice in ("auto", "mtp") and (plan := target.plan_head(self._compute(target))):
             return self._fill(plan, target.tensors)
-        if draft in ("auto", "ngram"):
-            return NGram()
-        if draft == "mtp":
-            raise CheckpointError(
-                f'{target.name} has no MTP head, or turns it off. Use draft="ngram", or name a smaller model or a '
-                "draft that was trained for this one, such as a Gemma 4 assistant."
-            )
-        source = Source(draft, revision=None, role="draft")
-        if speech.recognises(source.config):
-            raise CheckpointError(f"{source.name} is a speech model, which cannot be a draft. Pass it as the model.")
-        if find_format(source):
-            trained = DraftCheckpoint(source, target.name, target.config)
+        if choice == "mtp":
+            raise missing_head(target)
+        if not isinstance(choice, Source):
+            return NGram() if choice else NoDrafter()
+        model = open_draft(choice, target)
+        if isinstance(model, DraftCheckpoint):
             try:
-                return self._fill(trained.plan(self._compute(target)), trained.tensors)
+                return self._fill(model.plan(self._compute(target)), model.tensors)
             except IndivisibleError as error:
-                raise OptionError(f'For {source.name}, {error}. Lower tensor_parallel or use draft="ngram".') from None
-        model = Checkpoint(source)
-        check_same_tokens(target.tokenizer, model.tokenizer, target.name, model.name)
+                raise OptionError(f'For {choice.name}, {error}. Lower tensor_parallel or use draft="ngram".') from None
         compute = self._compute(model)
         if not _divides(compute.shards.count, model):  # A draft is small enough for each device to run all of it.
             compute = dataclasses.replace(compute, shards=WHOLE)
@@ -101,7 +87,7 @@ class Loader:
 
     @property
     def _weight_dtype(self) -> jnp.dtype | None:
-        return None if self.dtype == "auto" else jnp.dtype(self.dtype)
+        return weights.parse_dtype(self.dtype)
 
     def _compute(self, checkpoint: Checkpoint) -> Compute:
         """For a model, and for the drafters that read its states."""

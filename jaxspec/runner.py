@@ -28,6 +28,9 @@ class Structure(NamedTuple):
     tree: Any
     specs: tuple[jax.P, ...]  # Of each array.
 
+    def merge(self, weights: list[Any]) -> step.Models:
+        return nnx.merge(self.graph, jax.tree.unflatten(self.tree, weights))
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +71,7 @@ def jitted(program: Program, structure: Structure, mesh: jax.sharding.Mesh | Non
     """
 
     def run_shard(weights: list[jax.Array], flat: FlatState, args: tuple) -> tuple[FlatState, Any]:
-        models = nnx.merge(structure.graph, jax.tree.unflatten(structure.tree, weights))
-        state, results = program(models, flat.rebuilt(), *args, **static)
+        state, results = program(structure.merge(weights), flat.rebuilt(), *args, **static)
         return FlatState.of(state), results
 
     def run(weights: list[jax.Array], state: FlatState, *args: Any) -> tuple[FlatState, Any]:
@@ -112,6 +114,9 @@ class Runner:
             self._compile_seconds += time.perf_counter() - start
         self._state, results = compiled(self._weights, self._state, *args)
         return results
+
+    def models(self) -> step.Models:
+        return self._structure.merge(self._weights)
 
     def reset(self) -> None:
         """Drops the state, which an interrupted call may have donated and lost."""

@@ -36,7 +36,7 @@ class Scheduler:
         self._landed_at, self._chunks_in_a_row = 0.0, 0
         self._at_work: list[Seat] = []  # Whose pass is being dispatched or read, should the device fail.
         self._interrupt: KeyboardInterrupt | None = None
-        self._start_afresh()
+        self.start_afresh()
 
     def submit(self, requests: list[Request]) -> None:
         self._unfinished |= dict.fromkeys(requests)
@@ -51,7 +51,7 @@ class Scheduler:
                 for seat in [seat for seat in self._seats if seat.request in cancelled]:
                     self._release(seat)
             except BaseException:  # A second Ctrl-C.
-                self._start_afresh()
+                self.start_afresh()
                 raise
 
     def advance(self) -> None:
@@ -64,7 +64,7 @@ class Scheduler:
             takes_snapshots = self._reuse is not None and self._reuse.needs_snapshot
             self._dispatcher.warm_up(takes_audio=takes_audio, takes_snapshots=takes_snapshots)
         except BaseException:
-            self._start_afresh()
+            self.start_afresh()
             raise
 
     def _guard(self, work: Callable[[], None]) -> None:
@@ -74,9 +74,9 @@ class Scheduler:
                 work()
             except jax.errors.JaxRuntimeError as error:  # Such as no memory for one request's bucket.
                 self._blame(error)
-                self._start_afresh()
+                self.start_afresh()
         except BaseException:
-            self._start_afresh()
+            self.start_afresh()
             raise
         if self._interrupt:
             raise self._interrupt
@@ -94,7 +94,7 @@ class Scheduler:
                 request.fail(f"The device could not run it: {error}")
             request.runs_alone = True
 
-    def _start_afresh(self) -> None:
+    def start_afresh(self) -> None:
         """After an interruption neither the device's state nor the books can be trusted. Tokens so far are kept."""
         self._unfinished = {request: None for request in self._unfinished if not request.finish_reason}
         self._waiting = collections.deque(self._unfinished)

@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxspec
 from tests import tiny
-from tests.oracles import dflash, gemma4, nemotron_h, perception, qwen, speech
+from tests.oracles import dflash, gemma4, nemotron_h, perception, qwen, speech, trained_head
 from tests.oracles.targets import target_logits
 
 FIXTURES = Path(__file__).parent / "fixtures" / "speculators"
@@ -73,6 +73,12 @@ def model(folder, recurrent=False):
 
 def mtp(folder, save=qwen.save_qwen3_5, **options):
     return Pair(save(folder, **options), "mtp", lambda tokens, drafts: qwen.mtp_logits(folder, tokens, drafts)[-1])
+
+
+def trained(folder):
+    target = tiny.save(tiny.model(), folder / "target")
+    head = trained_head.save_head(folder / "head", target)
+    return Pair(target, head, partial(trained_head.head_logits, head, target))
 
 
 def nemotron(folder, **options):
@@ -165,6 +171,7 @@ PAIRS = {
     "mtp, mimo, three steps": partial(mtp, save=qwen.save_mimo, steps=3),
     "mtp, nemotron": nemotron,
     "mtp, nemotron, latent, two long steps": partial(nemotron, latent=True, steps=2, head_pattern="*E*E"),
+    "trained head": trained,
     "speech": partial(speech_export, kind="A"),
     "speech, unrolled, per expert": partial(speech_export, kind="B", steps=2, repeated=False, packed=False),
     "assistant": partial(assistant, size="e2b"),

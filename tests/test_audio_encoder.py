@@ -16,8 +16,8 @@ from jaxspec.audio import features, stages
 from jaxspec.audio.encoder import AudioEncoder
 from jaxspec.audio.speaker_cache import SILENCE, CachePolicy, SpeakerCache
 from jaxspec.convert.perception import plan
+from jaxspec.convert.reading import read_tensors
 from jaxspec.convert.source import Source
-from jaxspec.convert.tensors import Tensors
 from jaxspec.convert.weights import fill, locate
 from jaxspec.devices import Devices
 from jaxspec.errors import CheckpointError, PromptError
@@ -51,7 +51,7 @@ TOWERS = {
 
 
 def stored_in(folder):
-    return Tensors(Source(folder, None, "model"))
+    return read_tensors(Source(folder, None, "model"))
 
 
 def load(folder, fields, kernels="auto", dtype="float32"):

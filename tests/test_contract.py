@@ -27,6 +27,7 @@ DRAFTERS = [
     "speech",
     "mtp, mimo, three steps",
     "recurrent model",
+    "trained head",
 ]
 LOOP = [5, 6, 7] * 7
 PROMPTS = [tiny.prompt(1), tiny.prompt(37, seed=1), LOOP, tiny.prompt(16, seed=2)]
@@ -56,7 +57,7 @@ class Contender:
         self.least_hits = int(pair.draft != "ngram")  # With the target's noise, even random weights guess some tokens.
 
 
-@pytest.fixture(scope="module", params=cases(DRAFTERS, DRAFTERS[:-2]))
+@pytest.fixture(scope="module", params=cases(DRAFTERS, DRAFTERS[:-3]))
 def drafter(request, pair):
     yield Contender(pair(request.param))
     jax.clear_caches()
@@ -100,9 +101,9 @@ def test_four_requests_in_a_pool_that_fits_two(drafter):
 def check_warm_equals_cold(drafter, earlier, prompt):
     """Returns how many of the prompt's tokens were reused."""
     engine, options = drafter.engine(depth=4, max_batch=4), {"max_tokens": 30, "seed": 1, "logprobs": 2}
-    engine._turns._scheduler._start_afresh()
+    engine._turns._scheduler.start_afresh()
     cold = engine.generate(prompt, **options)
-    engine._turns._scheduler._start_afresh()
+    engine._turns._scheduler.start_afresh()
     engine.generate(earlier, **options)
     warm = engine.generate(prompt, **options)
     tiny.assert_same(warm, cold)
@@ -129,7 +130,7 @@ def test_a_second_turn_starts_from_the_first(drafter):
 def test_nan_in_the_drafter_changes_nothing(drafter, monkeypatch):
     speculative = drafter.engine(depth=4, max_batch=4)
     runner, options = speculative._runner, {"max_tokens": 12, "temperature": 0}
-    models = nnx.merge(runner._structure.graph, jax.tree.unflatten(runner._structure.tree, runner._weights))
+    models = runner.models()
     own = {id(weight) for weight in jax.tree.leaves(nnx.state(models.drafter)) if weight.dtype == np.float32}
     poisoned = [weight * np.nan if id(weight) in own else weight for weight in runner._weights]
     assert len(own) >= drafter.least_hits
@@ -137,7 +138,7 @@ def test_nan_in_the_drafter_changes_nothing(drafter, monkeypatch):
     try:
         tiny.assert_same(speculative.generate(LOOP, **options), drafter.plain.generate(LOOP, **options))
     finally:
-        speculative._turns._scheduler._start_afresh()
+        speculative._turns._scheduler.start_afresh()
 
 
 def test_both_routes_choose_alike(engine):

@@ -19,7 +19,7 @@ from tests.conftest import cases
 pytestmark = pytest.mark.quick_codegen
 WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "eagle3")]
 ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3", "speech"]
-SAMPLE = [*ONE_OF_EACH, "mtp, mimo, three steps", "eagle3, original", "speculators dflash-sliding"]
+SAMPLE = [*ONE_OF_EACH, "mtp, mimo, three steps", "eagle3, original", "speculators dflash-sliding", "trained head"]
 
 
 class Call(NamedTuple):
@@ -113,6 +113,7 @@ def test_draft_logits_in_other_chunks_and_kernels(monkeypatch, pair, name, optio
 
 
 REUSING = [*ONE_OF_EACH, "recurrent model", "mtp, mimo, three steps", "mtp, two steps, tied", "dflash, sliding"]
+REUSING += ["trained head"]
 
 
 @pytest.mark.parametrize("name", cases(REUSING, ["mtp, two steps, tied"]))

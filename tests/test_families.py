@@ -11,6 +11,7 @@ from jaxspec.loading import Loader
 from tests import tiny
 from tests.conftest import cases
 from tests.oracles import gemma4, nemotron_h, qwen
+from tests.test_convert import assert_same_engine
 
 pytestmark = pytest.mark.quick_codegen
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -113,6 +114,8 @@ def test_rope_settings(tmp_path, target, fields):
     folder = tiny.clone(target, tmp_path)
     tiny.edit_json(folder / "config.json", **fields)
     check(folder, atol=2e-4)
+    jaxspec.convert_checkpoint(folder, tmp_path / "out")
+    assert_same_engine(folder, tmp_path / "out")
     assert not np.allclose(*(tiny.reference_logprobs(one, tiny.prompt(70)) for one in (folder, target)), atol=0.01)
 
 

@@ -12,8 +12,8 @@ from tokenizers import processors
 
 import jaxspec
 from jaxspec import JaxspecError
+from jaxspec.convert.reading import read_tensors
 from jaxspec.convert.source import Source
-from jaxspec.convert.tensors import Tensors
 from jaxspec.errors import JaxspecWarning
 from tests import tiny
 
@@ -47,6 +47,7 @@ def test_the_index_decides_which_files_are_read(tmp_path, assert_like_target):
     tiny.edit_json(index, weight_map={tensor: renamed[file] for tensor, file in weight_map.items() if tensor != UP})
     (tmp_path / "model.safetensors").write_text("a stray file")
     assert_like_target(tmp_path)
+    assert_like_target(jaxspec.convert_checkpoint(tmp_path, tmp_path / "out").out)
     (tmp_path / "part [1].safetensors").unlink()
     with pytest.raises(JaxspecError, match=r"has no part \[1\].safetensors"):
         jaxspec.Engine(tmp_path)
@@ -66,14 +67,17 @@ def test_a_folder_of_links_under_home_with_a_space(tmp_path, target, monkeypatch
     assert_like_target("~/my model")
 
 
+@pytest.mark.parametrize("converted", [False, True])
 @pytest.mark.parametrize("inline", [True, False])
-def test_a_template_with_its_own_bos_gets_no_second(folder, inline):
+def test_a_template_with_its_own_bos_gets_no_second(folder, inline, converted):
     tokenizer = tiny.tokenizer()
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
         "<s> $A", special_tokens=[("<s>", tiny.BOS)]
     )
     (folder / "chat_template.jinja").unlink()
     tokenizer.save_pretrained(folder, save_jinja_files=not inline)
+    if converted:
+        folder = jaxspec.convert_checkpoint(folder, folder.parent / "out").out
     engine = jaxspec.Engine(folder, None, chunk_tokens=16)
     for prompt, expected in [
         (CHAT, tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)),
@@ -131,7 +135,7 @@ def test_a_bin_file_never_runs_code(folder, assert_refused, monkeypatch):
     assert not (folder / "made").exists()
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(JaxspecError, match="pip install torch"):
-        Tensors(Source(folder, None, "model"))
+        read_tensors(Source(folder, None, "model"))
 
 
 def test_without_a_generation_config_the_tokenizers_eos_stops_too(folder):

@@ -10,8 +10,9 @@ import torch
 
 import jaxspec
 from jaxspec import cli
+from jaxspec.convert.opening import open_model
+from jaxspec.convert.source import Source
 from jaxspec.layers.weights import SHAPES_ONLY
-from jaxspec.loading import open_model
 from tests import tiny
 from tests.conftest import cases
 from tests.oracles import perception, speech
@@ -198,7 +199,7 @@ UNROLLED = "A, per expert, unrolled, bfloat16"
 def test_the_mtp_block_overrules_the_older_switches(copied, name, fields, steps):
     folder = copied(name)
     tiny.edit_json(folder / "config.json", **fields)
-    plan = open_model(folder).plan_head(SHAPES_ONLY)
+    plan = open_model(Source(folder, None, "model")).plan_head(SHAPES_ONLY)
     assert (len(plan.module.steps) if plan else 0) == steps
 
 

@@ -29,6 +29,7 @@ class AttentionConfig:
     output_bias: bool = False
     qk_norm: bool = False
     gated: bool = False  # Each head's query is followed by a gate for its output.
+    keeps_pages: bool = False  # Despite a window, so that reusing a prefix takes no snapshot.
 
     def __post_init__(self) -> None:
         if self.kv_heads < 1 or self.heads % self.kv_heads:
@@ -59,7 +60,7 @@ class Attention(nnx.Module):
             shape = pages, 2, self.kv_heads.each, PAGE_SIZE, self.config.head_dim
             return self.compute.kernels.allocate(shape, self.compute.dtype)
 
-        return Pool.create(layout, allocate, self.config.window, overhang)
+        return Pool.create(layout, allocate, None if self.config.keeps_pages else self.config.window, overhang)
 
     def store(self, keys: jax.Array, values: jax.Array, pool: Pool, view: View) -> Pool:
         """Rotates the keys, and writes both [batch, width, kv_heads, dim]."""

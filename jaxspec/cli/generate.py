@@ -1,57 +1,31 @@
-"""The command line. Flags mirror the keywords of `Engine` and `SamplingParams`."""
+"""Answer a prompt."""
 
 import argparse
 import dataclasses
 import json
-import logging
-import os
-import re
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 from jaxspec.audio.clips import read_clip
+from jaxspec.cli.terminal import inert
 from jaxspec.completion import Completion
+from jaxspec.convert.weights import DTYPES
 from jaxspec.engine import ENGINE_OPTIONS, Engine
-from jaxspec.errors import JaxspecError, PromptError
-from jaxspec.loading import DTYPES
+from jaxspec.errors import PromptError
 from jaxspec.ops.kernels import CHOICES
 from jaxspec.params import OPTION_NAMES, SamplingParams
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
-
-def main(argv: Sequence[str] | None = None) -> int:
-    args = vars(_parser().parse_args(argv))
-    if sys.stderr.isatty():
-        logger = logging.getLogger("jaxspec")
-        logger.addHandler(logging.StreamHandler())
-        logger.setLevel(logging.INFO)
-    try:
-        return _generate(args)
-    except JaxspecError as error:
-        print(f"jaxspec: {_inert(str(error))}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # The reader left, as `head` does. Python must not flush to it again on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="jaxspec", description="Speculative decoding in JAX.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    command = commands.add_parser("generate", help="answer a prompt", argument_default=argparse.SUPPRESS)
+def add_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("model", help="a hub id or a Hugging Face folder")
+    add("model", help="a hub id or a folder")
     add("prompt", help="a user message if the model has a chat template, else text to continue; - reads standard input")
     add("--audio", action="append", metavar="FILE", help="a clip for a speech model; may be repeated")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     add("--json", action="store_true", help="print each completion as a line of JSON; asking for logprobs implies it")
 
     add = command.add_argument_group("engine").add_argument
-    add("--draft", help="none, mtp, ngram, or a draft's hub id or folder (default: mtp if there is a head, else ngram)")
+    add("--draft", help="none, mtp, ngram, or a draft's hub id or folder (default: the model's own, else ngram)")
     add("--depth", type=int, help="draft tokens per step (default: 4)")
     add("--dtype", choices=DTYPES, help="of the weights (default: as stored)")
     add("--max-context", type=int, help="the most tokens in prompt and output together")
@@ -81,14 +55,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--logit-bias", type=json.loads, metavar="JSON", help="such as '{\"42\": -100}'")
     add("--logprobs", type=int, metavar="K", help="report each token's logprob and the K likeliest")
     add("--prompt-logprobs", type=int, metavar="K", help="the same for the prompt")
-    return parser
 
 
-def _generate(args: dict[str, Any]) -> int:
+def run(args: dict[str, Any]) -> int:
     params = SamplingParams(**{name: args[name] for name in OPTION_NAMES if name in args})
     options = {name: args[name] for name in ENGINE_OPTIONS if name in args}
-    if options.get("draft", "").lower() == "none":
-        options["draft"] = None
     prompt = args["prompt"]
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape")
@@ -105,7 +76,7 @@ def _generate(args: dict[str, Any]) -> int:
     if as_json or params.n > 1:
         result = engine.generate(prompt, params, audio=audio)
         completions = result if params.n > 1 else [result]
-        lines = [json.dumps(dataclasses.asdict(one)) if as_json else _inert(one.text) for one in completions]
+        lines = [json.dumps(dataclasses.asdict(one)) if as_json else inert(one.text) for one in completions]
         print(*lines, sep="\n" if as_json else "\n---\n")
     else:
         completions = [_stream(engine, prompt, params, audio)]
@@ -119,7 +90,7 @@ def _stream(engine: Engine, prompt: Any, params: SamplingParams, audio: list[Any
     for index, piece in enumerate(engine.stream(prompt, params, audio=audio)):
         unprinted += piece.text
         if index or piece.completion:  # The first piece waits, or the step's compilation notice would split the text.
-            print(_inert(unprinted), end="", flush=True)
+            print(inert(unprinted), end="", flush=True)
             unprinted = ""
     print()
     assert piece.completion is not None
@@ -131,10 +102,5 @@ def _summary(completion: Completion) -> str:
     return (
         f"[{len(completion.token_ids)} tokens, {stats.tokens_per_second:.1f} tokens/s, "
         f"{stats.tokens_per_step:.2f} per step, finish: {completion.finish_reason}]"
-        + (f" {_inert(completion.error)}" if completion.error else "")
+        + (f" {inert(completion.error)}" if completion.error else "")
     )
-
-
-def _inert(text: str) -> str:
-    """Shows control characters as escapes, so that text cannot drive the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

@@ -1,0 +1,92 @@
+"""Conversion's time and private memory against copying the weight files, and loading the result against its source.
+
+Each measurement is a new process, so that start-up and memory count as users meet them. The source is in the page
+cache throughout. It needs Linux, and disk space for one more copy of the model.
+"""
+
+import argparse
+import collections
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import huggingface_hub
+
+LOAD = """
+import sys, time, jaxspec
+from jaxspec.convert.opening import open_model
+from jaxspec.convert.source import Source
+open_model(Source(sys.argv[1], None, "model")).tokenizer  # The imports that both would wait for.
+began = time.perf_counter()
+jaxspec.Engine(sys.argv[1], None)
+print(time.perf_counter() - began)
+"""
+
+
+def private_bytes(pid: int) -> int:
+    """Mapped files are left out: the system takes their pages back when it needs them."""
+    fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return 1024 * int(fields.get("RssAnon", "0").split()[0])
+
+
+def run(*command: object) -> tuple[float, int]:
+    """Seconds, and the peak of private memory."""
+    os.sync()
+    began, peak = time.perf_counter(), 0
+    with subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            peak = max(peak, private_bytes(process.pid))
+            time.sleep(0.01)
+    if process.returncode:
+        raise SystemExit(f"{command} failed.")
+    return time.perf_counter() - began, peak
+
+
+def copy(source: Path, out: Path, *, durable: bool) -> float:
+    out.mkdir()
+    seconds, _ = run("cp", "--reflink=never", *source.glob("*.safetensors"), out)
+    began = time.perf_counter()
+    if durable:
+        os.sync()
+    seconds += time.perf_counter() - began
+    shutil.rmtree(out)
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    source = Path(args.model)
+    if not source.is_dir():
+        source = Path(huggingface_hub.snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"]))
+
+    times, peaks = collections.defaultdict(list), []
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder) / "out"
+        convert = sys.executable, "-m", "jaxspec.convert", source, out
+        for _ in range(args.rounds):
+            times["Copy"].append(copy(source, out, durable=False))
+            times["Copy, flushed to disk"].append(copy(source, out, durable=True))
+            times["Start-up (--dry-run)"].append(run(*convert, "--dry-run")[0])
+            seconds, peak = run(*convert)
+            times["Convert, flushed to disk"].append(seconds)
+            peaks.append(peak)
+            for name, model in [("Load the source", source), ("Load the result", out)]:
+                times[name].append(float(subprocess.check_output([sys.executable, "-c", LOAD, model])))
+            shutil.rmtree(out)
+
+    print("| | Median, s | Range, s |\n|---|---|---|")
+    for name, samples in times.items():
+        print(f"| {name} | {statistics.median(samples):.2f} | {min(samples):.2f} to {max(samples):.2f} |")
+    print(f"\nConverting peaks at {max(peaks) / 1e9:.2f} GB of private memory.")
+
+
+if __name__ == "__main__":
+    main()

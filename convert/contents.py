@@ -1,0 +1,90 @@
+"""What one converted folder will hold, worked out from its source's headers."""
+
+import dataclasses
+import functools
+import json
+import math
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxspec.convert import generation, store, tokenizer, weights
+from jaxspec.convert.checkpoint import Checkpoint
+from jaxspec.convert.drafts import DraftCheckpoint
+from jaxspec.convert.manifest import Manifest
+from jaxspec.convert.names import Plan
+from jaxspec.convert.tensors import TYPE_NAMES, TYPES, Header, Tensors
+from jaxspec.layers.weights import TokenIds
+
+REASONS = {  # For the tensors that name tables ignore, by the first pattern that matches.
+    r".*\.inv_freq": "RoPE frequencies, which the config determines",
+    r".*\._extra_state": "a training kernel's own state",
+    r".*\.num_batches_tracked": "a training counter",
+    r".*\b(visual|vision_tower|embed_vision)\..*": "the vision encoder; images are not supported",
+    r".*\b(audio_tower|embed_audio)\..*": "an audio encoder that is not supported",
+    r"(.*\.)?(mtp|mtp_layers)\..*": "an MTP head that is turned off or cannot be used",
+    r".*(lm_head|embed_tokens)\.weight": "a copy of the tied embedding, or one that is never read",
+    r".*\.(k_proj|v_proj|k_norm)\.\w+": "a layer that reads an earlier layer's keys and values",
+    r"(model\.)?t2d": "it repeats d2t",
+    r"verifier_.*": "the target's own weights, kept for training",
+    r"ctc_timestamp\..*": "the word-timing head, which is not supported",
+    r".*": "it takes no part in the result",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    origin: str
+    files: dict[str, bytes]  # The small ones.
+    headers: dict[str, Header]  # In the types in which they are written.
+    skipped: dict[str, str]  # With the reasons.
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint | DraftCheckpoint, plans: Iterable[Plan], dtype: np.dtype | None) -> "Contents":
+        tensors = checkpoint.tensors
+        headers: dict[str, Header] = {}
+        for plan in plans:
+            for located in weights.locate(plan, tensors):
+                headers |= {name: _as_written(tensors, name, located, dtype) for name in located.sources}
+        unused = sorted(tensors.headers.keys() - headers.keys())
+        skipped = {name: next(why for kind, why in REASONS.items() if re.fullmatch(kind, name)) for name in unused}
+        stated = {"dtype": dtype.name} if dtype else {}
+        fields = {
+            name: value for name, value in checkpoint.portable_fields.items() if not dtype or name != "torch_dtype"
+        }
+        files = {"config.json": as_json(fields | stated)}
+        if isinstance(checkpoint, Checkpoint):
+            checkpoint.generation_defaults  # noqa: B018 - With the tokenizer, it must be readable.
+            files |= tokenizer.read_files(checkpoint.tokenizer_sources)
+            if checkpoint.generation_source.has(generation.FILENAME):
+                files[generation.FILENAME] = as_json(checkpoint.generation_source.read_json(generation.FILENAME))
+        in_file_order = {name: headers[name] for name in tensors.headers if name in headers}
+        return cls(checkpoint.source.origin, files, in_file_order, tensors.dropped | skipped)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(math.prod(header.shape) * TYPES[header.dtype].itemsize for header in self.headers.values())
+
+    def write(self, folder: Path, written: Callable[[int], Any], default_draft: str = "auto") -> None:
+        folder.mkdir(exist_ok=True)
+        listing = store.write(folder, self.headers, written)
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
+        Manifest(self.origin, listing, default_draft).write(folder)
+
+
+def as_json(fields: dict[str, Any]) -> bytes:
+    return (json.dumps(fields, indent=2) + "\n").encode()
+
+
+def _as_written(tensors: Tensors, name: str, located: weights.Located, dtype: np.dtype | None) -> Header:
+    """Rounded as loading with that dtype would round it, so that both give one result."""
+    header = tensors.headers[name]
+    if isinstance(located.variable, TokenIds):
+        tensors.integer_dtype(name)
+        return header
+    stored, wanted = tensors.dtype(name), weights.rounding(located.variable, dtype)
+    return Header(functools.partial(tensors.read, name, wanted), header.shape, TYPE_NAMES[(wanted or stored).name])

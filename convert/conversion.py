@@ -1,0 +1,139 @@
+"""Any supported checkpoint in, a self-contained folder out."""
+
+import dataclasses
+import math
+import os
+import shutil
+from pathlib import Path
+
+from jaxspec import checks
+from jaxspec.convert import manifest, staging, verification, weights
+from jaxspec.convert.checkpoint import Checkpoint
+from jaxspec.convert.contents import Contents
+from jaxspec.convert.drafts import DraftCheckpoint
+from jaxspec.convert.names import Plan
+from jaxspec.convert.opening import missing_head, open_draft, open_model, resolve_draft
+from jaxspec.convert.report import Report
+from jaxspec.convert.source import Source
+from jaxspec.convert.torch_files import import_torch
+from jaxspec.errors import CheckpointError, OptionError, OutputError
+from jaxspec.layers.weights import SHAPES_ONLY
+from jaxspec.progress import progress_bar
+
+DRAFTERS = {"none": "none", "mtp": "its own MTP head", "ngram": "n-grams"}
+
+
+def convert_checkpoint(
+    source: str | os.PathLike,
+    out: str | os.PathLike,
+    draft: str | os.PathLike | None = "auto",
+    *,
+    dtype: str = "auto",
+    verify: bool = False,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    base: str | os.PathLike | None = None,
+    revision: str | None = None,
+    progress: bool | None = None,
+) -> Report:
+    """Writes a folder that `Engine(out)` loads without the source, PyTorch or the network.
+
+    Args:
+        source: A hub id, a folder, or one weight file in a folder. It may be a LoRA adapter, or hold FP8 weights.
+        out: The folder to write. It appears whole or not at all.
+        draft: The folder's default draft, as `Engine` takes it. A hub id or folder is converted and bundled.
+        dtype: "auto" keeps the weights as stored; "float32"; "bfloat16".
+        verify: Compare the result with transformers, layer by layer, before it is put in place. It takes PyTorch.
+        dry_run: Only report, from the headers.
+        overwrite: Replace an earlier converted folder.
+        base: For an adapter, the model to merge it into, in place of the one that it names.
+        revision: The source's branch, tag or commit on the hub.
+        progress: Show or hide the bar. By default it shows in a terminal or a notebook.
+    """
+    verify, dry_run = checks.boolean("verify", verify), checks.boolean("dry_run", dry_run)
+    overwrite = checks.boolean("overwrite", overwrite)
+    wanted, path = weights.parse_dtype(dtype), staging.output_path(out)
+    progress = None if progress is None else checks.boolean("progress", progress)
+    if verify and dry_run:
+        raise OptionError("verify needs the weights, which dry_run does not read. Choose one of them.")
+    if verify:
+        import_torch("verify")
+    _check_output(path, overwrite or dry_run)
+
+    target = open_model(Source(source, revision, "source", headers_only=dry_run), base)
+    choice = resolve_draft(draft, target)
+    bundled = open_draft(choice, target) if isinstance(choice, Source) else None
+    head = _plan_head(target, choice)
+    plans = target.plan(SHAPES_ONLY), head, target.plan_tower(SHAPES_ONLY)
+    parts: dict[str, tuple[Checkpoint | DraftCheckpoint, Contents]] = {}
+    parts[""] = target, Contents.of(target, filter(None, plans), wanted)
+    if bundled:
+        parts[f"{manifest.BUNDLED}/"] = bundled, Contents.of(bundled, [bundled.plan(SHAPES_ONLY)], wanted)
+    default = manifest.BUNDLED if isinstance(choice, Source) else choice or "none"
+    drafter = _describe(bundled) if bundled else DRAFTERS.get(default, DRAFTERS["mtp" if head else "ngram"])
+    report = _report(path, target, drafter, {place: contents for place, (_, contents) in parts.items()})
+    for part, _ in parts.values():
+        if path in (folder := part.source.folder.resolve()).parents and folder != path / manifest.BUNDLED:
+            raise OutputError(
+                f"{part.source.name} is inside {path}, and would be deleted with it. Name another folder."
+            )
+    if dry_run:
+        return report
+
+    with staging.writing(path), staging.staged(path) as stage:
+        _check_output(path, overwrite)  # Again, since downloads take long.
+        if report.weight_bytes > (free := shutil.disk_usage(stage).free):
+            raise OutputError(
+                f"{path} needs {report.weight_bytes / 1e9:.2f} GB, but {free / 1e9:.2f} GB is free there."
+            )
+        with progress_bar(report.weight_bytes, "B", progress, unit_scale=True, desc="Converting") as bar:
+            for place, (_, contents) in reversed(parts.items()):  # The top manifest comes last of all.
+                contents.write(stage / place, bar.update, "auto" if place else default)
+        differences = [verification.verify(stage / place, *part) for place, part in parts.items() if verify]
+    return dataclasses.replace(report, written=True, verified=max(differences, default=None))
+
+
+def _check_output(out: Path, overwrite: bool) -> None:
+    if not os.path.isdir(out) or not os.access(out, os.R_OK) or not any(out.iterdir()):
+        return
+    if not (out / manifest.FILENAME).exists():
+        raise OutputError(
+            f"{out} exists and is not a converted folder, so not even --overwrite replaces it. Name a new folder, or "
+            "remove this one."
+        )
+    if not overwrite:
+        raise OutputError(f"{out} exists. Name a new folder, or replace this one with --overwrite.")
+
+
+def _plan_head(target: Checkpoint, choice: str | Source | None) -> Plan | None:
+    """A sound head is always kept. A faulty one matters only if it would be used."""
+    target.tensors  # noqa: B018 - Their faults are not the head's.
+    try:
+        if head := target.plan_head(SHAPES_ONLY):
+            weights.locate(head, target.tensors)
+    except CheckpointError:
+        if choice in ("auto", "mtp"):
+            raise
+        return None
+    if head is None and choice == "mtp":
+        raise missing_head(target)
+    return head
+
+
+def _describe(draft: Checkpoint | DraftCheckpoint) -> str:
+    kind = draft.kind if isinstance(draft, DraftCheckpoint) else f"{draft.config.model_type} model"
+    return f"the {kind} {draft.source.name}, bundled"
+
+
+def _report(out: Path, target: Checkpoint, drafter: str, parts: dict[str, Contents]) -> Report:
+    headers = [header for contents in parts.values() for header in contents.headers.values()]
+    return Report(
+        out=out,
+        written=False,
+        family=target.portable_fields.get("model_type", "nemo_speechlm"),
+        drafter=drafter,
+        tensors=len(headers),
+        parameters=sum(math.prod(header.shape) for header in headers),
+        weight_bytes=sum(contents.weight_bytes for contents in parts.values()),
+        skipped={place + name: why for place, contents in parts.items() for name, why in contents.skipped.items()},
+    )

@@ -1,0 +1,94 @@
+"""Checks a converted folder: its model against transformers, layer by layer, and every tensor against its source."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxspec.cache import Layout, View, pages_for
+from jaxspec.convert import weights
+from jaxspec.convert.checkpoint import Checkpoint
+from jaxspec.convert.contents import Contents
+from jaxspec.convert.drafts import DraftCheckpoint
+from jaxspec.convert.opening import open_model
+from jaxspec.convert.reading import read_tensors
+from jaxspec.convert.source import Source
+from jaxspec.convert.torch_files import import_torch
+from jaxspec.convert.upstream import quietly, transformers
+from jaxspec.devices import Devices
+from jaxspec.errors import CheckpointError
+from jaxspec.layers.weights import SHAPES_ONLY
+from jaxspec.ops.kernels import choose_kernels
+
+TOKENS = 48
+TOLERANCE = 2e-3  # Of a position's largest value. Both sides compute in float32, and usually agree to 1e-5.
+
+
+def verify(folder: Path, original: Checkpoint | DraftCheckpoint, contents: Contents) -> float:
+    """The largest relative difference in the logits, or 0 for a drafter, of which transformers has no counterpart."""
+    converted, difference = Source(folder, None, "result"), 0.0
+    if isinstance(original, Checkpoint):
+        count = min(TOKENS, original.max_context)
+        tokens = np.random.default_rng(0).integers(0, original.config.vocab_size, count, np.int32)
+        expected, actual = _reference(original, contents, tokens), _ours(open_model(converted), tokens)
+        layers = [f"layer {index}" for index in range(len(actual) - 3)]
+        places = ["the embedding", *layers, f"layer {len(layers)} or the final norm", "the logits"]
+        for place, ours, theirs in zip(places, actual, expected, strict=True):
+            theirs = theirs[:, : ours.shape[1]]
+            difference = float((np.abs(ours - theirs) / np.abs(theirs).max(1, keepdims=True).clip(1e-30)).max())
+            if not difference <= TOLERANCE:
+                raise CheckpointError(
+                    f"The conversion of {original.name} first differs from transformers in {place}, by "
+                    f"{difference:.2g} of the largest value there (at most {TOLERANCE} is rounding). It was not kept."
+                )
+    written = read_tensors(converted).headers
+    for name, header in contents.headers.items():
+        if written[name].read().tobytes() != header.read().tobytes():
+            raise CheckpointError(f"{name} of {original.source.name} did not read back as written. It was not kept.")
+    return difference
+
+
+def _ours(checkpoint: Checkpoint, tokens: np.ndarray) -> list[np.ndarray]:
+    """Each layer's input, the final states and the logits, all [tokens, size]."""
+    devices, pages = Devices(), pages_for(len(tokens))
+    compute = dataclasses.replace(SHAPES_ONLY, kernels=choose_kernels("auto", devices.local[0]))
+    graph, arrays = nnx.split(
+        weights.fill(checkpoint.plan(compute), checkpoint.tensors, compute.kernels, None, devices)
+    )
+
+    def run(arrays: Any) -> list[jax.Array]:
+        model, zero = nnx.merge(graph, arrays), jnp.zeros(1, jnp.int32)
+        view = View(zero, 1 + jnp.arange(pages)[None], zero, zero + len(tokens))
+        cache = model.init_cache(Layout(pages, 1, len(tokens), len(tokens)))
+        features, _, _ = model(jnp.asarray(tokens)[None], cache, view, tuple(range(len(model.layers))))
+        return [*features.taps, features.hidden, model.head.own_logits(features.hidden, model.vocab_size)]
+
+    with jax.enable_x64(False):
+        return [np.asarray(states[0]) for states in jax.jit(run)(arrays)]
+
+
+def _reference(checkpoint: Checkpoint, contents: Contents, tokens: np.ndarray) -> list[np.ndarray]:
+    """The same from transformers. It gets the source's tensors after merging, dequantising and rounding."""
+    torch, library = import_torch("verify"), transformers()
+    config, names = checkpoint.for_transformers()
+    state = {
+        theirs: torch.from_numpy(contents.headers[ours].read().astype(np.float32)) for theirs, ours in names.items()
+    }
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+    try:
+        with quietly(), torch.no_grad():
+            model, loaded = library.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+                None, config=config, state_dict=state, output_loading_info=True, **options
+            )
+            if loaded["missing_keys"]:
+                raise ValueError(f"it finds no {min(loaded['missing_keys'])}")
+            result = model.eval()(torch.from_numpy(tokens).long()[None], output_hidden_states=True, use_cache=False)
+    except Exception as error:  # Whatever its model code raises.
+        raise CheckpointError(
+            f"transformers cannot run {checkpoint.name} in this layout ({error}). Convert it without verify."
+        ) from error
+    return [states[0].numpy() for states in (*result.hidden_states, result.logits)]

@@ -1,0 +1,43 @@
+"""The command line. Each command has a file, and its flags mirror the keywords of a Python function."""
+
+import argparse
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from jaxspec.cli import convert, generate, train
+from jaxspec.cli.terminal import inert
+from jaxspec.errors import JaxspecError
+
+COMMANDS = {"generate": generate, "convert": convert, "train": train}  # Each has add_arguments(parser) and run(args).
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="jaxspec", description="Speculative decoding in JAX.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    for name, module in COMMANDS.items():
+        about = module.__doc__
+        module.add_arguments(
+            commands.add_parser(name, help=about, description=about, argument_default=argparse.SUPPRESS)
+        )
+    args = vars(parser.parse_args(argv))
+    if sys.stderr.isatty():
+        logger = logging.getLogger("jaxspec")
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
+    if args.get("draft", "").lower() == "none":
+        args["draft"] = None
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *details: print(f"jaxspec: {inert(str(message))}", file=sys.stderr)
+            return COMMANDS[args.pop("command")].run(args)
+    except JaxspecError as error:
+        print(f"jaxspec: {inert(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # The reader left, as `head` does. Python must not flush to it again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,1 @@
+"""Training an MTP head against a frozen target."""

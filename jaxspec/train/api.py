@@ -1,0 +1,154 @@
+"""`train_head`: checks what it is given, and starts or resumes a run."""
+
+import dataclasses
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+from tqdm import tqdm
+
+from jaxspec import checks
+from jaxspec.convert import staging
+from jaxspec.convert.opening import open_model
+from jaxspec.convert.source import Source
+from jaxspec.errors import OptionError, OutputError, TrainingError
+from jaxspec.progress import progress_bar
+from jaxspec.train import initial, tasks
+from jaxspec.train.checkpoints import Checkpoints
+from jaxspec.train.ledger import Ledger, Point
+from jaxspec.train.records import Data
+from jaxspec.train.run import STATE_FOLDER, Run
+from jaxspec.train.teacher import Teacher, engine_sizes
+
+USUAL_MINUTES = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """A finished run. `out` is the head's folder, and `curve` its measurements, of which the last is the head's."""
+
+    out: Path
+    curve: list[Point]
+
+    @property
+    def acceptance(self) -> list[float]:
+        return self.curve[-1].acceptance
+
+    def __str__(self) -> str:
+        return f"Wrote {self.out}\n{_describe(self.curve[-1])}"
+
+
+def train_head(
+    model: str | os.PathLike,
+    out: str | os.PathLike,
+    data: Any = None,
+    *,
+    minutes: float | None = None,
+    steps: int | None = None,
+    init: str | os.PathLike | None = None,
+    resume: bool = False,
+    depth: int = 3,
+    draft_vocab_size: int = 8192,
+    batch_size: int | None = None,
+    feature_gb: float = 2.0,
+    seed: int = 0,
+    revision: str | None = None,
+    progress: bool | None = None,
+) -> Training:
+    """Trains an MTP head for a frozen model. Use it as `Engine(model, draft=out)`.
+
+    Args:
+        model: The target, as `Engine` takes it.
+        out: The head's folder. It also holds the run's state, and from the first measurement on, a usable head.
+        data: Prompts, chats or text: a file, a folder, a list of paths or an iterable of records. With none, the
+            target writes its own.
+        minutes, steps: The budget, over all resumptions. The first to run out ends the run. By default 30 minutes.
+        init: "mtp" starts from the checkpoint's own head, and a folder from a head that was trained before.
+        resume: Go on from the checkpoint in `out`, if there is one. Only the budget may differ.
+        depth: How many drafts in a row are trained. The head runs at any depth.
+        draft_vocab_size: How many of the most frequent tokens the head can draft.
+        batch_size: Rows of 256 tokens in a step, over all devices. By default 4 on a CPU, else 16 for each device.
+        feature_gb: The most disk space that the target's stored states take.
+        seed: Fixes the data that the target writes, the first weights and the order of the rows.
+        revision: The model's branch, tag or commit on the hub.
+        progress: Show or hide progress. By default it shows in a terminal or a notebook.
+    """
+    began, path, resume = time.monotonic(), staging.output_path(out), checks.boolean("resume", resume)
+    minutes = None if minutes is None else checks.real("minutes", minutes, 0, 1e7, above=True)
+    steps = None if steps is None else checks.integer("steps", steps, 1)
+    progress = None if progress is None else checks.boolean("progress", progress)
+    usual_batch = 4 if jax.default_backend() == "cpu" else 16 * jax.local_device_count()
+    settings: dict[str, Any] = {
+        "depth": checks.integer("depth", depth, 1, 8),
+        "draft_vocab_size": checks.integer("draft_vocab_size", draft_vocab_size, 1),
+        "batch_size": None if batch_size is None else checks.integer("batch_size", batch_size, 1, 4096),
+        "feature_gb": checks.real("feature_gb", feature_gb, 0, 1e6, above=True),
+        "seed": checks.integer("seed", seed, 0),
+    }
+    if jax.process_count() > 1:
+        raise OptionError("Training uses the devices of one host. Run it without jax.distributed.")
+    _check_output(path, resume)
+    records = None if data is None else Data(data)
+
+    checkpoint = open_model(Source(model, revision, "model"))
+    tokenizer, config = checkpoint.tokenizer, checkpoint.config
+    if settings["feature_gb"] < (least := 4 * initial.ROUNDS * (2 * config.hidden_size + 5) * 2 / 1e9):
+        raise OptionError(
+            f"feature_gb must be at least {math.ceil(least * 1e4) / 1e4} for this model, not {feature_gb}."
+        )
+    start = initial.Start.of(init, checkpoint)
+    settings["draft_vocab_size"] = min(settings["draft_vocab_size"], config.vocab_size)
+    settings |= {"model": checkpoint.fingerprint, "init": start.name, "data": records and records.identity}
+    with staging.writing(path), jax.enable_x64(False):
+        (path / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
+        checkpoints = Checkpoints(path / STATE_FOLDER / "checkpoints")
+        ledger = checkpoints.ledger() or Ledger(settings | {"batch_size": batch_size or usual_batch}, USUAL_MINUTES)
+        _check_same(ledger.settings, settings | {"batch_size": batch_size or ledger.settings["batch_size"]}, path)
+        if minutes or steps:
+            ledger.minutes, ledger.steps = minutes, steps
+        teacher = Teacher(model, revision=revision, **engine_sizes(checkpoint, tasks.WRITTEN_TOKENS))
+        reader = tokenizer, config.vocab_size, teacher.max_context
+        work = tasks.from_records(records, *reader) if records else tasks.self_written(seed, *reader)
+        with progress_bar(100, "%", progress, bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}") as bar:
+            Run(checkpoint, teacher, start, ledger, path, began).finish(work, checkpoints, _Display(bar, ledger))
+    return Training(path, ledger.curve)
+
+
+class _Display:
+    """A bar for the budget, and above it a line for each measurement."""
+
+    def __init__(self, bar: tqdm, ledger: Ledger):
+        self._bar, self._shown = bar, len(ledger.curve)
+
+    def __call__(self, ledger: Ledger, activity: str) -> None:
+        for point in ledger.curve[self._shown :] if not self._bar.disable else ():
+            self._bar.write(_describe(point), file=self._bar.fp)
+        self._shown = len(ledger.curve)
+        self._bar.set_description_str(f"{activity}: {ledger.written:,} tokens, step {ledger.step}", refresh=False)
+        self._bar.update(100 * ledger.spent - self._bar.n)
+
+
+def _describe(point: Point) -> str:
+    return (
+        f"Step {point.step}, {point.minutes:.1f} min, {point.tokens:,} tokens: loss {point.loss:.3f}, held-out "
+        f"acceptance by depth {' '.join(f'{share:.3f}' for share in point.acceptance)}"
+    )
+
+
+def _check_output(out: Path, resume: bool) -> None:
+    """A run that stopped before its first checkpoint holds nothing worth keeping."""
+    names = set(os.listdir(out)) if os.path.isdir(out) and os.access(out, os.R_OK) else set()
+    if names and not (out / STATE_FOLDER / "checkpoints").is_dir():
+        raise OutputError(f"{out} exists, and holds no run to resume. Name a new folder; --init starts from a head.")
+    if not resume and (names - {STATE_FOLDER} or any(out.glob(f"{STATE_FOLDER}/checkpoints/*[0-9]"))):
+        raise OutputError(f"{out} holds a run. Go on with it with --resume, or name a new folder.")
+
+
+def _check_same(saved: dict[str, Any], given: dict[str, Any], out: Path) -> None:
+    for name, value in given.items():
+        if saved[name] != value:
+            change = "with other weights" if name == "model" else f"of {saved[name]!r}, not {value!r}"
+            raise TrainingError(f"The run in {out} began with a {name} {change}. Give the same, or name a new folder.")

@@ -1,0 +1,58 @@
+"""A run's state on disk: its ledger and its arrays, in one Orbax checkpoint that is replaced as a whole."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxspec.convert.store import import_orbax
+from jaxspec.errors import TrainingError
+from jaxspec.train.ledger import Ledger, Point
+
+VERSION = 1
+
+
+class Checkpoints:
+    def __init__(self, folder: Path):
+        self._ocp, self._folder = import_orbax(), folder
+        options = self._ocp.CheckpointManagerOptions(
+            max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
+        )
+        self._manager = self._ocp.CheckpointManager(folder, options=options)
+
+    def save(self, ledger: Ledger, arrays: list[Any]) -> None:
+        """The arrays are a flat list, so that the format does not follow a library's classes."""
+        args = self._ocp.args
+        items = {"ledger": args.JsonSave({"format_version": VERSION, **dataclasses.asdict(ledger)})}
+        if arrays:
+            items["arrays"] = args.PyTreeSave([np.asarray(array) for array in arrays])
+        try:
+            self._manager.save((self._manager.latest_step() or 0) + 1, args=args.Composite(**items))
+        except ValueError as error:  # TensorStore's word for a full disk.
+            raise OSError(str(error).partition(" [")[0]) from error
+
+    def ledger(self) -> Ledger | None:
+        """None if nothing was saved."""
+        if self._manager.latest_step() is None:
+            return None
+        fields = self._restore("ledger", self._ocp.args.JsonRestore())
+        if (version := fields.pop("format_version", None)) != VERSION:
+            raise TrainingError(
+                f"{self._folder} is in format version {version}, and this jaxspec reads {VERSION}. Upgrade jaxspec."
+            )
+        return Ledger(**fields | {"curve": [Point(*point) for point in fields["curve"]]})
+
+    def arrays(self) -> list[np.ndarray]:
+        return self._restore("arrays", self._ocp.args.PyTreeRestore())
+
+    def _restore(self, item: str, how: Any) -> Any:
+        try:
+            return self._manager.restore(self._manager.latest_step(), args=self._ocp.args.Composite(**{item: how}))[
+                item
+            ]
+        except (OSError, ValueError, KeyError) as error:
+            raise TrainingError(
+                f"The checkpoint in {self._folder} is damaged ({error!s:.200}). Start a new run, with --init to "
+                "keep the head."
+            ) from error
