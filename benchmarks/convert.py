@@ -47,13 +47,9 @@ def run(*command: object) -> tuple[float, int]:
     return time.perf_counter() - began, peak
 
 
-def copy(source: Path, out: Path, *, durable: bool) -> float:
+def copy(source: Path, out: Path) -> float:
     out.mkdir()
     seconds, _ = run("cp", "--reflink=never", *source.glob("*.safetensors"), out)
-    began = time.perf_counter()
-    if durable:
-        os.sync()
-    seconds += time.perf_counter() - began
     shutil.rmtree(out)
     return seconds
 
@@ -72,9 +68,11 @@ def main() -> None:
         out = Path(folder) / "out"
         convert = sys.executable, "-m", "jaxspec.convert", source, out
         for _ in range(args.rounds):
-            times["Copy"].append(copy(source, out, durable=False))
-            times["Copy, flushed to disk"].append(copy(source, out, durable=True))
+            # A virtual machine may hand free memory back within seconds, and is slow to use it again. The converter
+            # starts writing only after its start-up, so the first copy waits as long.
             times["Start-up (--dry-run)"].append(run(*convert, "--dry-run")[0])
+            times["Copy"].append(copy(source, out))
+            times["Copy again, into memory that was just freed"].append(copy(source, out))
             seconds, peak = run(*convert)
             times["Convert, flushed to disk"].append(seconds)
             peaks.append(peak)

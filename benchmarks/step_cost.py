@@ -114,7 +114,7 @@ def _drafter(plan: Plan | None, target: Any, compute: Compute) -> Drafter:
         return plan.module
     config = read_config(target)  # Qwen3 is published without a head.
     layer, hidden = qwen3.layer(config, configs.FULL, compute), config.hidden_size
-    head = mtp.Step(hidden, [layer], configs.norm(config), compute, state_first=False)
+    head = mtp.Step(hidden, [layer], configs.norm(config, compute), compute, state_first=False)
     return mtp.MTP(hidden, [head], Vocabulary(), compute)
 
 

@@ -34,7 +34,7 @@ def plan_head(config: Any, stored: Collection[str], compute: Compute) -> Plan | 
     if not any(name.startswith(HEAD) for name in stored):
         return None
     count = max(getattr(config, "num_nextn_predict_layers", None) or 1, llama.count_numbered(HEAD, stored))
-    hidden, norm = config.hidden_size, configs.norm(config)
+    hidden, norm = config.hidden_size, configs.norm(config, compute)
     layers = [qwen2.layer(config, configs.FULL, compute) for _ in range(count)]
     steps = [mtp.Step(hidden, [layer], norm, compute, state_first=True) for layer in layers]
     return Plan(mtp.MTP(hidden, steps, Vocabulary(), compute), HEAD_NAMES)

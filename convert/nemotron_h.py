@@ -45,7 +45,7 @@ def plan_head(config: Any, stored: Collection[str], compute: Compute) -> Plan | 
     renames: dict[str, str] = {}
     for step in range(max(count_steps(stored), 1)):
         layers = [nemotron_h.Layer(config, symbol, compute) for symbol in pattern]
-        steps.append(mtp.Step(hidden, layers, nemotron_h.norm(config), compute, state_first=False))
+        steps.append(mtp.Step(hidden, layers, nemotron_h.norm(config, compute), compute, state_first=False))
         # Sublayers are numbered across steps. A step's first holds what comes before them, and its last the final norm.
         owners = [f"mtp.layers.{step * len(pattern) + index}" for index in range(len(pattern))]
         parts = {f"layers.{index}": owner for index, owner in enumerate(owners)}

@@ -37,7 +37,7 @@ def plan_head(config: Any, stored: Collection[str], compute: Compute) -> Plan | 
     if not any(name.startswith("mtp.") for name in stored):
         return None
     count = max(getattr(config, "mtp_num_hidden_layers", None) or 1, llama.count_numbered("mtp.layers.", stored))
-    hidden, norm = config.hidden_size, qwen3_5.norm(config)
+    hidden, norm = config.hidden_size, qwen3_5.norm(config, compute)
     layers = [qwen3_5.layer(config, configs.FULL, compute) for _ in range(count)]
     steps = [mtp.Step(hidden, [layer], norm, compute, state_first=False) for layer in layers]
     has_embedding = getattr(config, "mtp_use_dedicated_embeddings", False) or "mtp.embed_tokens.weight" in stored

@@ -69,6 +69,6 @@ def _step(layer: dict[str, Any], hidden: int, compute: Compute) -> mtp.Step:
     rope = {"rope_type": "default", **{field: layer[field] for field in ("rope_theta", "partial_rotary_factor")}}
     rotary = Rotary.from_parameters(rope, head_dim, partial=True)
     attention = AttentionConfig(heads, kv_heads, head_dim, rotary, window, qk_norm=True, keeps_pages=True)
-    norm = functools.partial(RMSNorm, epsilon=float(layer["rms_norm_eps"]))
+    norm = functools.partial(RMSNorm, epsilon=float(layer["rms_norm_eps"]), compute=compute)
     block = Block(hidden, norm, SelfAttention(hidden, attention, norm, compute), GatedMLP(hidden, inner, compute))
     return mtp.Step(hidden, [block], norm, compute, state_first=False)

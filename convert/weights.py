@@ -13,6 +13,7 @@ from jaxspec.convert.names import Plan
 from jaxspec.convert.tensors import Tensors
 from jaxspec.devices import Devices
 from jaxspec.errors import CheckpointError, OptionError
+from jaxspec.int8 import Int8, quantise
 from jaxspec.layers.weights import Constant, Matrix, TokenIds, Unrounded, split_of
 from jaxspec.ops.kernels import Kernels
 
@@ -55,14 +56,29 @@ def locate(plan: Plan, tensors: Tensors) -> list[Located]:
     return found
 
 
-def fill(plan: Plan, tensors: Tensors, kernels: Kernels, dtype: np.dtype | None, devices: Devices) -> Any:
-    """The plan's module, with each weight as `dtype` or as stored. No device is sent more than its own piece."""
+def fill(
+    plan: Plan,
+    tensors: Tensors,
+    kernels: Kernels,
+    dtype: np.dtype | None,
+    devices: Devices,
+    *,
+    int8: bool = False,
+    part: nnx.Module | None = None,
+) -> Any:
+    """The plan's module or a `part` of it, with each weight as `dtype` or as stored, or with its matrices as `int8`.
+
+    No device is sent more than its own piece.
+    """
+    module = plan.module if part is None else part
+    own = {id(node) for _, node in nnx.iter_graph(module)}
+    located = [one for one in locate(plan, tensors) if id(one.variable) in own]
 
     def urgency(one: Located) -> tuple[bool, int]:
         # Ids are checked before a transform uses them. A large matrix is copied while there is still room.
         return isinstance(one.variable, TokenIds), math.prod(one.variable.shape)
 
-    for path, variable, sources in sorted(locate(plan, tensors), key=urgency, reverse=True):
+    for path, variable, sources in sorted(located, key=urgency, reverse=True):
         wanted = rounding(variable, dtype)
         value = tensors.read_integers(*sources) if isinstance(variable, TokenIds) else _join(tensors, sources, wanted)
         if plan.names.is_transposed(sources[0]):
@@ -75,8 +91,9 @@ def fill(plan: Plan, tensors: Tensors, kernels: Kernels, dtype: np.dtype | None,
             value = value.reshape(variable.shape)
         else:
             value = value.astype(np.float32)  # Vectors are small, and used in float32.
-        variable.set_value(_place(value, variable, kernels, devices))
-    return plan.module
+        place = _place_quantised if int8 and isinstance(variable, Matrix) else _place
+        variable.set_value(place(value, variable, kernels, devices))
+    return module
 
 
 def _place(value: np.ndarray, variable: nnx.Variable, kernels: Kernels, devices: Devices) -> jax.Array:
@@ -84,6 +101,16 @@ def _place(value: np.ndarray, variable: nnx.Variable, kernels: Kernels, devices:
     if split := split_of(variable):
         return devices.pieces(lambda shard: lay_out(split.piece(value, shard)))
     return devices.whole(lay_out(value))
+
+
+def _place_quantised(value: np.ndarray, variable: nnx.Variable, kernels: Kernels, devices: Devices) -> Int8:
+    """It is quantised whole, so the result does not depend on the number of devices."""
+    values, scales = quantise(value)
+    if split := split_of(variable):
+        placed = devices.pieces(lambda shard: split.piece(scales, shard) if split.axis < scales.ndim else scales)
+    else:
+        placed = devices.whole(scales)
+    return Int8(_place(values, variable, kernels, devices), placed)
 
 
 def _join(tensors: Tensors, sources: Sequence[str], dtype: np.dtype | None) -> np.ndarray:

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxspec.ops.kernels import Kernels
+
 PAGE_SIZE = 16
 NULL_PAGE = 0  # Fills the unused part of every page table and belongs to no request, so stray writes are harmless.
 
@@ -73,7 +75,7 @@ class Pool:
     ring, so it holds its window and no more.
     """
 
-    pages: jax.Array  # [1 + shared + slots * per_slot, 2, kv_heads, PAGE_SIZE, dim]
+    pages: jax.Array  # [1 + shared + slots * per_slot, 2, kv_heads, PAGE_SIZE, dim], as `Kernels.write_pages` fills it
     shared: int = dataclasses.field(metadata={"static": True})
     per_slot: int = dataclasses.field(metadata={"static": True})
 
@@ -103,18 +105,10 @@ class Pool:
         own = 1 + self.shared + view.slots[:, None] * self.per_slot + jnp.arange(named.shape[1]) % self.per_slot
         return jnp.where(named == NULL_PAGE, own, named) if self.shared else own
 
-    def write(self, keys: jax.Array, values: jax.Array, view: View) -> "Pool":
+    def write(self, keys: jax.Array, values: jax.Array, view: View, kernels: Kernels) -> "Pool":
         """Stores the real tokens' keys and values, each [batch, width, kv_heads, dim]."""
-        # A masked value still meets its zero weight, and 0 * NaN would reach earlier tokens of the same pass.
-        # A masked key is dropped, so the fault moves there and harms only the queries that really see it.
-        finite = jnp.isfinite(values)
-        entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2)
-
-        _, width, kv_heads, dim = keys.shape
+        width = keys.shape[1]
         columns, offsets = jnp.divmod(view.positions(width), PAGE_SIZE)
         page_ids = jnp.take_along_axis(self.table(view), columns, axis=1, mode="fill", fill_value=NULL_PAGE)
         page_ids = jnp.where(view.is_real(width), page_ids, len(self.pages))
-        # XLA scatters in place only along leading axes, so the pool is addressed as rows of one head each.
-        rows = (page_ids[..., None] * 2 * kv_heads + jnp.arange(2 * kv_heads)) * PAGE_SIZE + offsets[..., None]
-        pages = self.pages.reshape(-1, dim).at[rows.ravel()].set(entries.reshape(-1, dim), mode="drop")
-        return dataclasses.replace(self, pages=pages.reshape(self.pages.shape))
+        return dataclasses.replace(self, pages=kernels.write_pages(self.pages, keys, values, page_ids, offsets))

@@ -46,6 +46,8 @@ class Engine:
             "auto" is a converted folder's default draft; else "mtp" if there is a head; else "ngram".
         depth: Draft tokens per step. By default 4, or as many as a smaller DFlash block holds.
         dtype: Of the weights: "auto" keeps them as stored; "float32"; "bfloat16". A CPU computes in float32 anyway.
+        quantize: "auto" gives a 16-bit drafter int8 weights and a trimmed head where that is faster, which cannot
+            change the output. "none" keeps every weight. "int8" quantises the target too, which does change it.
         max_context: The most tokens in a prompt and its output together. By default, the model's limit.
         max_batch: The most requests that run at once. Further ones wait.
         cache_tokens: Positions in the page pool. By default max_batch x max_context, within a share of free memory.
@@ -70,6 +72,7 @@ class Engine:
         *,
         depth: int | None = None,
         dtype: str = "auto",
+        quantize: str | None = "auto",
         max_context: int | None = None,
         max_batch: int = 8,
         cache_tokens: int | None = None,
@@ -95,7 +98,7 @@ class Engine:
             max_context = checks.integer("max_context", max_context, 2)
         chosen = choose_kernels(kernels, device)
         self.kernels = dict(zip(OPERATIONS, chosen.names, strict=True))
-        loader = Loader(dtype, chosen, devices, device.platform)
+        loader = Loader(dtype, chosen, devices, device.platform, quantize="none" if quantize is None else quantize)
         compile_cache.enable()
 
         checkpoint = open_model(Source(model, revision, "model"))

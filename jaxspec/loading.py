@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 import jax.numpy as jnp
+from flax import nnx
 
 from jaxspec import memory
 from jaxspec.audio.encoder import AudioEncoder
@@ -21,13 +22,19 @@ from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.ngram import NGram
 from jaxspec.drafters.none import NoDrafter
+from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.errors import OptionError
+from jaxspec.layers.token_table import TokenTable
 from jaxspec.layers.weights import SHAPES_ONLY, Compute
 from jaxspec.ops.kernels import Kernels
 from jaxspec.sharding import WHOLE, IndivisibleError, Shards
 from jaxspec.targets.base import Target
 
 logger = logging.getLogger("jaxspec")
+QUANTIZE = ("auto", "none", "int8")
+INT8 = jnp.dtype("int8")
+TRIMMED_SIZE = 32768
+LEAST_TRIMMED_SHARE = 0.04  # Of the target's bytes. A smaller saving on each draft would not pay for the lost drafts.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +43,12 @@ class Loader:
     kernels: Kernels
     devices: Devices
     platform: str
+    quantize: str = "auto"
 
     def __post_init__(self) -> None:
         weights.parse_dtype(self.dtype)
+        if self.quantize not in QUANTIZE:
+            raise OptionError(f"quantize must be one of {', '.join(QUANTIZE)}, not {self.quantize!r}.")
 
     def check_fit(self, checkpoint: Checkpoint) -> None:
         """Refuses a model that cannot fit the devices, before its weights are downloaded."""
@@ -48,11 +58,11 @@ class Loader:
         except IndivisibleError as error:
             fitting = ", ".join(str(n) for n in range(1, max(2 * count, 8) + 1) if _divides(n, checkpoint))
             raise OptionError(f"For {checkpoint.name}, {error}. Set tensor_parallel to one of {fitting}.") from None
-        narrowest = self._weight_dtype or jnp.dtype("bfloat16")
+        narrowest = INT8 if self.quantize == "int8" else self._weight_dtype or jnp.dtype("bfloat16")
         memory.check_room(checkpoint.name, memory.weight_bytes(outline, narrowest), self.devices)
 
     def model(self, checkpoint: Checkpoint) -> Target:
-        return self._fill(checkpoint.plan(self._compute(checkpoint)), checkpoint.tensors)
+        return self._fill(checkpoint.plan(self._compute(checkpoint)), checkpoint.tensors, self.quantize == "int8")
 
     def audio_encoder(self, checkpoint: Checkpoint) -> AudioEncoder | None:
         """It runs on one device of each process."""
@@ -69,7 +79,7 @@ class Loader:
             )
         choice = resolve_draft(draft, target)
         if choice in ("auto", "mtp") and (plan := target.plan_head(self._compute(target))):
-            return self._fill(plan, target.tensors)
+            return self._fill_drafter(plan, target.tensors, target)
         if choice == "mtp":
             raise missing_head(target)
         if not isinstance(choice, Source):
@@ -77,13 +87,13 @@ class Loader:
         model = open_draft(choice, target)
         if isinstance(model, DraftCheckpoint):
             try:
-                return self._fill(model.plan(self._compute(target)), model.tensors)
+                return self._fill_drafter(model.plan(self._compute(target)), model.tensors, target)
             except IndivisibleError as error:
                 raise OptionError(f'For {choice.name}, {error}. Lower tensor_parallel or use draft="ngram".') from None
         compute = self._compute(model)
         if not _divides(compute.shards.count, model):  # A draft is small enough for each device to run all of it.
             compute = dataclasses.replace(compute, shards=WHOLE)
-        return DraftModel(self._fill(model.plan(compute), model.tensors))
+        return DraftModel(self._fill_drafter(model.plan(compute), model.tensors, target))
 
     @property
     def _weight_dtype(self) -> jnp.dtype | None:
@@ -95,11 +105,33 @@ class Loader:
             return Compute(self.kernels, jnp.dtype("float32"), self.devices.shards)
         return Compute(self.kernels, self._weight_dtype or checkpoint.tensors.main_dtype, self.devices.shards)
 
-    def _fill(self, plan: Plan, tensors: Tensors) -> Any:
-        needed = memory.weight_bytes(plan.module, self._weight_dtype or tensors.main_dtype)
-        memory.check_room(tensors.name, needed, self.devices)
-        logger.info("Loading %s from %s", type(plan.module).__name__, tensors.name)
-        return weights.fill(plan, tensors, self.kernels, self._weight_dtype, self.devices)
+    def _fill_drafter(self, plan: Plan, tensors: Tensors, target: Checkpoint) -> Any:
+        """A drafter's precision cannot change the output, so it is cheapened where that is known to be faster."""
+        is_16_bit = (self._weight_dtype or tensors.main_dtype).itemsize == 2
+        if not (self.quantize == "int8" or (self.quantize == "auto" and is_16_bit and self.kernels.are_native)):
+            return self._fill(plan, tensors)
+        target_plan = target.plan(self._compute(target))
+        target_bytes = memory.weight_bytes(
+            target_plan.module, INT8 if self.quantize == "int8" else target.tensors.main_dtype
+        )
+        tables = [node for _, node in nnx.iter_graph(plan.module) if isinstance(node, TokenTable)]
+        borrowers = [
+            node for _, node in nnx.iter_graph(plan.module) if isinstance(node, Vocabulary) and not node.lm_head
+        ]
+        for table in [*tables, target_plan.module.head]:
+            saved = (min(table.size, target.config.vocab_size) - TRIMMED_SIZE) * table.weight.shape[1]
+            if table.token_ids is None and table.shards.count == 1 and saved >= LEAST_TRIMMED_SHARE * target_bytes:
+                table.trimmed_size = TRIMMED_SIZE
+        module = self._fill(plan, tensors, int8=True)
+        for vocabulary in borrowers:
+            vocabulary.lm_head = self._fill(target_plan, target.tensors, int8=True, part=target_plan.module.head)
+        return module
+
+    def _fill(self, plan: Plan, tensors: Tensors, int8: bool = False, part: nnx.Module | None = None) -> Any:
+        module, dtype = part or plan.module, INT8 if int8 else self._weight_dtype or tensors.main_dtype
+        memory.check_room(tensors.name, memory.weight_bytes(module, dtype), self.devices)
+        logger.info("Loading %s from %s", type(module).__name__, tensors.name)
+        return weights.fill(plan, tensors, self.kernels, self._weight_dtype, self.devices, int8=int8, part=part)
 
 
 def _divides(count: int, checkpoint: Checkpoint) -> bool:

@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxspec import noise
 from jaxspec.layers.token_table import Head
+from jaxspec.layers.trimmed_head import RECENT_TOKENS, TrimmedHead
 from jaxspec.ops.argmax import noisy_argmax
 from jaxspec.sequences import Sequences
 from jaxspec.sharding import Shards
@@ -52,6 +53,10 @@ class Sampler:
     def choose(self, head: Head, hidden: jax.Array, drafts: jax.Array, first: jax.Array | int = 0) -> Choice:
         """Entry i of hidden [batch, width, hidden] chooses what follows `first + i` of the drafts [batch, depth]."""
         rows = self.rows
+        if head.trimmed_size:
+            starts = jnp.maximum(rows.length - RECENT_TOKENS, 0)
+            is_real = ~rows.finished[:, None] & (jnp.arange(RECENT_TOKENS) < rows.length[:, None])
+            head = TrimmedHead(head, rows.read(starts, RECENT_TOKENS), is_real)
         drafts_seen = first + jnp.arange(hidden.shape[1])
         positions = rows.length[:, None] + drafts_seen
         temperatures, keys = rows.temperature[:, None], noise.position_keys(rows.key, positions)

@@ -11,16 +11,17 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jaxspec.expert_tiles import ExpertTiles
+from jaxspec.int8 import Weight, parts
 from jaxspec.pallas_kernels.backend import Ref, launch
 from jaxspec.pallas_kernels.product import Tiling, choose_tiling, multiply_tile
 
 
 @functools.partial(jax.jit, static_argnames=("outputs", "interpret"))
 def expert_matmul(
-    x: jax.Array, stack: jax.Array, experts: jax.Array, outputs: int, *, interpret: bool = False
+    x: jax.Array, weights: Weight, experts: jax.Array, outputs: int, *, interpret: bool = False
 ) -> jax.Array:
     """See `jaxspec.ops.matmul.expert_matmul`."""
-    rows, inputs = x.shape
+    (rows, inputs), (stack, scales) = x.shape, parts(weights)
     tiling = choose_tiling(pl.cdiv(rows, len(stack)), inputs, x.dtype)
     tiles = ExpertTiles.plan(experts, len(stack), tiling.rows)
     grid = (len(tiles.rows), pl.cdiv(outputs, tiling.outputs))
@@ -33,7 +34,8 @@ def expert_matmul(
         stages=3,
         interpret=interpret,
     )(x, stack.reshape(-1, inputs), tiles.rows, tiles.experts, tiles.used[None])
-    return tiles.ungroup(products)[:, :outputs]
+    products = tiles.ungroup(products)[:, :outputs]
+    return products if scales is None else products * jnp.where(experts[:, None] >= 0, scales[experts, :outputs], 0)
 
 
 def _multiply(

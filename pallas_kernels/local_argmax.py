@@ -12,6 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxspec import noise
+from jaxspec.int8 import Weight, parts
 from jaxspec.pallas_kernels.backend import Ref, launch
 from jaxspec.pallas_kernels.product import Tiling, choose_tiling, multiply_tile
 
@@ -19,7 +20,7 @@ from jaxspec.pallas_kernels.product import Tiling, choose_tiling, multiply_tile
 @functools.partial(jax.jit, static_argnames=("vocab_size", "soft_cap", "interpret"))
 def local_argmax(
     x: jax.Array,
-    weight: jax.Array,
+    weight: Weight,
     temperatures: jax.Array,
     keys: jax.Array,
     *,
@@ -41,7 +42,7 @@ def local_argmax(
         warps=4,
         stages=3,
         interpret=interpret,
-    )(x, weight, temperatures, keys, token_ids)
+    )(x, *parts(weight), temperatures, keys, token_ids)
     winners, best = _best(ids[:, :rows], scores[:, :rows], axis=0)
     return jnp.where(best > -jnp.inf, winners, 0), best
 
@@ -49,6 +50,7 @@ def local_argmax(
 def _best_of_tile(
     x_ref: Ref,
     weight_ref: Ref,
+    scales_ref: Ref | None,
     temperatures_ref: Ref,
     keys_ref: Ref,
     token_ids_ref: Ref | None,
@@ -65,6 +67,8 @@ def _best_of_tile(
     rows = jnp.minimum(first_row + jnp.arange(tiling.rows), x_ref.shape[0] - 1)
     columns = jnp.minimum(tile * tiling.outputs + jnp.arange(tiling.outputs), outputs - 1)
     logits = multiply_tile(x_ref, rows, weight_ref, columns, tiling)
+    if scales_ref is not None:
+        logits *= scales_ref[columns][None]
     if soft_cap:
         logits = soft_cap * jnp.tanh(logits / soft_cap)
     ids = (columns if token_ids_ref is None else token_ids_ref[columns])[None]

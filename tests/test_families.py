@@ -120,7 +120,7 @@ def test_rope_settings(tmp_path, target, fields):
 
 
 def test_bfloat16_activations_and_cache_as_on_a_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxspec.engine.Loader", lambda *args: Loader(*args[:-1], "gpu"))
+    monkeypatch.setattr("jaxspec.engine.Loader", lambda *args, **options: Loader(*args[:-1], "gpu", **options))
     folder, prompt = tiny.save(tiny.model("qwen3").to(torch.bfloat16), tmp_path), tiny.prompt(40)
     engine = jaxspec.Engine(folder, folder, kernels="pallas-interpret", chunk_tokens=32, max_batch=1)
     out = engine.generate(prompt, max_tokens=30, logprobs=0)
@@ -134,7 +134,7 @@ def test_bfloat16_activations_and_cache_as_on_a_gpu(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["mtp", "assistant", "dflash", "eagle3", "mtp, nemotron"])
 def test_each_mixer_and_drafter_with_bfloat16_activations(pair, monkeypatch, name):
     """The median, since rounding may tip a router."""
-    monkeypatch.setattr("jaxspec.engine.Loader", lambda *args: Loader(*args[:-1], "gpu"))
+    monkeypatch.setattr("jaxspec.engine.Loader", lambda *args, **options: Loader(*args[:-1], "gpu", **options))
     engine = pair(name).engine(kernels="pallas-interpret", dtype="bfloat16", chunk_tokens=32, max_batch=1)
     prompt = tiny.prompt(40)
     out = engine.generate(prompt, max_tokens=80, logprobs=0, temperature=3, seed=0)

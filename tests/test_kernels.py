@@ -13,6 +13,7 @@ from scipy import special
 from jaxspec import noise
 from jaxspec.cache import PAGE_SIZE
 from jaxspec.cpu_kernels.library import usable_instruction_sets
+from jaxspec.int8 import Int8, quantise
 from jaxspec.ops.kernels import XLA, cpu_kernels, pallas_kernels
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -124,9 +125,16 @@ def dense_attention(queries, pages, table, starts, counts, scale, window, causal
     return out
 
 
+def as_stored(attend, pages):
+    """The native kernels keep each page's keys transposed."""
+    if not any(attend is kernels.paged_attention for kernels in NATIVE):
+        return pages
+    return np.stack([pages[:, 0].swapaxes(2, 3).reshape(pages[:, 0].shape), pages[:, 1]], axis=1)
+
+
 def check_attention(attend, case, window=None, causal=True, anchors=None):
     options = {"scale": case[0].shape[-1] ** -0.5, "window": window, "causal": causal, "anchors": anchors}
-    actual = jax.jit(functools.partial(attend, **options))(*case)
+    actual = jax.jit(functools.partial(attend, **options))(case[0], as_stored(attend, case[1]), *case[2:])
     assert actual.dtype == case[0].dtype
     for expected in (
         dense_attention(*case, **options),
@@ -179,10 +187,80 @@ def test_a_nan_key_reaches_only_the_queries_that_see_it(kernels):
     queries, pages, table, starts, counts = attention_case(0, 5, 1, 2, 16)
     position = starts[0] + 3
     pages[table[0, position // PAGE_SIZE], 0, :, position % PAGE_SIZE, 0] = np.nan
-    out = np.asarray(kernels.paged_attention(queries, jnp.asarray(pages), table, starts, counts, scale=1.0))
+    pages = jnp.asarray(as_stored(kernels.paged_attention, pages))
+    out = np.asarray(kernels.paged_attention(queries, pages, table, starts, counts, scale=1.0))
     assert np.isnan(out[0, 3:]).all()
     assert np.isfinite(out[0, :3]).all()
     assert np.isfinite(out[1:]).all()
+
+
+@each(*NATIVE)
+@pytest.mark.parametrize(("dim", "window"), [(64, None), (22, 40)])
+def test_native_attention_does_not_depend_on_the_other_queries(kernels, dim, window):
+    queries, pages, table, starts, counts = attention_case(2, 19, 2, 3, dim)
+    attend = functools.partial(kernels.paged_attention, scale=0.3, window=window)
+    pages = as_stored(kernels.paged_attention, pages)
+    together = attend(queries, pages, table, starts, counts)[0]
+    for first, width in [(0, 1), (18, 1), (3, 2), (7, 9)]:
+        alone = attend(queries[:1, first : first + width], pages, table[:1], starts[:1] + first, np.int32([width]))
+        np.testing.assert_array_equal(alone[0], together[first : first + width])
+
+
+@each(XLA, *NATIVE)
+def test_writing_pages(kernels):
+    rng = np.random.default_rng(0)
+    pages, keys, values = (rng.normal(size=shape).astype("f4") for shape in [(4, 2, 3, 16, 6), *[(2, 2, 3, 6)] * 2])
+    values[1, 0, 2, 5] = np.inf
+    ids, offsets, expected = np.int32([[3, 1], [1, 4]]), np.int32([[15, 0], [7, 2]]), pages.copy()
+    for place in [(0, 0), (0, 1), (1, 0)]:
+        expected[ids[place], :, :, offsets[place]] = keys[place], values[place]
+    expected[1, :, 2, 7, 5] = np.nan, 0
+    stored = functools.partial(as_stored, kernels.paged_attention)
+    written = kernels.write_pages(jnp.asarray(stored(pages)), keys, values, ids, offsets)
+    np.testing.assert_array_equal(written, stored(expected))
+
+
+@each(XLA, *NATIVE)
+@pytest.mark.parametrize("shape", [(1, 1, 1, 2), (2, 3, 2, 38), (3, 50, 4, 128)])
+def test_the_operations_between_products(kernels, shape):
+    rng, size = np.random.default_rng(0), shape[-1]
+    x, gain = (rng.normal(size=shape) * 5).astype("f4"), rng.normal(size=size).astype("f4")
+    wide = x.astype(float)
+    normalised = wide / np.sqrt(np.mean(wide**2, -1, keepdims=True) + 0.1)
+    np.testing.assert_allclose(kernels.normalise(x, 0.1), normalised, atol=1e-5)
+    np.testing.assert_allclose(kernels.normalise(x, 0.1, gain), normalised * gain, atol=1e-5)
+    gates, up = np.split(wide, 2, -1)
+    np.testing.assert_allclose(kernels.gate(x, jax.nn.silu), gates * special.expit(gates) * up, atol=1e-4)
+    gelu = gates / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gates + 0.044715 * gates**3)))
+    np.testing.assert_allclose(kernels.gate(x, jax.nn.gelu), gelu * up, atol=1e-4)
+    for pairs in (size // 2, size // 4):
+        angles = rng.uniform(0, 7, (*shape[:2], 1, pairs)).astype("f4")
+        turned = (wide[..., :pairs] + 1j * wide[..., pairs : 2 * pairs]) * np.exp(1j * angles)
+        expected = np.concatenate([turned.real, turned.imag, wide[..., 2 * pairs :]], -1)
+        np.testing.assert_allclose(kernels.rotate(x, np.cos(angles), np.sin(angles)), expected, atol=1e-5)
+
+
+@each(XLA, PALLAS, *NATIVE)
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 333, 48), (17, 70, 101)])
+def test_int8_weights_in_each_operation(kernels, rows, outputs, inputs):
+    rng = np.random.default_rng(0)
+    x, original = rng.normal(size=(rows, inputs)).astype("f4"), rng.normal(size=(3, outputs, inputs)).astype("f4")
+    original *= rng.uniform(0, 2, (3, outputs, 1)) * (np.arange(outputs) != 5)[:, None]
+    values, scales = quantise(original)
+    weights = values * scales[..., None]
+    assert np.all(np.abs(weights - original) <= np.abs(original).max(-1, keepdims=True) / 253)
+
+    one, stack = (Int8(jnp.asarray(kernels.pack(values[i])), jnp.asarray(scales[i])) for i in (1, ...))
+    products, experts = x.astype(float) @ weights[1].T, (np.arange(rows, dtype=np.int32) + 2) % 4 - 1
+    np.testing.assert_allclose(kernels.matmul(x, one, outputs - 3), products[:, :-3], atol=1e-4)
+    np.testing.assert_array_equal(kernels.take_rows(one, np.int32([outputs - 1, 0])), weights[1, [-1, 0]])
+    expected = np.einsum("ri,roi->ro", x.astype(float), weights[experts]) * (experts[:, None] >= 0)
+    np.testing.assert_allclose(
+        kernels.expert_matmul(jnp.asarray(x), stack, jnp.asarray(experts), outputs), expected, atol=1e-4
+    )
+    winners, best = kernels.local_argmax(x, one, np.zeros(rows, "f4"), np.zeros((rows, 2), "u4"), vocab_size=outputs)
+    np.testing.assert_array_equal(winners, products.argmax(1))
+    np.testing.assert_allclose(best, products.max(1), atol=1e-4)
 
 
 def local_argmax(kernels, x, weight, temperatures=None, keys=None, token_ids=None, **options):

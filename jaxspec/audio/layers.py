@@ -9,9 +9,9 @@ from flax import nnx
 from jax import lax
 
 from jaxspec.layers.linear import Linear
-from jaxspec.layers.norm import normalise
 from jaxspec.layers.weights import Compute, unfilled
 from jaxspec.ops.matmul import exact_precision
+from jaxspec.ops.rows import normalise
 
 EPSILON = 1e-5
 

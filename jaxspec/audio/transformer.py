@@ -1,6 +1,7 @@
 """NeMo's transformer encoder over stacked log-mel frames, with rotary positions that restart in each window."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -11,8 +12,9 @@ from jax import lax
 
 from jaxspec.audio.layers import Dense, FeedForward, LayerNorm, blend, contract, each_head
 from jaxspec.audio.stages import Stages
-from jaxspec.layers.rotary import Rotary, Rotation
+from jaxspec.layers.rotary import Rotary
 from jaxspec.layers.weights import Compute, unfilled
+from jaxspec.ops import rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Attention(nnx.Module):
         # A constant table: XLA would compute the sines anew for every head.
         frequencies = np.array(self.config.rotary.frequencies, np.float32)
         angles = np.arange(len(x), dtype=np.float32)[:, None, None] * frequencies
-        rotate = Rotation(jnp.asarray(np.cos(angles)), jnp.asarray(np.sin(angles)))
+        rotate = functools.partial(rows.rotate, cos=jnp.asarray(np.cos(angles)), sin=jnp.asarray(np.sin(angles)))
 
         def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
             return blend(contract("qd,kd->qk", queries, keys, self.dtype), values, visible, self.dtype)

@@ -12,6 +12,7 @@ from jaxspec.completion import Completion
 from jaxspec.convert.weights import DTYPES
 from jaxspec.engine import ENGINE_OPTIONS, Engine
 from jaxspec.errors import PromptError
+from jaxspec.loading import QUANTIZE
 from jaxspec.ops.kernels import CHOICES
 from jaxspec.params import OPTION_NAMES, SamplingParams
 
@@ -28,6 +29,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     add("--draft", help="none, mtp, ngram, or a draft's hub id or folder (default: the model's own, else ngram)")
     add("--depth", type=int, help="draft tokens per step (default: 4)")
     add("--dtype", choices=DTYPES, help="of the weights (default: as stored)")
+    add("--quantize", choices=QUANTIZE, help="auto: a 16-bit drafter, where that is faster; int8: the model too")
     add("--max-context", type=int, help="the most tokens in prompt and output together")
     add("--max-batch", type=int, help="the most samples that run at once")
     add("--cache-tokens", type=int, help="positions in the page pool")

@@ -48,11 +48,11 @@ struct ArgmaxOptions {
 };
 
 template <typename Weight>
-void Argmax(Threads& threads, const RowTiles& x, const Weight* weights, int64_t outputs, const ArgmaxOptions& options,
+void Argmax(Threads& threads, const RowTiles& x, const Packed<Weight>& weights, const ArgmaxOptions& options,
             int32_t* ids, float* scores) {
-  const int64_t rows = x.live_rows.size() + x.zero_rows.size(), tasks = CountTasks(threads, x, outputs);
+  const int64_t rows = x.live_rows.size() + x.zero_rows.size(), tasks = CountTasks(threads, x, weights.outputs);
   std::vector<Best> winners(tasks * rows);
-  Multiply(threads, x, weights, outputs, [&](int64_t task, int64_t row, int64_t first, const float* sums, int count) {
+  Multiply(threads, x, weights, [&](int64_t task, int64_t row, int64_t first, const float* sums, int count) {
     const auto [temperatures, keys, token_ids, vocab_size, cap] = options;
     const float temperature = temperatures[row];
     Best best = winners[task * rows + row];
@@ -64,7 +64,7 @@ void Argmax(Threads& threads, const RowTiles& x, const Weight* weights, int64_t 
       if (token_ids && lanes < kLanes) std::memcpy(&candidates, token_ids + first + at, lanes * sizeof(int32_t));
       const Words bits = temperature > 0 ? RandomBits(keys + 2 * row, candidates) : Words{};
       const Floats bounds = temperature > 0 ? logits + temperature * GumbelBound(bits) : logits;
-      if (All(bounds < best.score)) continue;
+      if (All((bounds < best.score) | ((bounds == best.score) & (candidates > best.id)))) continue;
       for (int i = 0; i < lanes; ++i) {
         if (candidates[i] >= vocab_size || bounds[i] < best.score) continue;
         best.Offer(temperature > 0 ? logits[i] + temperature * Gumbel(bits[i]) : logits[i], candidates[i]);

@@ -1,7 +1,11 @@
 // Paged attention in float32. jaxspec/ops/attention.py defines the result.
+//
+// A page holds a head's values as [kPage, dim], but its keys as [dim, kPage]. Both products then add up whole vectors,
+// in an order that does not depend on the other queries.
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <vector>
 
@@ -10,26 +14,90 @@
 
 namespace jaxspec {
 
+constexpr int kPage = 16;
+
+inline void WriteEntry(const float* key, const float* value, int64_t dim, int offset, float* keys, float* values) {
+  for (int64_t d = 0; d < dim; ++d) {
+    const bool finite = std::isfinite(value[d]);
+    keys[d * kPage + offset] = finite ? key[d] : std::numeric_limits<float>::quiet_NaN();
+    values[offset * dim + d] = finite ? value[d] : 0;
+  }
+}
+
+// sums [queries, columns] += factors [queries, count] times part of a page [count, columns]. Each has its own stride.
+struct PageProduct {
+  const float* factors;
+  const float* page;
+  float* sums;
+  int64_t factor_stride, page_stride, sum_stride, count;
+  int64_t ahead;  // From this page to the next. Pages are scattered, so the processor cannot guess it.
+
+  static constexpr int kMostQueries = 6;
+
+  template <int kVectors, int kQueries = kMostQueries>
+  ALWAYS_INLINE void Add(int64_t first, int64_t end, int64_t column) const {
+    for (; first + kQueries <= end; first += kQueries) AddTile<kVectors, kQueries>(first, column);
+    if constexpr (kQueries > 1) Add<kVectors, kQueries - 1>(first, end, column);
+  }
+
+  template <int kVectors, int kQueries>
+  ALWAYS_INLINE void AddTile(int64_t first, int64_t column) const {
+    float* const out = sums + first * sum_stride + column;
+    Floats tile[kQueries][kVectors];
+#pragma GCC unroll 32
+    for (int i = 0; i < kQueries * kVectors; ++i) {
+      tile[i / kVectors][i % kVectors] = Load(out + i / kVectors * sum_stride + i % kVectors * kLanes);
+    }
+    for (int64_t k = 0; k < count; ++k) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        const float* from = page + k * page_stride + column + v * kLanes;
+        if (v * kLanes % 16 == 0) __builtin_prefetch(from + ahead);
+        const Floats vector = Load(from);
+#pragma GCC unroll 8
+        for (int q = 0; q < kQueries; ++q) tile[q][v] = AddProduct(tile[q][v], vector, factors[(first + q) * factor_stride + k]);
+      }
+    }
+#pragma GCC unroll 32
+    for (int i = 0; i < kQueries * kVectors; ++i) {
+      Store(out + i / kVectors * sum_stride + i % kVectors * kLanes, tile[i / kVectors][i % kVectors]);
+    }
+  }
+
+  __attribute__((noinline)) void Run(int64_t queries, int64_t columns) const {
+    constexpr int kWide = kRegisters / 8;
+    int64_t column = 0;
+    for (; column + kWide * kLanes <= columns; column += kWide * kLanes) Add<kWide>(0, queries, column);
+    for (; column + kLanes <= columns; column += kLanes) Add<1>(0, queries, column);
+    for (int64_t q = 0; column < columns && q < queries; ++q) {  // A head whose size is no multiple of a vector.
+      Floats sum = Load(sums + q * sum_stride + column, columns - column);
+      for (int64_t k = 0; k < count; ++k) {
+        sum = AddProduct(sum, Load(page + k * page_stride + column, columns - column), factors[q * factor_stride + k]);
+      }
+      Store(sums + q * sum_stride + column, sum, columns - column);
+    }
+  }
+};
+
 struct Attention {
   const float* queries;       // [batch, width, heads, dim]
-  const float* pages;         // [pages, 2, kv_heads, page_size, dim]; page_size is a multiple of kLanes
+  const float* pages;         // [pages, 2, kv_heads, kPage * dim]
   const int32_t* page_table;  // [batch, table_width]
   const int32_t *starts, *counts;  // [batch]
   const int32_t* anchors;          // [batch], or null
   float* out;                      // [batch, width, heads, dim], zeroed
-  int64_t batch, width, heads, kv_heads, dim, page_size, table_width;
+  int64_t batch, width, heads, kv_heads, dim, table_width;
   int64_t window;  // 0 for none
   float scale;
   bool causal;
 
   // A task is up to kBlock queries that share a KV head, so each page is read once for all of them.
-  static constexpr int kBlock = 16;
+  static constexpr int kBlock = 4 * PageProduct::kMostQueries;
 
   void Run(Threads& threads) const {
     const int64_t blocks = CeilDiv(width * heads / kv_heads, kBlock);
     threads.For(batch * kv_heads * blocks, [&](int64_t task) {
-      const int64_t row = task / blocks / kv_heads, kv_head = task / blocks % kv_heads, first = task % blocks * kBlock;
-      dim % kLanes ? Attend<true>(row, kv_head, first) : Attend<false>(row, kv_head, first);
+      Attend(task / blocks / kv_heads, task / blocks % kv_heads, task % blocks * kBlock);
     });
   }
 
@@ -37,33 +105,18 @@ struct Attention {
   struct Query {
     int64_t offset;      // in `queries` and `out`
     int64_t begin, end;  // the positions that it sees
-    float* weights;      // by position, from the block's first visible position
   };
 
-  // kLanes keys (half 0) or values (half 1), from a position that is a multiple of kLanes.
+  // The keys (half 0) or values (half 1) of the page that holds a position.
   const float* Find(int64_t row, int64_t kv_head, int half, int64_t position) const {
-    const int64_t page = page_table[row * table_width + position / page_size];
-    return pages + (((page * 2 + half) * kv_heads + kv_head) * page_size + position % page_size) * dim;
+    const int64_t page = page_table[row * table_width + position / kPage];
+    return pages + ((page * 2 + half) * kv_heads + kv_head) * kPage * dim;
   }
 
-  // Pages are scattered, so the processor cannot guess the next one.
-  void Prefetch(const float* run) const {
-    for (int64_t i = 0; i < kLanes * dim; i += 16) __builtin_prefetch(run + i);
-  }
-
-  template <bool kRagged>
-  ALWAYS_INLINE Floats LoadDims(const float* head, int64_t first) const {
-    if (!kRagged || first + kLanes <= dim) return Load(head + first);
-    Floats part = {};
-    std::memcpy(&part, head + first, (dim - first) * sizeof(float));
-    return part;
-  }
-
-  template <bool kRagged>
   void Attend(int64_t row, int64_t kv_head, int64_t first) const {
     const int64_t group = heads / kv_heads, count = std::min<int64_t>(kBlock, counts[row] * group - first);
     if (count <= 0) return;
-    const int64_t length = std::min<int64_t>(starts[row] + counts[row], table_width * page_size);
+    const int64_t length = std::min<int64_t>(starts[row] + counts[row], table_width * kPage);
     Query block[kBlock];
     for (int64_t i = 0; i < count; ++i) {
       const int64_t token = (first + i) / group, position = starts[row] + token;
@@ -72,78 +125,50 @@ struct Attention {
       const int64_t measured_from = anchors ? std::min<int64_t>(position, anchors[row]) : position;
       block[i].begin = window ? std::clamp<int64_t>(measured_from + 1 - window, 0, block[i].end) : 0;
     }
-    const int64_t begin = block[0].begin / kLanes * kLanes, end = block[count - 1].end;
+    const int64_t begin = block[0].begin / kPage * kPage, end = block[count - 1].end;
     if (end <= begin) return;
-    const int64_t span = CeilDiv(end - begin, kLanes) * kLanes, padded_dim = CeilDiv(dim, kLanes) * kLanes;
+    const int64_t span = (CeilDiv(end - begin, kPage) | 1) * kPage;  // Odd, so that rows share no cache set.
     static thread_local std::vector<float> scratch;
-    scratch.resize(std::max<size_t>(scratch.size(), kLanes * dim + count * (padded_dim + span)));
-    float* const last_values = scratch.data();       // [kLanes, dim]
-    float* const sums = last_values + kLanes * dim;  // [count, padded_dim]
-    std::fill_n(sums, count * padded_dim, 0.0f);
-    for (int64_t i = 0; i < count; ++i) block[i].weights = sums + count * padded_dim + i * span;
+    scratch.assign(count * (2 * dim + span) + kPage, 0.0f);
+    float* const weights = scratch.data() + -reinterpret_cast<uintptr_t>(scratch.data()) % 64 / sizeof(float);
+    float *const own = weights + count * span, *const sums = own + count * dim;  // Both [count, dim].
+    for (int64_t i = 0; i < count; ++i) std::copy_n(queries + block[i].offset, dim, own + i * dim);
 
-    for (int64_t at = begin; at < end; at += kLanes) {
+    for (int64_t at = begin; at < end; at += kPage) {
       const float* keys = Find(row, kv_head, 0, at);
-      Prefetch(at + kLanes < end ? Find(row, kv_head, 0, at + kLanes) : Find(row, kv_head, 1, begin));
-      for (int64_t i = 0; i < count; ++i) {
-        Store(block[i].weights + at - begin, Score<kRagged>(queries + block[i].offset, keys));
-      }
+      const float* next = at + kPage < end ? Find(row, kv_head, 0, at + kPage) : Find(row, kv_head, 1, begin);
+      PageProduct{own, keys, weights + at - begin, dim, kPage, span, dim, next - keys}.Run(count, kPage);
     }
     float totals[kBlock];
     for (int64_t i = 0; i < count; ++i) {
-      totals[i] = Exponentiate(block[i].weights, span, block[i].begin - begin, block[i].end - begin);
+      totals[i] = Exponentiate(weights + i * span, span, block[i].begin - begin, block[i].end - begin);
     }
-    for (int64_t at = begin; at < end; at += kLanes) {
+    for (int64_t at = begin; at < end; at += kPage) {
       const float* values = Find(row, kv_head, 1, at);
-      if (at + kLanes < end) Prefetch(Find(row, kv_head, 1, at + kLanes));
-      if (at + kLanes > end) {  // What lies past the end may be NaN, which a zero weight would not cancel.
-        std::fill(std::copy_n(values, (end - at) * dim, last_values), last_values + kLanes * dim, 0.0f);
-        values = last_values;
-      }
-      for (int64_t i = 0; i < count; ++i) Blend<kRagged>(block[i].weights + at - begin, values, sums + i * padded_dim);
+      const float* next = at + kPage < end ? Find(row, kv_head, 1, at + kPage) : values;
+      const int64_t stored = std::min<int64_t>(kPage, end - at);  // Past the end may be NaN, which 0 would not cancel.
+      PageProduct{weights + at - begin, values, sums, span, dim, dim, stored, next - values}.Run(count, dim);
     }
     for (int64_t i = 0; i < count; ++i) {
-      for (int64_t d = 0; d < dim; ++d) out[block[i].offset + d] = sums[i * padded_dim + d] / totals[i];
+      for (int64_t d = 0; d < dim; ++d) out[block[i].offset + d] = sums[i * dim + d] / totals[i];
     }
   }
 
-  template <bool kRagged>
-  ALWAYS_INLINE Floats Score(const float* query, const float* keys) const {
-    Floats products[kLanes] = {};
-    for (int64_t d = 0; d < dim; d += kLanes) {
-      const Floats part = LoadDims<kRagged>(query, d);
-#pragma GCC unroll 16
-      for (int key = 0; key < kLanes; ++key) products[key] += part * LoadDims<kRagged>(keys + key * dim, d);
-    }
-    return SumEach(products) * scale;
-  }
-
-  // Turns scores [span] into unnormalised weights, zero outside [begin, end), and returns their sum.
-  static float Exponentiate(float* scores, int64_t span, int64_t begin, int64_t end) {
+  // Turns products [span] into unnormalised weights, zero outside [begin, end), and returns their sum.
+  float Exponentiate(float* scores, int64_t span, int64_t begin, int64_t end) const {
     constexpr float kHidden = -std::numeric_limits<float>::infinity();
     std::fill(scores, scores + begin, kHidden);
     std::fill(scores + end, scores + span, kHidden);
     Floats tops = Load(scores), totals = {};
     for (int64_t at = kLanes; at < span; at += kLanes) tops = Load(scores + at) > tops ? Load(scores + at) : tops;
-    float top = kHidden, total = 0;
+    float top = kHidden;
     for (int lane = 0; lane < kLanes; ++lane) top = tops[lane] > top ? tops[lane] : top;
     for (int64_t at = 0; at < span; at += kLanes) {
-      const Floats weights = Exp(Load(scores + at) - top);
+      const Floats weights = Exp((Load(scores + at) - top) * scale);
       Store(scores + at, weights);
       totals += weights;
     }
-    for (int lane = 0; lane < kLanes; ++lane) total += totals[lane];
-    return total;
-  }
-
-  template <bool kRagged>
-  ALWAYS_INLINE void Blend(const float* weights, const float* values, float* sums) const {
-    for (int64_t d = 0; d < dim; d += kLanes) {
-      Floats chains[2] = {Load(sums + d), {}};  // Two chains hide the latency of the additions.
-#pragma GCC unroll 16
-      for (int key = 0; key < kLanes; ++key) chains[key % 2] += LoadDims<kRagged>(values + key * dim, d) * weights[key];
-      Store(sums + d, chains[0] + chains[1]);
-    }
+    return SumLanes(totals);
   }
 };
 

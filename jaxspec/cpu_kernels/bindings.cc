@@ -1,7 +1,10 @@
 // The kernels as XLA FFI handlers, and a few plain C functions. library.py loads both.
+#include <sys/mman.h>
+
 #include "argmax.h"
 #include "attention.h"
 #include "matmul.h"
+#include "rows.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxspec {
@@ -21,44 +24,62 @@ Threads& SharedThreads() {
 }
 
 // An optional array comes as an empty one.
-const int32_t* OrNull(S32 array) { return array.element_count() ? array.typed_data() : nullptr; }
+template <typename Buffer>
+auto* OrNull(Buffer array) { return array.element_count() ? array.typed_data() : nullptr; }
+
+template <typename Buffer>
+int64_t CountRows(const Buffer& array) { return array.element_count() / std::max<int64_t>(array.dimensions().back(), 1); }
 
 // Calls run(the packed weights, in their own type).
 template <typename Run>
-ffi::Error WithWeights(ffi::AnyBuffer weights, int64_t outputs, int64_t inputs, Run run) {
+ffi::Error WithWeights(ffi::AnyBuffer weights, F32 scales, int64_t outputs, int64_t inputs, Run run) {
   const auto all = weights.dimensions(), shape = all.size() == 4 ? all.last(3) : all;
-  if (shape.size() != 3 || shape[0] * kPanel < outputs || shape[1] != inputs || shape[2] != kPanel) {
+  if (shape.size() != 3 || shape[0] * kPanel < outputs || shape[1] != inputs || shape[2] != kPanel ||
+      (OrNull(scales) && scales.dimensions().back() < outputs)) {
     return ffi::Error::InvalidArgument("the weights were not packed for this call by this build of the kernels");
   }
+  const auto run_as = [&](auto type) {
+    using Weight = decltype(type);
+    run(Packed<Weight>{static_cast<const Weight*>(weights.untyped_data()), OrNull(scales), outputs});
+    return ffi::Error::Success();
+  };
   switch (weights.element_type()) {
-    case ffi::F32: run(static_cast<const Float32*>(weights.untyped_data())); break;
-    case ffi::F16: run(static_cast<const Float16*>(weights.untyped_data())); break;
-    case ffi::BF16: run(static_cast<const BFloat16*>(weights.untyped_data())); break;
-    default: return ffi::Error::InvalidArgument("the weights must be float32, float16 or bfloat16");
+    case ffi::F32: return run_as(Float32{});
+    case ffi::F16: return run_as(Float16{});
+    case ffi::BF16: return run_as(BFloat16{});
+    case ffi::S8: return run_as(Int8{});
+    default: return ffi::Error::InvalidArgument("the weights must be float32, float16, bfloat16 or int8");
   }
+}
+
+ffi::Error AllocateHandler(ffi::Result<ffi::AnyBuffer> array) {
+#ifdef MADV_HUGEPAGE  // Or each page of the cache would cost attention a walk of the processor's page tables.
+  constexpr uintptr_t kHuge = 1 << 21;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(array->untyped_data());
+  const uintptr_t begin = (start + kHuge - 1) & -kHuge, end = (start + array->size_bytes()) & -kHuge;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
   return ffi::Error::Success();
 }
 
-ffi::Error AllocateHandler(ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success(); }
-
-ffi::Error TakeRowsHandler(ffi::AnyBuffer weights, S32 rows, ffi::Result<F32> out) {
+ffi::Error TakeRowsHandler(ffi::AnyBuffer weights, F32 scales, S32 rows, ffi::Result<F32> out) {
   const int64_t inputs = out->dimensions().back();
-  return WithWeights(weights, 1, inputs, [&](auto* packed) {
+  const int64_t outputs = OrNull(scales) ? scales.element_count() : weights.dimensions()[0] * kPanel;
+  return WithWeights(weights, scales, outputs, inputs, [&](auto packed) {
     for (size_t i = 0; i < rows.element_count(); ++i) {
-      const int64_t row = std::clamp<int64_t>(rows.typed_data()[i], 0, weights.dimensions()[0] * kPanel - 1);
-      TakeRow(packed, row, inputs, out->typed_data() + i * inputs);
+      TakeRow(packed, std::clamp<int64_t>(rows.typed_data()[i], 0, outputs - 1), inputs, out->typed_data() + i * inputs);
     }
   });
 }
 
-ffi::Error MatmulHandler(Matrix x, ffi::AnyBuffer weights, ffi::Result<F32> out) {
-  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = out->dimensions().back();
-  return WithWeights(weights, outputs, inputs, [&](auto* packed) {
-    Matmul(SharedThreads(), RowTiles(x.typed_data(), rows, inputs), packed, outputs, out->typed_data());
+ffi::Error MatmulHandler(Matrix x, ffi::AnyBuffer weights, F32 scales, ffi::Result<F32> out) {
+  const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1];
+  return WithWeights(weights, scales, out->dimensions().back(), inputs, [&](auto packed) {
+    Matmul(SharedThreads(), RowTiles(x.typed_data(), rows, inputs), packed, out->typed_data());
   });
 }
 
-ffi::Error ExpertMatmulHandler(Matrix x, ffi::AnyBuffer stack, S32 experts, ffi::Result<F32> out) {
+ffi::Error ExpertMatmulHandler(Matrix x, ffi::AnyBuffer stack, F32 scales, S32 experts, ffi::Result<F32> out) {
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = out->dimensions().back();
   const auto shape = stack.dimensions();
   const int32_t* chosen = experts.typed_data();
@@ -66,18 +87,18 @@ ffi::Error ExpertMatmulHandler(Matrix x, ffi::AnyBuffer stack, S32 experts, ffi:
       std::any_of(chosen, chosen + rows, [&](int32_t expert) { return expert >= shape[0]; })) {
     return ffi::Error::InvalidArgument("the stack does not hold the matrices that this call names");
   }
-  return WithWeights(stack, outputs, inputs, [&](auto* packed) {
-    Matmul(SharedThreads(), RowTiles(x.typed_data(), rows, inputs, chosen), packed, outputs, out->typed_data());
+  return WithWeights(stack, scales, outputs, inputs, [&](auto packed) {
+    Matmul(SharedThreads(), RowTiles(x.typed_data(), rows, inputs, chosen), packed, out->typed_data());
   });
 }
 
-ffi::Error ArgmaxHandler(Matrix x, ffi::AnyBuffer weights, F32 temperatures, U32 keys, S32 token_ids,
+ffi::Error ArgmaxHandler(Matrix x, ffi::AnyBuffer weights, F32 scales, F32 temperatures, U32 keys, S32 token_ids,
                          ffi::Result<S32> ids, ffi::Result<F32> scores, int64_t outputs, int64_t vocab_size,
                          float soft_cap) {
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1];
   const ArgmaxOptions options{temperatures.typed_data(), keys.typed_data(), OrNull(token_ids), vocab_size, soft_cap};
-  return WithWeights(weights, outputs, inputs, [&](auto* packed) {
-    Argmax(SharedThreads(), RowTiles(x.typed_data(), rows, inputs), packed, outputs, options, ids->typed_data(),
+  return WithWeights(weights, scales, outputs, inputs, [&](auto packed) {
+    Argmax(SharedThreads(), RowTiles(x.typed_data(), rows, inputs), packed, options, ids->typed_data(),
            scores->typed_data());
   });
 }
@@ -85,12 +106,53 @@ ffi::Error ArgmaxHandler(Matrix x, ffi::AnyBuffer weights, F32 temperatures, U32
 ffi::Error AttentionHandler(F32 queries, F32 pages, S32 page_table, S32 starts, S32 counts, S32 anchors,
                             ffi::Result<F32> out, float scale, int64_t window, bool causal) {
   const auto q = queries.dimensions(), kv = pages.dimensions();
-  if (kv[3] % kLanes) return ffi::Error::InvalidArgument("the page size must be a multiple of the vector width");
+  if (kv[3] != kPage) return ffi::Error::InvalidArgument("a page must hold 16 positions");
   std::fill_n(out->typed_data(), out->element_count(), 0.0f);
   Attention{queries.typed_data(), pages.typed_data(), page_table.typed_data(), starts.typed_data(), counts.typed_data(),
-            OrNull(anchors), out->typed_data(), q[0], q[1], q[2], kv[2], q[3], kv[3], page_table.dimensions()[1], window,
+            OrNull(anchors), out->typed_data(), q[0], q[1], q[2], kv[2], q[3], page_table.dimensions()[1], window,
             scale, causal}
       .Run(SharedThreads());
+  return ffi::Error::Success();
+}
+
+// The result is the first argument, updated in place.
+ffi::Error WritePagesHandler(F32, F32 keys, F32 values, S32 page_ids, S32 offsets, ffi::Result<F32> pages) {
+  const int64_t count = pages->dimensions()[0], heads = pages->dimensions()[2], dim = pages->dimensions()[4];
+  ForRows(SharedThreads(), heads, kPage * page_ids.element_count() * dim, [&](int64_t head) {
+    for (size_t token = 0; token < page_ids.element_count(); ++token) {
+      const int64_t page = page_ids.typed_data()[token], from = (token * heads + head) * dim;
+      if (page < 0 || page >= count) continue;
+      float* key_page = pages->typed_data() + (page * 2 * heads + head) * kPage * dim;
+      WriteEntry(keys.typed_data() + from, values.typed_data() + from, dim, offsets.typed_data()[token] & (kPage - 1),
+                 key_page, key_page + heads * kPage * dim);
+    }
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error NormaliseHandler(F32 x, F32 gain, ffi::Result<F32> out, float epsilon) {
+  const int64_t size = x.dimensions().back();
+  ForRows(SharedThreads(), CountRows(x), size, [&](int64_t row) {
+    Normalise(x.typed_data() + row * size, OrNull(gain), size, epsilon, out->typed_data() + row * size);
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error GateHandler(F32 x, ffi::Result<F32> out, bool gelu) {
+  const int64_t size = out->dimensions().back();
+  ForRows(SharedThreads(), CountRows(x), 4 * size, [&](int64_t row) {
+    Gate(x.typed_data() + 2 * row * size, size, gelu, out->typed_data() + row * size);
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error RotateHandler(F32 x, F32 cos, F32 sin, ffi::Result<F32> out) {
+  const int64_t heads = x.dimensions()[2], dim = x.dimensions()[3], pairs = cos.dimensions().back();
+  ForRows(SharedThreads(), CountRows(x), dim, [&](int64_t row) {
+    const int64_t angles = row / heads * pairs;
+    Rotate(x.typed_data() + row * dim, cos.typed_data() + angles, sin.typed_data() + angles, pairs, dim,
+           out->typed_data() + row * dim);
+  });
   return ffi::Error::Success();
 }
 
@@ -98,23 +160,21 @@ ffi::Error AttentionHandler(F32 queries, F32 pages, S32 page_table, S32 starts, 
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(allocate, AllocateHandler, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
+#define HANDLER(name, function, signature) XLA_FFI_DEFINE_HANDLER_SYMBOL(name, function, ffi::Ffi::Bind() signature)
+#define WEIGHTS Arg<ffi::AnyBuffer>().Arg<F32>()
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(take_rows, TakeRowsHandler, ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<F32>());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(matmul, MatmulHandler, ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::AnyBuffer>().Ret<F32>());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(expert_matmul, ExpertMatmulHandler,
-                              ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<F32>());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(argmax, ArgmaxHandler,
-                              ffi::Ffi::Bind().Arg<Matrix>().Arg<ffi::AnyBuffer>().Arg<F32>().Arg<U32>().Arg<S32>()
-                                  .Ret<S32>().Ret<F32>()
-                                  .Attr<int64_t>("outputs").Attr<int64_t>("vocab_size").Attr<float>("soft_cap"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(attention, AttentionHandler,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
-                                  .Ret<F32>().Attr<float>("scale").Attr<int64_t>("window").Attr<bool>("causal"));
+HANDLER(allocate, AllocateHandler, .Ret<ffi::AnyBuffer>());
+HANDLER(take_rows, TakeRowsHandler, .WEIGHTS.Arg<S32>().Ret<F32>());
+HANDLER(matmul, MatmulHandler, .Arg<Matrix>().WEIGHTS.Ret<F32>());
+HANDLER(expert_matmul, ExpertMatmulHandler, .Arg<Matrix>().WEIGHTS.Arg<S32>().Ret<F32>());
+HANDLER(argmax, ArgmaxHandler, .Arg<Matrix>().WEIGHTS.Arg<F32>().Arg<U32>().Arg<S32>().Ret<S32>().Ret<F32>()
+                               .Attr<int64_t>("outputs").Attr<int64_t>("vocab_size").Attr<float>("soft_cap"));
+HANDLER(attention, AttentionHandler, .Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>()
+                                     .Attr<float>("scale").Attr<int64_t>("window").Attr<bool>("causal"));
+HANDLER(write_pages, WritePagesHandler, .Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Ret<F32>());
+HANDLER(normalise, NormaliseHandler, .Arg<F32>().Arg<F32>().Ret<F32>().Attr<float>("epsilon"));
+HANDLER(gate, GateHandler, .Arg<F32>().Ret<F32>().Attr<bool>("gelu"));
+HANDLER(rotate, RotateHandler, .Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>());
 
 extern "C" {
 
@@ -131,11 +191,31 @@ int processor_level() {
 }
 
 void pack_panels(const void* matrix, int64_t outputs, int64_t inputs, int item_bytes, void* packed) {
-  if (item_bytes == 2) {
+  if (item_bytes == 1) {
+    PackPanels(static_cast<const uint8_t*>(matrix), outputs, inputs, static_cast<uint8_t*>(packed));
+  } else if (item_bytes == 2) {
     PackPanels(static_cast<const uint16_t*>(matrix), outputs, inputs, static_cast<uint16_t*>(packed));
   } else {
     PackPanels(static_cast<const uint32_t*>(matrix), outputs, inputs, static_cast<uint32_t*>(packed));
   }
+}
+
+// Reads `streams` stretches of memory at once on each thread, and nothing else. The result keeps the reads alive.
+uint32_t read_memory(const char* memory, int64_t bytes, int streams) {
+  std::atomic<uint32_t> result{0};
+  const int64_t tasks = 8 * SharedThreads().count(), length = bytes / tasks / streams / 64 * 64;
+  SharedThreads().For(tasks, [&](int64_t task) {
+    Words seen = {};
+    for (int64_t at = 0; at < length; at += 64) {
+      for (int stream = 0; stream < streams; ++stream) {
+        const char* line = memory + (task * streams + stream) * length + at;
+        __builtin_prefetch(line + 2048);
+        seen |= Load<Words>(line);
+      }
+    }
+    for (int lane = 0; lane < kLanes; ++lane) result |= seen[lane];
+  });
+  return result;
 }
 
 }  // extern "C"

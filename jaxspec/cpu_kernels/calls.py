@@ -3,12 +3,15 @@
 import contextlib
 import math
 import mmap
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.cpu_kernels import library
+from jaxspec.int8 import Weight, parts
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype, *, instruction_set: str) -> jax.Array:
@@ -16,41 +19,41 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype, *, instruction_set: str) -
     return jax.ffi.ffi_call(library.handler_name("allocate", instruction_set), jax.ShapeDtypeStruct(shape, dtype))()
 
 
+def map_memory(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # Huge pages stream faster, where the system has them.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
 def pack(weight: np.ndarray, *, instruction_set: str) -> np.ndarray:
     """[..., outputs, inputs] to [..., panels, inputs, panel width], in aligned memory that JAX adopts as it is."""
     native = library.load(instruction_set)
     (*stacked, outputs, inputs), width = weight.shape, native.panel_width()
     shape = (*stacked, -(-outputs // width), inputs, width)
-    memory = mmap.mmap(-1, math.prod(shape) * weight.itemsize, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # Huge pages stream faster, where the system has them.
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    memory = map_memory(math.prod(shape) * weight.itemsize)
     packed, weight = np.frombuffer(memory, weight.dtype).reshape(shape), np.ascontiguousarray(weight)
     for index in np.ndindex(*stacked):
         native.pack_panels(weight[index].ctypes.data, outputs, inputs, weight.itemsize, packed[index].ctypes.data)
     return packed
 
 
-def take_rows(packed: jax.Array, rows: jax.Array, *, instruction_set: str) -> jax.Array:
+def take_rows(packed: Weight, rows: jax.Array, *, instruction_set: str) -> jax.Array:
     """Native because XLA, inside a loop, widens a whole 16-bit table before it gathers from it."""
-    result = jax.ShapeDtypeStruct((*rows.shape, packed.shape[1]), jnp.float32)
-    return jax.ffi.ffi_call(library.handler_name("take_rows", instruction_set), result)(packed, rows)
+    return _call("take_rows", instruction_set, (*rows.shape, parts(packed)[0].shape[1]))(*_operands(packed), rows)
 
 
-def matmul(x: jax.Array, packed: jax.Array, outputs: int, *, instruction_set: str) -> jax.Array:
-    result = jax.ShapeDtypeStruct((x.shape[0], outputs), jnp.float32)
-    return jax.ffi.ffi_call(library.handler_name("matmul", instruction_set), result)(x, packed)
+def matmul(x: jax.Array, packed: Weight, outputs: int, *, instruction_set: str) -> jax.Array:
+    return _call("matmul", instruction_set, (len(x), outputs))(x, *_operands(packed))
 
 
-def expert_matmul(
-    x: jax.Array, packed: jax.Array, experts: jax.Array, outputs: int, *, instruction_set: str
-) -> jax.Array:
-    result = jax.ShapeDtypeStruct((x.shape[0], outputs), jnp.float32)
-    return jax.ffi.ffi_call(library.handler_name("expert_matmul", instruction_set), result)(x, packed, experts)
+def expert_matmul(x: jax.Array, packed: Weight, experts: jax.Array, outputs: int, *, instruction_set: str) -> jax.Array:
+    return _call("expert_matmul", instruction_set, (len(x), outputs))(x, *_operands(packed), experts)
 
 
 def local_argmax(
     x: jax.Array,
-    packed: jax.Array,
+    packed: Weight,
     temperatures: jax.Array,
     keys: jax.Array,
     *,
@@ -62,10 +65,10 @@ def local_argmax(
     results = [jax.ShapeDtypeStruct(x.shape[:1], dtype) for dtype in (jnp.int32, jnp.float32)]
     ids, scores = jax.ffi.ffi_call(library.handler_name("argmax", instruction_set), results)(
         x,
-        packed,
+        *_operands(packed),
         temperatures,
         keys,
-        np.zeros(0, np.int32) if token_ids is None else token_ids,
+        _optional(token_ids, np.int32),
         outputs=np.int64(vocab_size if token_ids is None else len(token_ids)),
         vocab_size=np.int64(vocab_size),
         soft_cap=np.float32(soft_cap or 0),
@@ -86,8 +89,38 @@ def paged_attention(
     causal: bool = True,
     instruction_set: str,
 ) -> jax.Array:
-    result = jax.ShapeDtypeStruct(queries.shape, jnp.float32)
-    arrays = queries, pages, page_table, starts, counts, np.zeros(0, np.int32) if anchors is None else anchors
-    return jax.ffi.ffi_call(library.handler_name("attention", instruction_set), result)(
-        *arrays, scale=np.float32(scale), window=np.int64(window or 0), causal=causal
-    )
+    arrays = queries, pages, page_table, starts, counts, _optional(anchors, np.int32)
+    attend = _call("attention", instruction_set, queries.shape)
+    return attend(*arrays, scale=np.float32(scale), window=np.int64(window or 0), causal=causal)
+
+
+def write_pages(pages: jax.Array, *entries_and_places: jax.Array, instruction_set: str) -> jax.Array:
+    return _call("write_pages", instruction_set, pages.shape, input_output_aliases={0: 0})(pages, *entries_and_places)
+
+
+def normalise(x: jax.Array, epsilon: float, gain: jax.Array | None = None, *, instruction_set: str) -> jax.Array:
+    return _call("normalise", instruction_set, x.shape)(x, _optional(gain, np.float32), epsilon=np.float32(epsilon))
+
+
+def gate(gate_up: jax.Array, activation: Callable, *, instruction_set: str) -> jax.Array:
+    shape, is_gelu = (*gate_up.shape[:-1], gate_up.shape[-1] // 2), (jax.nn.silu, jax.nn.gelu).index(activation) == 1
+    return _call("gate", instruction_set, shape)(gate_up, gelu=is_gelu)
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, *, instruction_set: str) -> jax.Array:
+    return _call("rotate", instruction_set, x.shape)(x, cos, sin) if cos.size else x
+
+
+def _call(handler: str, instruction_set: str, shape: tuple[int, ...], **options: Any) -> Callable[..., jax.Array]:
+    """With one float32 result."""
+    result = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return jax.ffi.ffi_call(library.handler_name(handler, instruction_set), result, **options)
+
+
+def _operands(packed: Weight) -> tuple[Any, Any]:
+    values, scales = parts(packed)
+    return values, _optional(scales, np.float32)
+
+
+def _optional(array: jax.Array | None, dtype: type) -> Any:
+    return np.zeros(0, dtype) if array is None else array

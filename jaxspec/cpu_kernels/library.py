@@ -13,7 +13,18 @@ import psutil
 from jaxspec.errors import KernelError, OptionError
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # In the order of `processor_level` in bindings.cc.
-HANDLERS = ("allocate", "take_rows", "matmul", "expert_matmul", "argmax", "attention")
+HANDLERS = (
+    "allocate",
+    "take_rows",
+    "matmul",
+    "expert_matmul",
+    "argmax",
+    "attention",
+    "write_pages",
+    "normalise",
+    "gate",
+    "rotate",
+)
 
 
 def usable_instruction_sets() -> tuple[str, ...]:
@@ -42,6 +53,7 @@ def load(instruction_set: str) -> ctypes.CDLL:
         raise KernelError(f"The CPU kernels do not load ({error}). Reinstall jaxspec on this machine.") from error
     library.pack_panels.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p]
     library.pack_panels.restype = library.set_thread_count.restype = None
+    library.read_memory.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
     library.set_thread_count(thread_count())
     return library
 

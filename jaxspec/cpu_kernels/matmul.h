@@ -15,7 +15,16 @@ namespace jaxspec {
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = kRegisters * 3 / 8;  // Two sums a row. With fewer registers to spare, GCC spills a sum.
 constexpr int kGroup = 4;                      // Panels taken together.
-constexpr int kPrefetchBytes = 2048;
+constexpr int kRun = 16;                       // Inputs of a row that lie together in a tile: one cache line.
+constexpr int kPrefetchBytes = 4096;           // Shared between the panels that are read at once.
+constexpr int64_t kLeastTask = 1 << 18;        // Weights. Each task starts its streams cold.
+
+template <typename Weight>
+struct Packed {
+  const Weight* values;
+  const float* scales;  // [matrices, outputs] for int8 weights, and else null
+  int64_t outputs;      // Of each matrix, or fewer if there is only one.
+};
 
 template <typename Weight>
 void PackPanels(const Weight* matrix, int64_t outputs, int64_t inputs, Weight* packed) {
@@ -32,16 +41,17 @@ void PackPanels(const Weight* matrix, int64_t outputs, int64_t inputs, Weight* p
 }
 
 template <typename Weight>
-void TakeRow(const Weight* packed, int64_t row, int64_t inputs, float* out) {
+void TakeRow(const Packed<Weight>& weights, int64_t row, int64_t inputs, float* out) {
+  const float scale = weights.scales ? weights.scales[row] : 1;
   for (int64_t k = 0; k < inputs; ++k) {
     Floats wide[2];
-    Weight::Widen(packed + (row / kPanel * inputs + k) * kPanel, wide);
+    Weight::Widen(weights.values + (row / kPanel * inputs + k) * kPanel, wide);
     const int lane = Weight::Lane(row % kPanel);
-    out[k] = wide[lane / kLanes][lane % kLanes];
+    out[k] = wide[lane / kLanes][lane % kLanes] * scale;
   }
 }
 
-// The rows of x, regrouped in tiles of [inputs, rows]. Padding is all zeros and is left out, so it costs nothing.
+// The rows of x, regrouped in tiles of [runs, rows, kRun]. Padding is all zeros and is left out, so it is free.
 struct RowTiles {
   // The live rows [first, first + rows) that meet one matrix of a stack. A dense product has one share.
   struct Share {
@@ -51,7 +61,8 @@ struct RowTiles {
   };
 
   // `matrices` [rows] names each row's matrix; a negative one counts as padding.
-  RowTiles(const float* x, int64_t rows, int64_t inputs, const int32_t* matrices = nullptr) : inputs(inputs) {
+  RowTiles(const float* x, int64_t rows, int64_t inputs, const int32_t* matrices = nullptr)
+      : inputs(inputs), padded_inputs(CeilDiv(inputs, kRun) * kRun) {
     const auto matrix_of = [=](int64_t row) { return matrices ? matrices[row] : 0; };
     for (int64_t row = 0; row < rows; ++row) {
       const bool zero = std::all_of(x + row * inputs, x + (row + 1) * inputs, [](float value) { return value == 0; });
@@ -65,21 +76,24 @@ struct RowTiles {
       ++shares.back().rows;
     }
     static thread_local std::vector<float> scratch;
-    scratch.resize(std::max(scratch.size(), live_rows.size() * inputs));
+    scratch.resize(std::max(scratch.size(), live_rows.size() * padded_inputs));
     values = scratch.data();
     for (const Share& share : shares) {
-      for (int64_t tile = 0; tile < share.Tiles(); ++tile) Transpose(x, share.Top(tile), share.Top(tile + 1));
+      for (int64_t tile = 0; tile < share.Tiles(); ++tile) Interleave(x, share.Top(tile), share.Top(tile + 1));
     }
   }
 
-  void Transpose(const float* x, int64_t top, int64_t end) {
+  void Interleave(const float* x, int64_t top, int64_t end) {
     for (int64_t row = top; row < end; ++row) {
       const float* from = x + live_rows[row] * inputs;
-      for (int64_t k = 0; k < inputs; ++k) values[top * inputs + k * (end - top) + row - top] = from[k];
+      float* to = values + top * padded_inputs + (row - top) * kRun;
+      for (int64_t k = 0; k < inputs; k += kLanes) {
+        Store(to + k / kRun * kRun * (end - top) + k % kRun, Load(from + k, inputs - k));
+      }
     }
   }
 
-  int64_t inputs;
+  int64_t inputs, padded_inputs;
   std::vector<int64_t> live_rows, zero_rows;
   std::vector<Share> shares;
   float* values;
@@ -100,16 +114,17 @@ __attribute__((noinline)) void MultiplyTile(const float* x, const Weight* weight
   weights += first_panel * inputs * kPanel;
   Floats sums[kRows][kPanels][2] = {};
   for (int64_t k = 0; k < inputs; ++k) {
+    const float* column = x + k + (k & -kRun) * (kRows - 1);
 #pragma GCC unroll 4
     for (int panel = 0; panel < kPanels; ++panel) {
       const Weight* next = weights + (panel * inputs + k) * kPanel;
-      __builtin_prefetch(reinterpret_cast<const char*>(next) + kPrefetchBytes);
+      __builtin_prefetch(reinterpret_cast<const char*>(next) + kPrefetchBytes / kPanels);
       Floats wide[2];
       Weight::Widen(next, wide);
 #pragma GCC unroll 16
       for (int row = 0; row < kRows; ++row) {
-        sums[row][panel][0] += wide[0] * x[k * kRows + row];
-        sums[row][panel][1] += wide[1] * x[k * kRows + row];
+        sums[row][panel][0] = AddProduct(sums[row][panel][0], wide[0], column[row * kRun]);
+        sums[row][panel][1] = AddProduct(sums[row][panel][1], wide[1], column[row * kRun]);
       }
     }
   }
@@ -123,6 +138,13 @@ __attribute__((noinline)) void MultiplyTile(const float* x, const Weight* weight
   }
 }
 
+// Panels [first, end), kPanels at a time and then fewer.
+template <typename Weight, int kRows, int kPanels>
+void MultiplyPanels(const float* x, const Weight* weights, int first, int end, int64_t inputs, GroupSums* out) {
+  for (; first + kPanels <= end; first += kPanels) MultiplyTile<Weight, kRows, kPanels>(x, weights, inputs, out, first);
+  if constexpr (kPanels > 1) MultiplyPanels<Weight, kRows, kPanels - 1>(x, weights, first, end, inputs, out);
+}
+
 // Few rows leave registers free for several panels at once, which keeps more loads in flight.
 template <typename Weight, int kRows = kTileRows>
 void MultiplyGroup(const float* x, int rows, const Weight* weights, int panels, int64_t inputs, GroupSums* out) {
@@ -130,42 +152,49 @@ void MultiplyGroup(const float* x, int rows, const Weight* weights, int panels, 
     if (rows < kRows) return MultiplyGroup<Weight, kRows - 1>(x, rows, weights, panels, inputs, out);
   }
   constexpr int kAtOnce = 5 * kRows <= kTileRows ? 4 : 2 * kRows < kTileRows ? 2 : 1;
-  int panel = 0;
-  for (; panel + kAtOnce <= panels; panel += kAtOnce) MultiplyTile<Weight, kRows, kAtOnce>(x, weights, inputs, out, panel);
-  for (; panel < panels; ++panel) MultiplyTile<Weight, kRows, 1>(x, weights, inputs, out, panel);
+  MultiplyPanels<Weight, kRows, kAtOnce>(x, weights, 0, panels, inputs, out);
 }
 
+// As many for each thread, so that even a small matrix is shared equally.
 inline int64_t CountTasks(const Threads& threads, const RowTiles& x, int64_t outputs) {
-  return std::min<int64_t>(x.shares.size() * CeilDiv(outputs, kGroup * kPanel), 16 * threads.count());
+  const int64_t shares = x.shares.size(), work = shares * x.shares[0].Tiles() * outputs * x.inputs;
+  const int64_t each = std::clamp<int64_t>(work / kLeastTask / threads.count(), 1, 16);
+  return std::min(shares * CeilDiv(outputs, kPanel), each * threads.count());
 }
 
 // Calls take(task, row, first output, sums, count) for every run of outputs of every row; a task's runs ascend.
 template <typename Weight, typename Take>
-void Multiply(Threads& threads, const RowTiles& x, const Weight* weights, int64_t outputs, Take take) {
-  const int64_t groups = CeilDiv(outputs, kGroup * kPanel), matrix_rows = CeilDiv(outputs, kPanel) * kPanel;
-  const int64_t parts = x.shares.size() * groups, tasks = CountTasks(threads, x, outputs);
+void Multiply(Threads& threads, const RowTiles& x, const Packed<Weight>& weights, Take take) {
+  const int64_t outputs = weights.outputs, panels = CeilDiv(outputs, kPanel);
+  const int64_t parts = x.shares.size() * panels, tasks = CountTasks(threads, x, outputs);
   threads.For(tasks, [&](int64_t task) {
     static constexpr GroupSums kZeros = {};
-    GroupSums sums[kTileRows] = {};  // `take` may read whole vectors past the count.
-    for (int64_t part = task * parts / tasks; part < (task + 1) * parts / tasks; ++part) {
-      const RowTiles::Share& share = x.shares[part / groups];
-      const int64_t first = part % groups * kGroup * kPanel, width = std::min<int64_t>(kGroup * kPanel, outputs - first);
-      const Weight* group = weights + (share.matrix * matrix_rows + first) * x.inputs;
+    GroupSums sums[kTileRows];
+    for (int64_t part = task * parts / tasks, end = (task + 1) * parts / tasks, count; part < end; part += count) {
+      const RowTiles::Share& share = x.shares[part / panels];
+      const int64_t left = std::min(end - part, panels - part % panels);
+      count = CeilDiv(left, CeilDiv(left, kGroup));
+      const int64_t first = part % panels * kPanel, width = std::min(count * kPanel, outputs - first);
+      const Weight* group = weights.values + (share.matrix * panels * kPanel + first) * x.inputs;
+      const float* scales = weights.scales ? weights.scales + share.matrix * outputs + first : nullptr;
       for (int64_t tile = 0; tile < share.Tiles(); ++tile) {
         const int64_t top = share.Top(tile), height = share.Top(tile + 1) - top;
-        MultiplyGroup(x.values + top * x.inputs, height, group, CeilDiv(width, kPanel), x.inputs, sums);
-        for (int64_t row = 0; row < height; ++row) take(task, x.live_rows[top + row], first, sums[row], width);
+        MultiplyGroup(x.values + top * x.padded_inputs, height, group, count, x.inputs, sums);
+        for (int64_t row = 0; row < height; ++row) {
+          for (int64_t i = 0; scales && i < width; ++i) sums[row][i] *= scales[i];
+          take(task, x.live_rows[top + row], first, sums[row], width);
+        }
       }
-      if (part >= groups) continue;
+      if (part >= panels) continue;
       for (int64_t row : x.zero_rows) take(task, row, first, kZeros, width);
     }
   });
 }
 
 template <typename Weight>
-void Matmul(Threads& threads, const RowTiles& x, const Weight* weights, int64_t outputs, float* out) {
-  Multiply(threads, x, weights, outputs, [=](int64_t, int64_t row, int64_t first, const float* sums, int64_t count) {
-    std::copy_n(sums, count, out + row * outputs + first);
+void Matmul(Threads& threads, const RowTiles& x, const Packed<Weight>& weights, float* out) {
+  Multiply(threads, x, weights, [&](int64_t, int64_t row, int64_t first, const float* sums, int64_t count) {
+    for (int64_t i = 0; i < count; i += kLanes) Store(out + row * weights.outputs + first + i, Load(sums + i), count - i);
   });
 }
 

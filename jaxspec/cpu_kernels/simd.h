@@ -7,6 +7,8 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
@@ -27,6 +29,7 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t HalfWords __attribute__((vector_size(2 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -38,6 +41,38 @@ ALWAYS_INLINE Vector Load(const void* from) {
 }
 
 ALWAYS_INLINE void Store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
+
+// The same for the last `left` floats of a row, which may be fewer than a vector. Missing lanes read as zeros.
+ALWAYS_INLINE Floats Load(const float* from, int64_t left) {
+  if (left >= kLanes) return Load(from);
+  Floats part = {};
+  std::memcpy(&part, from, left * sizeof(float));
+  return part;
+}
+
+ALWAYS_INLINE void Store(float* to, Floats vector, int64_t left) {
+  if (left >= kLanes) return Store(to, vector);
+  std::memcpy(to, &vector, left * sizeof(float));
+}
+
+// sum + a * b. Left to the compiler, some tiles would round once and others twice.
+ALWAYS_INLINE Floats AddProduct(Floats sum, Floats a, float b) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, _mm512_set1_ps(b), sum);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, _mm256_set1_ps(b), sum);
+#elif defined(__aarch64__)
+  return (Floats)vfmaq_n_f32((float32x4_t)sum, (float32x4_t)a, b);
+#else
+  return sum + a * b;
+#endif
+}
+
+ALWAYS_INLINE float SumLanes(Floats vector) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += vector[lane];
+  return sum;
+}
 
 template <size_t... kLane>
 constexpr Ints Count(std::index_sequence<kLane...>) { return Ints{kLane...}; }
@@ -62,23 +97,6 @@ ALWAYS_INLINE Floats Shuffle(Floats a, Floats b) {
 #else
   return __builtin_shuffle(a, b, Ints{kIndex...});
 #endif
-}
-
-// Lane sums of `a` and `b` folded in half: adjacent lanes of `a` fill the lower half, those of `b` the upper.
-template <size_t... kLane>
-ALWAYS_INLINE Floats AddPairs(Floats a, Floats b, std::index_sequence<kLane...>) {
-  return Shuffle<(2 * kLane)...>(a, b) + Shuffle<(2 * kLane + 1)...>(a, b);
-}
-
-// Lane i of the result is the sum of all lanes of vectors[i].
-template <int kCount = kLanes>
-ALWAYS_INLINE Floats SumEach(const Floats* vectors) {
-  if constexpr (kCount == 1) {
-    return vectors[0];
-  } else {
-    return AddPairs(SumEach<kCount / 2>(vectors), SumEach<kCount / 2>(vectors + kCount / 2),
-                    std::make_index_sequence<kLanes>());
-  }
 }
 
 // exp(x) for x <= 0, within 2 ulp: 2^n times a Taylor polynomial of the remainder. NaN stays NaN.
@@ -128,6 +146,8 @@ struct Float16 {
       to[half] = _mm512_maskz_cvtph_ps(0xffff, Load<__m256i>(from));
 #elif defined(__AVX2__)
       to[half] = _mm256_cvtph_ps(Load<__m128i>(from));
+#elif defined(__aarch64__)
+      to[half] = (Floats)vcvt_f32_f16(Load<float16x4_t>(from));
 #else
       const Ints bits = __builtin_convertvector(Load<HalfWords>(from), Ints), size = bits & 0x7fff;
       const Ints normal = (size << 13) + (112 << 23), special = (size << 13) | 0x7f800000;
@@ -135,6 +155,26 @@ struct Float16 {
       const Ints magnitude = size < 0x400 ? subnormal : size < 0x7c00 ? normal : special;
       to[half] = (Floats)((Words)magnitude | ((Words)bits & 0x8000u) << 16);
 #endif
+    }
+  }
+};
+
+struct Int8 {
+  int8_t bits;
+  static constexpr int Lane(int i) { return i; }
+  static ALWAYS_INLINE void Widen(const Int8* from, Floats* to) {
+    for (int half = 0; half < 2; ++half, from += kLanes) {
+#if defined(__AVX512F__)
+      const Ints values = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, Load<__m128i>(from));
+#elif defined(__AVX2__)
+      const Ints values = (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+#elif defined(__aarch64__)
+      const int16x8_t both = vmovl_s8(Load<int8x8_t>(from - half * kLanes));
+      const Ints values = (Ints)(half ? vmovl_high_s16(both) : vmovl_s16(vget_low_s16(both)));
+#else
+      const Ints values = __builtin_convertvector(Load<Bytes>(from), Ints);
+#endif
+      to[half] = __builtin_convertvector(values, Floats);
     }
   }
 };

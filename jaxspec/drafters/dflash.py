@@ -57,7 +57,7 @@ class DFlash(Drafter):
 
     def __init__(self, config: DFlashConfig, vocabulary: Vocabulary, compute: Compute):
         configs.require_silu(config.layers)
-        hidden, norm = config.layers.hidden_size, configs.norm(config.layers)
+        hidden, norm = config.layers.hidden_size, configs.norm(config.layers, compute)
         self.taps, self.block_size, self.mask_token = config.taps, config.block_size, config.mask_token
         self.first_row, self.anchored_window = 0 if config.from_anchor else 1, config.anchored_window
         self.max_depth, self.vocabulary = config.block_size - self.first_row, vocabulary

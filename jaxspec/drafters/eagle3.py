@@ -32,7 +32,7 @@ class Eagle3Config:
 
 class Eagle3(Shifted):
     def __init__(self, config: Eagle3Config, vocabulary: Vocabulary, compute: Compute):
-        hidden, norm = config.layers.hidden_size, configs.norm(config.layers)
+        hidden, norm = config.layers.hidden_size, configs.norm(config.layers, compute)
         super().__init__(hidden, vocabulary, compute)
         self.taps, self.norm_before_residual = config.taps, config.norm_before_residual
         self.norm_output = config.norm_output

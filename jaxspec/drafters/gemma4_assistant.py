@@ -38,7 +38,7 @@ class Gemma4Assistant(Drafter):
 
         self.pre_projection = Linear(2 * self.backbone, text.hidden_size, compute)
         self.layers = nnx.List([layer(index, lender) for index, lender in enumerate(self.lenders)])
-        self.norm = configs.norm(text)(text.hidden_size)
+        self.norm = configs.norm(text, compute)(text.hidden_size)
         self.post_projection = Linear(text.hidden_size, self.backbone, compute)
         self.head: Head
         if config.use_ordered_embeddings:

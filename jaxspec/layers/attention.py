@@ -64,13 +64,13 @@ class Attention(nnx.Module):
 
     def store(self, keys: jax.Array, values: jax.Array, pool: Pool, view: View) -> Pool:
         """Rotates the keys, and writes both [batch, width, kv_heads, dim]."""
-        return pool.write(self.config.rotary.at(view.positions(keys.shape[1]))(keys), values, view)
+        return pool.write(self._rotate(keys, view), values, view, self.compute.kernels)
 
     def attend(self, queries: jax.Array, pool: Pool, view: View) -> jax.Array:
         """Rotates queries [batch, width, heads, dim], and gives what they read as [batch, width, heads * dim]."""
         config = self.config
         attended = self.compute.kernels.paged_attention(
-            config.rotary.at(view.positions(queries.shape[1]) + config.lead)(queries),
+            self._rotate(queries, view, config.lead),
             pool.pages,
             pool.table(view),
             view.starts,
@@ -84,6 +84,9 @@ class Attention(nnx.Module):
 
     def commit(self, pool: Pool, pending: None, view: View, kept: jax.Array) -> Pool:
         return pool  # Rejected tokens lie past the sequence's length, where the next step overwrites them.
+
+    def _rotate(self, x: jax.Array, view: View, lead: int = 0) -> jax.Array:
+        return self.compute.kernels.rotate(x, *self.config.rotary.at(view.positions(x.shape[1]) + lead))
 
 
 class SelfAttention(Attention):

@@ -15,7 +15,7 @@ from jaxspec.sharding import WHOLE
 class CentroidHead(nnx.Module):
     """A `Head` whose rows lie cluster by cluster, like experts, so that only the chosen clusters are read."""
 
-    shards = WHOLE
+    shards, trimmed_size = WHOLE, 0
 
     def __init__(self, size: int, hidden: int, clusters: int, chosen: int, compute: Compute, soft_cap: float | None):
         if not 1 <= chosen <= clusters or size % clusters:
@@ -50,7 +50,7 @@ class CentroidHead(nnx.Module):
         rows = hidden.reshape(-1, hidden.shape[-1])
         clusters = lax.top_k(self.centroids(rows), self.chosen)[1].ravel()
         repeated = jnp.repeat(rows, self.chosen, axis=0)
-        logits = self.kernels.expert_matmul(repeated, self.weight[...], clusters, self.cluster_size)
+        logits = self.kernels.expert_matmul(repeated, self.weight.get_value(), clusters, self.cluster_size)
         if self.soft_cap:
             logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
         ids = self.token_ids[...].reshape(-1, self.cluster_size)[clusters]

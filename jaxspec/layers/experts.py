@@ -9,8 +9,9 @@ from jax import lax
 
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.linear import Linear
-from jaxspec.layers.mlp import Activation, GatedMLP, gated
+from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.weights import Compute, Matrix, unfilled
+from jaxspec.ops.rows import Activation
 
 
 class Routing(NamedTuple):
@@ -53,9 +54,9 @@ class Experts(nnx.Module):
         tokens = x.reshape(-1, hidden)
         experts = jnp.where((tokens != 0).any(axis=1, keepdims=True), routing.experts, -1).ravel()
         rows = jnp.repeat(tokens, self.per_token, axis=0)
-        up = self.kernels.expert_matmul(rows, self.up_proj[...], experts, self.up_width)
-        inner = (gated(up, self.activation) if self.is_gated else self.activation(up)).astype(x.dtype)
-        outputs = self.kernels.expert_matmul(inner, self.down_proj[...], experts, hidden)
+        up = self.kernels.expert_matmul(rows, self.up_proj.get_value(), experts, self.up_width)
+        inner = (self.kernels.gate(up, self.activation) if self.is_gated else self.activation(up)).astype(x.dtype)
+        outputs = self.kernels.expert_matmul(inner, self.down_proj.get_value(), experts, hidden)
         mixed = (outputs.reshape(len(tokens), self.per_token, hidden) * routing.shares[..., None]).sum(axis=1)
         return self.shards.sum(mixed).reshape(x.shape).astype(x.dtype)
 

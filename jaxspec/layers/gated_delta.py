@@ -36,7 +36,7 @@ class GatedDelta(Recurrent):
         super().__init__(conv1d, 0, (heads.each, config.key_dim, config.value_dim), compute)
         self.in_proj = Linear(hidden, [keys, keys, values, values, heads, heads], compute)
         self.A_log, self.dt_bias = (Unrounded(unfilled(config.heads), split=shards.split(0, heads)) for _ in range(2))
-        self.norm = RMSNorm(config.value_dim, config.epsilon)
+        self.norm = RMSNorm(config.value_dim, config.epsilon, compute)
         self.out_proj = Linear([values], hidden, compute)
 
     def mix(self, convolved: jax.Array, others: jax.Array, memory: jax.Array) -> tuple[jax.Array, Changes]:

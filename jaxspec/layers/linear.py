@@ -27,7 +27,8 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(unfilled(_length(outputs)), split=shards.split(0, *output_runs)) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = self.summed_over.sum(self.kernels.matmul(x.reshape(-1, x.shape[-1]), self.weight[...], self.outputs))
+        rows = x.reshape(-1, x.shape[-1])
+        y = self.summed_over.sum(self.kernels.matmul(rows, self.weight.get_value(), self.outputs))
         if self.bias is not None:
             y += self.bias[...]
         return y.reshape(*x.shape[:-1], self.outputs).astype(x.dtype)

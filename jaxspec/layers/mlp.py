@@ -1,30 +1,21 @@
 """The feed-forward block."""
 
-from collections.abc import Callable
-
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.weights import Compute
-
-Activation = Callable[[jax.Array], jax.Array]
-
-
-def gated(gate_up: jax.Array, activation: Activation) -> jax.Array:
-    gate, up = jnp.split(gate_up, 2, axis=-1)
-    return activation(gate) * up
+from jaxspec.ops.rows import Activation
 
 
 class GatedMLP(nnx.Module):
     def __init__(
         self, hidden: int, inner: int, compute: Compute, *, bias: bool = False, activation: Activation = jax.nn.silu
     ):
-        self.activation = activation
+        self.activation, self.kernels = activation, compute.kernels
         units = compute.shards.run(inner, "MLP units")
         self.gate_up_proj = Linear(hidden, [units, units], compute, bias=bias)
         self.down_proj = Linear([units], hidden, compute, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(gated(self.gate_up_proj(x), self.activation))
+        return self.down_proj(self.kernels.gate(self.gate_up_proj(x), self.activation))

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,6 @@ import numpy as np
 from jaxspec.errors import CheckpointError
 
 Parameters = Mapping[str, Any]
-
-
-class Rotation(NamedTuple):
-    cos: jax.Array  # [batch, width, 1, pairs]
-    sin: jax.Array
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """Rotates the leading dimensions of [batch, width, heads, dim], as many as there are angles for."""
-        pairs = self.cos.shape[-1]
-        first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
-        rotated = [first * self.cos - second * self.sin, second * self.cos + first * self.sin, rest]
-        return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,10 +37,10 @@ class Rotary:
         frequencies, gain = SCALINGS[kind](1 / np.float32(parameters["rope_theta"]) ** exponents, parameters)
         return cls(tuple(frequencies.tolist()), gain)
 
-    def at(self, positions: jax.Array) -> Rotation:
-        """For positions [batch, width]."""
+    def at(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """From [batch, width] to cosines and sines [batch, width, 1, pairs]."""
         angles = positions[..., None, None] * np.array(self.frequencies, np.float32)
-        return Rotation(self.gain * jnp.cos(angles), self.gain * jnp.sin(angles))
+        return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
 
 
 def _slow_down(frequencies: np.ndarray, factor: float, share: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ class Head(Protocol):
     """Scores the target's vocabulary."""
 
     shards: Shards  # Those that each score their own tokens.
+    trimmed_size: int  # If not 0, a drafter may score only this many of the lowest ids.
 
     def own_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
         """[..., hidden] to float32 [..., vocab_size], with -inf for the tokens that this shard does not score."""
@@ -38,18 +39,19 @@ class TokenTable(nnx.Module):
         self.own_size = -(-size // self.shards.count)  # The last shard may end with padding.
         split = self.shards.split(0, Run(self.own_size * self.shards.count, 1, self.own_size))
         self.weight = Matrix(unfilled(size, hidden), split=split)
+        self.trimmed_size = 0
         self.token_ids = TokenIds.unfilled(size, reduced_from) if reduced_from else None
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """[...] to [..., hidden]. A draft may meet an id from its target's padding, for which any row will do."""
         owners, rows = jnp.divmod(jnp.clip(tokens, 0, self.size - 1), self.own_size)
-        vectors = self.compute.kernels.take_rows(self.weight[...], rows).astype(self.compute.dtype)
+        vectors = self.compute.kernels.take_rows(self.weight.get_value(), rows).astype(self.compute.dtype)
         return self.shards.sum(jnp.where((owners == self.shards.index)[..., None], vectors, 0))
 
     def own_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
         ids = self._own_ids(vocab_size)
         outputs = min(self.size, vocab_size) if ids is None else len(ids)
-        products = self.compute.kernels.matmul(hidden.reshape(-1, hidden.shape[-1]), self.weight[...], outputs)
+        products = self.compute.kernels.matmul(hidden.reshape(-1, hidden.shape[-1]), self.weight.get_value(), outputs)
         return vocabulary_logits(products, vocab_size, self.soft_cap, ids).reshape(*hidden.shape[:-1], vocab_size)
 
     def argmax(
@@ -58,7 +60,7 @@ class TokenTable(nnx.Module):
         shape, ids = hidden.shape[:-1], self._own_ids(vocab_size)
         winners, scores = self.compute.kernels.local_argmax(
             hidden.reshape(-1, hidden.shape[-1]),
-            self.weight[...],
+            self.weight.get_value(),
             jnp.broadcast_to(temperatures, shape).ravel(),
             keys.reshape(-1, 2),
             vocab_size=min(self.size, vocab_size) if ids is None else vocab_size,

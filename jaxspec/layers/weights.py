@@ -22,7 +22,10 @@ SHAPES_ONLY = Compute(XLA, jnp.dtype("float32"))  # For a module that is built t
 
 
 class Matrix(nnx.Param):
-    """A weight declared as [outputs, inputs], or a stack of those, and held in the layout of `Kernels.pack`."""
+    """A weight declared as [outputs, inputs], or a stack of those, and held in the layout of `Kernels.pack`.
+
+    Its value may be an `Int8`, which only the kernels read.
+    """
 
 
 class Unrounded(nnx.Param):

@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxspec import noise
+from jaxspec.int8 import Weight
 from jaxspec.ops.matmul import matmul
 
 
 def local_argmax(
     x: jax.Array,
-    weight: jax.Array,
+    weight: Weight,
     temperatures: jax.Array,
     keys: jax.Array,
     *,

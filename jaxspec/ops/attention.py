@@ -1,4 +1,4 @@
-"""Attention of a few new tokens per sequence over a paged cache."""
+"""Writes to a paged cache, and attention of a few new tokens per sequence over it."""
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +7,23 @@ from jax import lax
 from jaxspec.ops.matmul import exact_precision
 
 PAGES_PER_BLOCK = 8
+
+
+def write_pages(
+    pages: jax.Array, keys: jax.Array, values: jax.Array, page_ids: jax.Array, offsets: jax.Array
+) -> jax.Array:
+    """Stores keys and values [batch, width, kv_heads, dim] at places [batch, width]. An id past the pool drops them.
+
+    A kernel may order a page's contents as its own attention likes.
+    """
+    # A masked value still meets its zero weight, and 0 * NaN would reach earlier tokens of the same pass.
+    # A masked key is dropped, so the fault moves there and harms only the queries that really see it.
+    finite = jnp.isfinite(values)
+    entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2)
+    _, _, kv_heads, page_size, dim = pages.shape
+    # XLA scatters in place only along leading axes, so the pool is addressed as rows of one head each.
+    rows = (page_ids[..., None] * 2 * kv_heads + jnp.arange(2 * kv_heads)) * page_size + offsets[..., None]
+    return pages.reshape(-1, dim).at[rows.ravel()].set(entries.reshape(-1, dim), mode="drop").reshape(pages.shape)
 
 
 def paged_attention(

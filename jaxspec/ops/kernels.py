@@ -5,13 +5,15 @@ import functools
 import warnings
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxspec.cpu_kernels import calls, library
 from jaxspec.errors import JaxspecWarning, KernelError, OptionError
-from jaxspec.ops import argmax, attention, matmul
+from jaxspec.int8 import Weight
+from jaxspec.ops import argmax, attention, matmul, rows
 
 CHOICES = ("auto", "xla", "cpu", "pallas", "pallas-interpret")
 OPERATIONS = ("matmul", "paged_attention", "local_argmax", "expert_matmul")
@@ -24,11 +26,19 @@ class Kernels:
     names: tuple[str, ...] = ("xla",) * len(OPERATIONS)  # Who runs each of OPERATIONS.
     allocate: Callable[[tuple[int, ...], np.dtype], jax.Array] = jax.lax.empty  # Its contents are undefined.
     pack: Callable[[np.ndarray], np.ndarray] = np.asarray  # [..., outputs, inputs] to the layout that the rest read.
-    take_rows: Callable[[jax.Array, jax.Array], jax.Array] = matmul.take_rows
-    expert_matmul: Callable[[jax.Array, jax.Array, jax.Array, int], jax.Array] = matmul.expert_matmul
-    matmul: Callable[[jax.Array, jax.Array, int], jax.Array] = matmul.matmul
+    take_rows: Callable[[Weight, jax.Array], jax.Array] = matmul.take_rows
+    expert_matmul: Callable[[jax.Array, Weight, jax.Array, int], jax.Array] = matmul.expert_matmul
+    matmul: Callable[[jax.Array, Weight, int], jax.Array] = matmul.matmul
     paged_attention: Callable[..., jax.Array] = attention.paged_attention
     local_argmax: Callable[..., tuple[jax.Array, jax.Array]] = argmax.local_argmax
+    write_pages: Callable[..., jax.Array] = attention.write_pages
+    normalise: Callable[..., jax.Array] = rows.normalise
+    gate: Callable[[jax.Array, rows.Activation], jax.Array] = rows.gate
+    rotate: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] = rows.rotate
+
+    @property
+    def are_native(self) -> bool:
+        return self.names[0].startswith("cpu")
 
 
 XLA = Kernels()
@@ -37,17 +47,11 @@ XLA = Kernels()
 @functools.cache
 def cpu_kernels(instruction_set: str) -> Kernels:
     library.load(instruction_set)
-    name = f"cpu-{instruction_set}"
-    return Kernels(
-        names=(name,) * len(OPERATIONS),
-        allocate=partial(calls.allocate, instruction_set=instruction_set),
-        pack=partial(calls.pack, instruction_set=instruction_set),
-        take_rows=partial(calls.take_rows, instruction_set=instruction_set),
-        matmul=partial(calls.matmul, instruction_set=instruction_set),
-        paged_attention=partial(calls.paged_attention, instruction_set=instruction_set),
-        local_argmax=partial(calls.local_argmax, instruction_set=instruction_set),
-        expert_matmul=partial(calls.expert_matmul, instruction_set=instruction_set),
-    )
+    operations = [field.name for field in dataclasses.fields(Kernels) if field.name != "names"]
+    native: dict[str, Any] = {
+        name: partial(getattr(calls, name), instruction_set=instruction_set) for name in operations
+    }
+    return Kernels((f"cpu-{instruction_set}",) * len(OPERATIONS), **native)
 
 
 @functools.cache

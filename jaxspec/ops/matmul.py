@@ -5,37 +5,42 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxspec.expert_tiles import ExpertTiles
+from jaxspec.int8 import Weight, parts
 
 EXPERT_TILE_ROWS = 8
 
 
-def matmul(x: jax.Array, weight: jax.Array, outputs: int) -> jax.Array:
+def matmul(x: jax.Array, weight: Weight, outputs: int) -> jax.Array:
     """x [rows, inputs] times the first `outputs` rows of the weight, as float32 [rows, outputs]."""
-    return lax.dot_general(
+    values, scales = parts(weight)
+    products = lax.dot_general(
         x,
-        weight.astype(x.dtype),
+        values.astype(x.dtype),
         (((1,), (1,)), ((), ())),
         precision=exact_precision(x.dtype),
         preferred_element_type=jnp.float32,
-    )[:, :outputs]
+    )
+    return (products if scales is None else products * scales)[:, :outputs]
 
 
-def expert_matmul(x: jax.Array, stack: jax.Array, experts: jax.Array, outputs: int) -> jax.Array:
+def expert_matmul(x: jax.Array, stack: Weight, experts: jax.Array, outputs: int) -> jax.Array:
     """`matmul` of each row of x [rows, inputs] with its own matrix of the stack [experts, outputs, inputs].
 
     `experts` [rows] names the matrices; -1 gives a row of zeros. A matrix that no row names is not read.
     """
-    tiles = ExpertTiles.plan(experts, len(stack), EXPERT_TILE_ROWS)
+    tiles = ExpertTiles.plan(experts, len(parts(stack)[0]), EXPERT_TILE_ROWS)
 
     def multiply(tile: jax.Array, products: jax.Array) -> jax.Array:
-        return products.at[tile].set(matmul(x[tiles.rows[tile]], stack[tiles.experts[tile]], outputs))
+        weight = jax.tree.map(lambda part: part[tiles.experts[tile]], stack)
+        return products.at[tile].set(matmul(x[tiles.rows[tile]], weight, outputs))
 
     return tiles.ungroup(lax.fori_loop(0, tiles.used, multiply, jnp.zeros((*tiles.rows.shape, outputs))))
 
 
-def take_rows(weight: jax.Array, rows: jax.Array) -> jax.Array:
+def take_rows(weight: Weight, rows: jax.Array) -> jax.Array:
     """The weight's rows at indices [...], as [..., inputs]."""
-    return weight[rows]
+    values, scales = parts(weight)
+    return values[rows] if scales is None else values[rows] * scales[rows][..., None]
 
 
 def exact_precision(dtype: jnp.dtype) -> lax.Precision:

@@ -7,12 +7,13 @@ from jaxspec.errors import CheckpointError
 from jaxspec.layers.attention import AttentionConfig
 from jaxspec.layers.norm import Norm, RMSNorm
 from jaxspec.layers.rotary import Rotary
+from jaxspec.layers.weights import Compute
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
-def norm(config: Any, offset: float = 0) -> Norm:
-    return functools.partial(RMSNorm, epsilon=config.rms_norm_eps, offset=offset)
+def norm(config: Any, compute: Compute, offset: float = 0) -> Norm:
+    return functools.partial(RMSNorm, epsilon=config.rms_norm_eps, compute=compute, offset=offset)
 
 
 def require_silu(config: Any) -> None:

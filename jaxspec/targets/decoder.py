@@ -23,7 +23,7 @@ def attention_block(
 ) -> Block:
     """Llama's layer, by default with its MLP."""
     configs.require_silu(config)
-    hidden, norm = config.hidden_size, configs.norm(config)
+    hidden, norm = config.hidden_size, configs.norm(config, compute)
     mlp = mlp or GatedMLP(hidden, config.intermediate_size, compute)
     return Block(hidden, norm, SelfAttention(hidden, attention, norm, compute), mlp)
 
@@ -39,7 +39,7 @@ class Decoder(nnx.Module):
         table = config.vocab_size, config.hidden_size, compute
         self.embed_tokens = TokenTable(*table, soft_cap=cap)
         self.layers = nnx.List(layers)
-        self.norm = (norm or configs.norm(config))(config.hidden_size)
+        self.norm = (norm or configs.norm(config, compute))(config.hidden_size)
         self.lm_head = None if config.tie_word_embeddings else TokenTable(*table, soft_cap=cap)
 
     @property

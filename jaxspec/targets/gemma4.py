@@ -13,7 +13,6 @@ from jaxspec.layers.attention import Attention, AttentionConfig
 from jaxspec.layers.experts import Experts
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mlp import GatedMLP
-from jaxspec.layers.norm import normalise
 from jaxspec.layers.token_table import TokenTable
 from jaxspec.layers.weights import Compute, Constant, unfilled
 from jaxspec.targets import configs
@@ -44,7 +43,7 @@ class SharedAttention(Attention):
     def __init__(self, config: Any, attention: AttentionConfig, compute: Compute):
         super().__init__(config.hidden_size, attention, compute)
         self.q_proj = self.projection(config.hidden_size, self.heads)
-        self.q_norm = configs.norm(config)(attention.head_dim)
+        self.q_norm = configs.norm(config, compute)(attention.head_dim)
 
     def init_cache(self, layout: Layout, overhang: int = 0) -> Any:
         return None
@@ -58,14 +57,15 @@ class OwnAttention(Attention):
 
     def __init__(self, config: Any, attention: AttentionConfig, compute: Compute, keys_as_values: bool):
         super().__init__(config.hidden_size, attention, compute)
-        kv_heads, norm = [self.kv_heads] * (1 if keys_as_values else 2), configs.norm(config)
+        kv_heads, norm = [self.kv_heads] * (1 if keys_as_values else 2), configs.norm(config, compute)
         self.qkv_proj = self.projection(config.hidden_size, self.heads, *kv_heads)
         self.q_norm, self.k_norm = norm(attention.head_dim), norm(attention.head_dim)
 
     def __call__(self, x: jax.Array, pool: Pool, view: View) -> tuple[jax.Array, Pool]:
         queries, rest = jnp.split(self.split_heads(self.qkv_proj(x)), [self.heads.each], axis=2)
         keys, values = rest[:, :, : self.kv_heads.each], rest[:, :, -self.kv_heads.each :]
-        pool = self.store(self.k_norm(keys), normalise(values, self.k_norm.epsilon).astype(x.dtype), pool, view)
+        values = self.compute.kernels.normalise(values, self.k_norm.epsilon).astype(x.dtype)
+        pool = self.store(self.k_norm(keys), values, pool, view)
         return self.o_proj(self.attend(self.q_norm(queries), pool, view)), pool
 
 
@@ -73,7 +73,7 @@ class Mixture(nnx.Module):
     """Experts that run beside the MLP."""
 
     def __init__(self, config: Any, compute: Compute):
-        hidden, count, norm = config.hidden_size, config.num_experts, configs.norm(config)
+        hidden, count, norm = config.hidden_size, config.num_experts, configs.norm(config, compute)
         self.epsilon = config.rms_norm_eps
         self.proj = Linear(hidden, count, compute)
         self.scale, self.per_expert_scale = nnx.Param(unfilled(hidden)), nnx.Param(unfilled(count))
@@ -83,7 +83,7 @@ class Mixture(nnx.Module):
 
     def __call__(self, x: jax.Array, dense: jax.Array) -> jax.Array:
         """From the residual stream and the MLP's output."""
-        scaled = normalise(x, self.epsilon) * self.scale[...] * x.shape[-1] ** -0.5
+        scaled = self.experts.kernels.normalise(x, self.epsilon, self.scale[...]) * x.shape[-1] ** -0.5
         routing = self.experts.route(self.proj(scaled.astype(x.dtype)))
         routing = routing._replace(shares=routing.shares * self.per_expert_scale[...][routing.experts])
         sparse = self.experts(self.pre_feedforward_layernorm_2(x), routing)
@@ -100,7 +100,7 @@ class LayerEmbeddings(nnx.Module):
         width = config.num_hidden_layers * self.size
         self.embed_tokens_per_layer = TokenTable(config.vocab_size_per_layer_input, width, compute)
         self.per_layer_model_projection = Linear(config.hidden_size, width, compute)
-        self.per_layer_projection_norm = configs.norm(config)(self.size)
+        self.per_layer_projection_norm = configs.norm(config, compute)(self.size)
 
     def __call__(self, x: jax.Array, tokens: jax.Array) -> jax.Array:
         """From the main embeddings and their tokens [batch, width], to [batch, width, layers, size]."""
@@ -117,7 +117,7 @@ class EmbeddingBranch(nnx.Module):
         hidden, size = config.hidden_size, config.hidden_size_per_layer_input
         self.per_layer_input_gate = Linear(hidden, size, compute)
         self.per_layer_projection = Linear(size, hidden, compute)
-        self.post_per_layer_input_norm = configs.norm(config)(hidden)
+        self.post_per_layer_input_norm = configs.norm(config, compute)(hidden)
 
     def __call__(self, x: jax.Array, embedding: jax.Array) -> jax.Array:
         return self.post_per_layer_input_norm(self.per_layer_projection(gelu(self.per_layer_input_gate(x)) * embedding))
@@ -129,7 +129,7 @@ class Layer(nnx.Module):
             raise CheckpointError(f"hidden_activation {config.hidden_activation!r} is not supported for this family.")
         if config.use_bidirectional_attention == "all":
             raise CheckpointError('use_bidirectional_attention "all" is not supported: such a model cannot generate.')
-        hidden, norm = config.hidden_size, configs.norm(config)
+        hidden, norm = config.hidden_size, configs.norm(config, compute)
         widths = 2 if config.use_double_wide_mlp and isinstance(mixer, SharedAttention) else 1
         self.input_layernorm, self.post_attention_layernorm = norm(hidden), norm(hidden)
         self.pre_feedforward_layernorm, self.post_feedforward_layernorm = norm(hidden), norm(hidden)

@@ -21,8 +21,8 @@ from jaxspec.layers.weights import Compute, Constant, unfilled
 from jaxspec.targets.decoder import Decoder
 
 
-def norm(config: Any) -> Norm:
-    return functools.partial(RMSNorm, epsilon=config.layer_norm_epsilon)
+def norm(config: Any, compute: Compute) -> Norm:
+    return functools.partial(RMSNorm, epsilon=config.layer_norm_epsilon, compute=compute)
 
 
 def squared_relu(x: jax.Array) -> jax.Array:
@@ -119,7 +119,7 @@ def _attention(config: Any, compute: Compute) -> SelfAttention:
         raise CheckpointError("sliding_window is not supported for this family.")
     no_rotation = Rotary((), 1)  # Its configs carry a rope_theta that no implementation uses.
     attention = AttentionConfig(config.num_attention_heads, config.num_key_value_heads, config.head_dim, no_rotation)
-    return SelfAttention(config.hidden_size, attention, norm(config), compute)
+    return SelfAttention(config.hidden_size, attention, norm(config, compute), compute)
 
 
 MIXERS: dict[str, Any] = {"M": _mamba, "*": _attention, "E": Mixture, "-": MLP}
@@ -127,7 +127,7 @@ MIXERS: dict[str, Any] = {"M": _mamba, "*": _attention, "E": Mixture, "-": MLP}
 
 class Layer(nnx.Module):
     def __init__(self, config: Any, symbol: str, compute: Compute):
-        self.norm = norm(config)(config.hidden_size)
+        self.norm = norm(config, compute)(config.hidden_size)
         self.mixer: Mixer = MIXERS[symbol](config, compute)
 
     def __call__(self, x: jax.Array, cache: Any, view: View) -> tuple[jax.Array, Any, Any]:
@@ -137,4 +137,4 @@ class Layer(nnx.Module):
 
 def build(config: Any, compute: Compute) -> Decoder:
     layers = [Layer(config, symbol, compute) for symbol in config.hybrid_override_pattern]
-    return Decoder(config, layers, compute, norm(config))
+    return Decoder(config, layers, compute, norm(config, compute))

@@ -16,25 +16,25 @@ from jaxspec.targets.decoder import Decoder
 RECURRENT = "linear_attention"
 
 
-def norm(config: Any) -> Norm:
-    return configs.norm(config, offset=1)
+def norm(config: Any, compute: Compute) -> Norm:
+    return configs.norm(config, compute, offset=1)
 
 
 def layer(config: Any, kind: str, compute: Compute) -> Block:
     configs.require_silu(config)
-    return Block(config.hidden_size, norm(config), _mixer(config, kind, compute), _mlp(config, compute))
+    return Block(config.hidden_size, norm(config, compute), _mixer(config, kind, compute), _mlp(config, compute))
 
 
 def build(config: Any, compute: Compute) -> Decoder:
     layers = [layer(config, kind, compute) for kind in configs.layer_types(config, (configs.FULL, RECURRENT))]
-    return Decoder(config, layers, compute, norm(config))
+    return Decoder(config, layers, compute, norm(config, compute))
 
 
 def _mixer(config: Any, kind: str, compute: Compute) -> Mixer:
     if kind != RECURRENT:
         # On text, the three axes of its multimodal RoPE share one position, which makes it the ordinary kind.
         attention = qwen3.attention(config, kind, partial_rotary=True, gated=getattr(config, "attn_output_gate", True))
-        return SelfAttention(config.hidden_size, attention, norm(config), compute)
+        return SelfAttention(config.hidden_size, attention, norm(config, compute), compute)
     if (gate := getattr(config, "output_gate_type", None)) not in (None, "silu", "swish"):
         raise CheckpointError(f"output_gate_type {gate!r} is not supported, only 'silu'.")
     delta = GatedDeltaConfig(

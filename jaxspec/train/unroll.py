@@ -23,7 +23,7 @@ class Passes(NamedTuple):
 
     pages: Entries = ()
 
-    def write(self, keys: jax.Array, values: jax.Array, view: View) -> "Passes":
+    def write(self, keys: jax.Array, values: jax.Array, view: View, kernels: Kernels) -> "Passes":
         return Passes((*self.pages, (keys, values)))
 
     def table(self, view: View) -> None:
@@ -70,13 +70,13 @@ def _attention(
     return (blend / total).swapaxes(1, 2).reshape(queries.shape)
 
 
-def _expert_matmul(x: jax.Array, stack: jax.Array, experts: jax.Array, outputs: int) -> jax.Array:
+def _expert_matmul(x: jax.Array, stack: Any, experts: jax.Array, outputs: int) -> jax.Array:
     order, known = jnp.argsort(experts), jnp.maximum(experts, 0)
     products = lax.ragged_dot(x[order], stack.mT, jnp.bincount(known, length=len(stack)))[jnp.argsort(order)]
     return jnp.where(experts[:, None] >= 0, products, 0)
 
 
-def _matmul(x: jax.Array, weight: jax.Array, outputs: int) -> jax.Array:
+def _matmul(x: jax.Array, weight: Any, outputs: int) -> jax.Array:
     return x @ weight.T  # At the default precision, which lets a GPU use its tensor cores.
 
 
