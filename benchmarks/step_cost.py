@@ -21,6 +21,7 @@ from jaxspec import SamplingParams, step
 from jaxspec.cache import Layout, pages_for
 from jaxspec.convert.names import Plan
 from jaxspec.convert.upstream import read_config
+from jaxspec.depth import Depths
 from jaxspec.devices import Devices
 from jaxspec.dispatcher import Dispatcher
 from jaxspec.drafters import mtp
@@ -106,7 +107,7 @@ def build(target: Any, draft: Any, kernels: Kernels, weights: RandomWeights) -> 
     drafters = {0: NoDrafter(), DEPTH: weights.fill(_drafter(draft_plan, target, compute))}
     layout = Layout(pages_for(CONTEXT), 1, CONTEXT, CHUNK)
     runners = {depth: Runner(step.Models(model, drafter), layout, Devices()) for depth, drafter in drafters.items()}
-    return {depth: Scheduler(Dispatcher(runner, depth, CHUNK), reuse=None) for depth, runner in runners.items()}
+    return {depth: Scheduler(Dispatcher(one, Depths([depth]), CHUNK), reuse=None) for depth, one in runners.items()}
 
 
 def _drafter(plan: Plan | None, target: Any, compute: Compute) -> Drafter:

@@ -1,5 +1,6 @@
 """Speculative decoding in JAX. Speculation changes the speed and nothing else."""
 
+from jaxspec.bench.api import benchmark
 from jaxspec.completion import Completion
 from jaxspec.convert.conversion import convert_checkpoint
 from jaxspec.drafters.base import Drafter, Proposal
@@ -15,6 +16,7 @@ __all__ = [
     "JaxspecError",
     "Proposal",
     "SamplingParams",
+    "benchmark",
     "convert_checkpoint",
     "generate",
     "train_head",

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxspec import step
 from jaxspec.cache import NULL_PAGE
+from jaxspec.depth import Depths, Shape
 from jaxspec.runner import Runner
 from jaxspec.sampling import Logprobs
 from jaxspec.seating import Seat
@@ -14,13 +15,14 @@ from jaxspec.sequences import Sequences
 from jaxspec.targets.base import Audio
 
 FEWEST_TOP_LOGPROBS = 32
+CATCH_UP_TOKENS = 32
 
 
 class Dispatcher:
     """No method waits for the device."""
 
-    def __init__(self, runner: Runner, depth: int, chunk_tokens: int):
-        self.runner, self.layout, self.depth, self.chunk_tokens = runner, runner.layout, depth, chunk_tokens
+    def __init__(self, runner: Runner, depths: Depths, chunk_tokens: int):
+        self.runner, self.layout, self.depths, self.chunk_tokens = runner, runner.layout, depths, chunk_tokens
         self.fewest_rows = 1  # A step is padded to at least this batch size.
 
     def admit(self, seat: Seat) -> None:
@@ -35,7 +37,7 @@ class Dispatcher:
     def prefill(self, seat: Seat, start: int, audio: Audio | None) -> tuple[step.Outcome, Logprobs | None]:
         """The chunk's outcome, and its prompt logprobs if they are wanted."""
         request, width = seat.request, self.chunk_tokens
-        starts, bucket = np.array([start], np.int32), self._bucket([seat], width)
+        starts, bucket = np.array([start], np.int32), step.Bucket(width, self.shape([seat]).top_logprobs)
         outcome, hidden = self.runner(step.prefill, self._batch([seat], 1), starts, audio, bucket=bucket)
         if not request.needs_prompt_logprobs:
             return outcome, None
@@ -44,9 +46,20 @@ class Dispatcher:
         top = self._top_width(request.params.prompt_logprobs or 0)
         return outcome, self.runner(step.score_prompt, hidden, following, top=top)
 
-    def decode(self, seats: list[Seat]) -> step.Outcome:
-        batch = self._batch(seats, self._batch_size(len(seats)))
-        return self.runner(step.decode, batch, bucket=self._bucket(seats, self.depth + 1))
+    def shape(self, seats: list[Seat]) -> Shape:
+        rows = self._batch_size(len(seats))
+        if not any(seat.request.needs_full_logits for seat in seats):
+            return Shape(rows, None)
+        return Shape(rows, self._top_width(max(seat.request.params.logprobs or 0 for seat in seats)))
+
+    def decode(self, seats: list[Seat], shape: Shape, depth: int) -> step.Outcome:
+        bucket = step.Bucket(depth + 1, shape.top_logprobs, self.depths.deepest)
+        return self.runner(step.decode, self._batch(seats, shape.rows), bucket=bucket)
+
+    def catch_up(self, seats: list[Seat]) -> None:
+        """For one seat, or none."""
+        bucket = step.Bucket(min(CATCH_UP_TOKENS, self.layout.longest_write), None)
+        self.runner(step.catch_up, self._batch(seats, 1), bucket=bucket)
 
     def warm_up(self, *, takes_audio: bool, takes_snapshots: bool) -> None:
         """Runs every bucket on nothing but padding, which changes no request."""
@@ -62,7 +75,11 @@ class Dispatcher:
                 frames: Any = np.zeros((1, width + 1, hidden.shape[2]), np.float32), np.zeros((1, width + 1), bool)
                 run(*chunk, Audio(*frames), bucket=step.Bucket(width, top_logprobs))
             for size in sorted({self._batch_size(rows) for rows in range(1, layout.max_batch + 1)}):
-                run(step.decode, self._batch([], size), bucket=step.Bucket(self.depth + 1, top_logprobs))
+                for depth in self.depths.ladder:
+                    self.decode([], Shape(size, top_logprobs), depth)
+        if run.drafter_rests and len(self.depths.ladder) > 1:
+            self.catch_up([])
+        self.depths.all_are_ready = True
         jax.block_until_ready(run(step.score_prompt, hidden, np.zeros((1, width), np.int32), top=top))
 
     def _batch_size(self, rows: int) -> int:
@@ -74,11 +91,6 @@ class Dispatcher:
         for row, seat in enumerate(seats):
             slots[row], page_table[row, : len(seat.pages)] = seat.slot, seat.pages
         return step.Batch._make([slots, page_table])
-
-    def _bucket(self, seats: list[Seat], width: int) -> step.Bucket:
-        if not any(seat.request.needs_full_logits for seat in seats):
-            return step.Bucket(width, None)
-        return step.Bucket(width, self._top_width(max(seat.request.params.logprobs or 0 for seat in seats)))
 
     def _top_width(self, asked: int) -> int:
         return min(_next_power_of_two(max(asked, FEWEST_TOP_LOGPROBS)), self.runner.vocab_size)

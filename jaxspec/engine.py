@@ -1,7 +1,9 @@
 """The public entry points."""
 
 import collections
+import copy
 import dataclasses
+import functools
 import inspect
 import os
 import random
@@ -14,9 +16,11 @@ from jaxspec.cache import PAGE_SIZE, Layout
 from jaxspec.completion import Piece
 from jaxspec.convert.opening import open_model
 from jaxspec.convert.source import Source
+from jaxspec.depth import Depths, ladder_for, parse_depth
 from jaxspec.devices import Devices
 from jaxspec.dispatcher import Dispatcher
 from jaxspec.drafters.base import Drafter
+from jaxspec.drafters.mixed import Mixed
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.errors import JaxspecWarning, OptionError, PromptError
 from jaxspec.intake import Intake, Params, params_of_each
@@ -33,8 +37,6 @@ from jaxspec.seating import SNAPSHOT_SLOTS, Reuse
 from jaxspec.step import Models
 from jaxspec.turns import Turns
 
-USUAL_DEPTH, MAX_DEPTH = 4, 64
-
 
 class Engine:
     """A target and its drafter, loaded once. Each program compiles on its first use.
@@ -44,7 +46,8 @@ class Engine:
         draft: None for plain decoding; "mtp" for the head inside the checkpoint; "ngram"; a `Drafter`; or the hub id or
             folder of a DFlash or EAGLE-3 draft, a Gemma 4 assistant or a smaller model with the same tokenizer.
             "auto" is a converted folder's default draft; else "mtp" if there is a head; else "ngram".
-        depth: Draft tokens per step. By default 4, or as many as a smaller DFlash block holds.
+        depth: Draft tokens per step. "auto" goes by measured costs and acceptance, down to 0, and lets n-grams overrule
+            a head where they guess better.
         dtype: Of the weights: "auto" keeps them as stored; "float32"; "bfloat16". A CPU computes in float32 anyway.
         quantize: "auto" gives a 16-bit drafter int8 weights and a trimmed head where that is faster, which cannot
             change the output. "none" keeps every weight. "int8" quantises the target too, which does change it.
@@ -70,7 +73,7 @@ class Engine:
         model: str | os.PathLike,
         draft: str | os.PathLike | Drafter | None = "auto",
         *,
-        depth: int | None = None,
+        depth: int | str = "auto",
         dtype: str = "auto",
         quantize: str | None = "auto",
         max_context: int | None = None,
@@ -86,9 +89,7 @@ class Engine:
         checks.known_names(unknown, ENGINE_OPTIONS)
         devices = Devices(checks.integer("tensor_parallel", tensor_parallel, 1))
         device, reuse_prefixes = devices.local[0], checks.boolean("reuse_prefixes", reuse_prefixes)
-        if depth is not None:
-            depth = checks.integer("depth", depth, 0, MAX_DEPTH)
-        self.max_batch = checks.integer("max_batch", max_batch, 1)
+        depth, self.max_batch = parse_depth(depth), checks.integer("max_batch", max_batch, 1)
         if chunk_tokens is None:
             chunk_tokens = 128 if device.platform == "cpu" else 512
         chunk_tokens = checks.integer("chunk_tokens", chunk_tokens, 1)
@@ -108,36 +109,51 @@ class Engine:
             raise OptionError(f"max_context is {max_context}, but the model's limit is {checkpoint.max_context}.")
         loader.check_fit(checkpoint)
         drafter = loader.drafter(draft, checkpoint)  # First, so that its faults do not wait for the target's weights.
-        self.depth = 0 if isinstance(drafter, NoDrafter) else _depth(depth, drafter)
+        # Several processes must dispatch the same programs, and their clocks would disagree.
+        ladder = ladder_for(depth, drafter, may_vary=devices.local == devices.all)
+        if ladder == (0,) and not isinstance(drafter, NoDrafter):
+            drafter = NoDrafter()
         locator, audio_encoder = checkpoint.locator, loader.audio_encoder(checkpoint)
         self.audio_token = locator.tag if locator else None
         self.audio_token_id = locator.token_id if locator else None
-        if not self.depth and not isinstance(drafter, NoDrafter):
-            drafter = NoDrafter()
-        models = Models(loader.model(checkpoint), drafter)
-        chunk_tokens = min(chunk_tokens, self.max_context)
-        layout = Layout(0, self.max_batch, self.max_context, longest_write=max(chunk_tokens, self.depth + 1))
-        reuse = Reuse.of(models, layout) if reuse_prefixes else None
-        if reuse and reuse.needs_snapshot:
-            layout = dataclasses.replace(layout, slots=self.max_batch + SNAPSHOT_SLOTS, spare_slots=SNAPSHOT_SLOTS)
-        layout = plan_layout(models, layout, cache_tokens, free_bytes(devices))
-        self.cache_tokens = layout.pages * PAGE_SIZE
         self.partial_results: list[Any] | None = None
 
-        self._intake = Intake(
+        self._devices, self._reuse_prefixes, self._asked_cache_tokens = devices, reuse_prefixes, cache_tokens
+        self._chunk_tokens, target = min(chunk_tokens, self.max_context), loader.model(checkpoint)
+        self._new_intake = functools.partial(
+            Intake,
             tokenizer=self.tokenizer,
             defaults=defaults,
             locator=locator,
             audio_encoder=audio_encoder,
-            vocab_size=models.target.vocab_size,
+            vocab_size=target.vocab_size,
             max_context=self.max_context,
-            cache_tokens=self.cache_tokens,
-            depth=self.depth,
             seeds=random.Random(devices.entropy()),
         )
-        self._runner = Runner(models, layout, devices)
-        self._dispatcher = Dispatcher(self._runner, self.depth, chunk_tokens)
+        self._start(Models(target, drafter), ladder)
+
+    def _start(self, models: Models, ladder: tuple[int, ...]) -> None:
+        """Sets up all that follows from the weights and the depths."""
+        self._loaded, depths = models, Depths(ladder, self._devices.local[0].platform)
+        self.depth: int | str = "auto" if len(ladder) > 1 else depths.deepest
+        if self.depth == "auto" and models.drafter.may_be_overruled:
+            models = models._replace(drafter=Mixed(models.drafter))
+        layout = Layout(0, self.max_batch, self.max_context, longest_write=max(self._chunk_tokens, depths.deepest + 1))
+        reuse = Reuse.of(models, layout) if self._reuse_prefixes else None
+        if reuse and reuse.needs_snapshot:
+            layout = dataclasses.replace(layout, slots=self.max_batch + SNAPSHOT_SLOTS, spare_slots=SNAPSHOT_SLOTS)
+        layout = plan_layout(models, layout, self._asked_cache_tokens, free_bytes(self._devices))
+        self.cache_tokens = layout.pages * PAGE_SIZE
+        self._intake = self._new_intake(cache_tokens=self.cache_tokens, depth=depths.deepest)
+        self._runner = Runner(models, layout, self._devices)
+        self._dispatcher = Dispatcher(self._runner, depths, self._chunk_tokens)
         self._turns = Turns(Scheduler(self._dispatcher, reuse))
+
+    def _at_depth(self, depth: int) -> "Engine":
+        """Another engine on the same weights, for comparisons."""
+        twin, models = copy.copy(self), self._loaded if depth else self._loaded._replace(drafter=NoDrafter())
+        twin._start(models, ladder_for(depth, models.drafter, may_vary=False))
+        return twin
 
     def generate(
         self,
@@ -257,13 +273,6 @@ def generate(
     engine_options = {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
     params_of_each(params, options, len(prompts.split_batch(prompt)[0]))  # A bad option should not wait for a download.
     return Engine(model, **engine_options).generate(prompt, params, audio=audio, progress=progress, **options)
-
-
-def _depth(asked: int | None, drafter: Drafter) -> int:
-    most = drafter.max_depth or MAX_DEPTH
-    if asked is not None and asked > most:
-        raise OptionError(f"depth is {asked}, but this drafter's block holds at most {most} drafts. Lower depth.")
-    return min(USUAL_DEPTH, most) if asked is None else asked
 
 
 def _results(groups: list[list[Request]]) -> list[Any]:

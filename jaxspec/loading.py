@@ -124,7 +124,7 @@ class Loader:
                 table.trimmed_size = TRIMMED_SIZE
         module = self._fill(plan, tensors, int8=True)
         for vocabulary in borrowers:
-            vocabulary.lm_head = self._fill(target_plan, target.tensors, int8=True, part=target_plan.module.head)
+            vocabulary.lm_head = nnx.data(self._fill(target_plan, target.tensors, True, target_plan.module.head))
         return module
 
     def _fill(self, plan: Plan, tensors: Tensors, int8: bool = False, part: nnx.Module | None = None) -> Any:

@@ -89,6 +89,7 @@ def jitted(program: Program, structure: Structure, mesh: jax.sharding.Mesh | Non
 class Runner:
     def __init__(self, models: step.Models, layout: Layout, devices: Devices):
         self.layout, self.vocab_size, self._mesh = layout, models.target.vocab_size, devices.mesh
+        self.drafter_rests, self.longest_compilation = models.drafter.rests, 0.0
         self._structure, weights = flatten(models)
         placed = zip(weights, self._structure.specs, strict=True)
         self._weights = [weight if spec else devices.whole(weight) for weight, spec in placed]
@@ -106,14 +107,18 @@ class Runner:
             self._state = FlatState.of(self._init_state())
         key = program, *static.values(), *[leaf.shape for leaf in jax.tree.leaves(args)]
         if (compiled := self._compiled.get(key)) is None:
-            jax.block_until_ready(self._state)  # Work that ran during compilation would vanish from the clock.
+            self.wait()  # Work that ran during compilation would vanish from the clock.
             start = time.perf_counter()
             logger.info("Compiling %s", program.__name__)
             lowered = jitted(program, self._structure, self._mesh, **static).lower(self._weights, self._state, *args)
             compiled = self._compiled[key] = lowered.compile()
-            self._compile_seconds += time.perf_counter() - start
+            self._compile_seconds += (seconds := time.perf_counter() - start)
+            self.longest_compilation = max(self.longest_compilation, seconds)
         self._state, results = compiled(self._weights, self._state, *args)
         return results
+
+    def wait(self) -> None:
+        jax.block_until_ready(self._state)
 
     def models(self) -> step.Models:
         return self._structure.merge(self._weights)

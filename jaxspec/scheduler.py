@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxspec import step
 from jaxspec.cache import pages_for
+from jaxspec.depth import Shape
 from jaxspec.dispatcher import Dispatcher
 from jaxspec.request import Request
 from jaxspec.sampling import Logprobs
@@ -26,6 +27,12 @@ class Flight(NamedTuple):
     results: tuple[step.Outcome, Logprobs | None]  # The second is for a chunk's prompt tokens.
     dispatched_at: float
     chunk_start: int | None = None
+    shape: Shape | None = None  # Of a step.
+    follows_catching_up: bool = False
+
+    @property
+    def depth(self) -> int:
+        return self.results[0].tokens.shape[1] - 1
 
 
 class Scheduler:
@@ -34,6 +41,7 @@ class Scheduler:
         self._unfinished: dict[Request, None] = {}  # In order of arrival. All else can be rebuilt from this.
         self._waiting: collections.deque[Request]
         self._landed_at, self._chunks_in_a_row = 0.0, 0
+        self._left_at, self._seconds_away = 0.0, 0.0  # Between two turns, as when a stream's reader pauses.
         self._at_work: list[Seat] = []  # Whose pass is being dispatched or read, should the device fail.
         self._interrupt: KeyboardInterrupt | None = None
         self.start_afresh()
@@ -68,7 +76,7 @@ class Scheduler:
             raise
 
     def _guard(self, work: Callable[[], None]) -> None:
-        self._interrupt = None
+        self._interrupt, self._seconds_away = None, self._clock() - self._left_at
         try:
             try:
                 work()
@@ -78,6 +86,7 @@ class Scheduler:
         except BaseException:
             self.start_afresh()
             raise
+        self._left_at = self._clock()
         if self._interrupt:
             raise self._interrupt
 
@@ -163,8 +172,15 @@ class Scheduler:
     def _decode(self) -> Flight | None:
         if not (seats := self._decoding()):
             return None
-        began, self._at_work = self._clock(), seats
-        return Flight(seats, (jax.copy_to_host_async(self._dispatcher.decode(seats)), None), began)
+        began, self._at_work, dispatcher = self._clock(), seats, self._dispatcher
+        depth = dispatcher.depths.choose(shape := dispatcher.shape(seats), dispatcher.runner.longest_compilation)
+        behind = [seat for seat in seats if depth and seat.drafter_is_behind]
+        for seat in behind:
+            dispatcher.catch_up([seat])
+        for seat in seats:
+            seat.drafter_is_behind = dispatcher.runner.drafter_rests and not depth
+        outcome = jax.copy_to_host_async(dispatcher.decode(seats, shape, depth))
+        return Flight(seats, (outcome, None), began, shape=shape, follows_catching_up=bool(behind))
 
     def _land(self) -> None:
         if self._flight is None:
@@ -177,6 +193,7 @@ class Scheduler:
             self._interrupt = interrupt
         outcome, prompt_logprobs = jax.tree.map(np.asarray, flight.results)
         began, self._landed_at = max(flight.dispatched_at, self._landed_at), self._clock()
+        self._inform_depths(flight, outcome, self._landed_at - began)
         for row, seat in enumerate(flight.seats):
             if seat not in self._seats:
                 continue
@@ -186,10 +203,17 @@ class Scheduler:
             request.record(outcome, row, flight.chunk_start is None)
             if flight.chunk_start is None:
                 request.stats.decode_seconds += self._landed_at - began
-                self.seating.remember_pages(seat, len(request.tokens) - 1)
+                if flight.depth or not self._dispatcher.runner.drafter_rests:
+                    self.seating.remember_pages(seat, len(request.tokens) - 1)
             else:
                 request.stats.prompt_seconds += self._landed_at - began
             self._retire_if_finished(seat)
+
+    def _inform_depths(self, flight: Flight, outcome: step.Outcome, seconds: float) -> None:
+        if flight.shape is not None:
+            is_pure, live = not flight.follows_catching_up and self._seconds_away < seconds / 2, outcome.counts > 0
+            counts = outcome.drafted[live], outcome.accepted[live]
+            self._dispatcher.depths.record(flight.shape, flight.depth, *counts, seconds if is_pure else None)
 
     def _retire_if_finished(self, seat: Seat) -> None:
         if seat.request.finish_reason:
@@ -205,8 +229,8 @@ class Scheduler:
         return self._flight is not None and seat in self._flight.seats
 
     def _pages(self, request: Request, unread_tokens: int) -> int:
-        return pages_for(min(len(request.tokens) + unread_tokens + self._dispatcher.depth, request.max_length))
+        return pages_for(min(len(request.tokens) + unread_tokens + self._dispatcher.depths.deepest, request.max_length))
 
     def _missing_pages(self, seat: Seat) -> int:
-        unread_tokens = self._flight.results[0].tokens.shape[1] if self._flight and self._flies(seat) else 0
+        unread_tokens = self._flight.depth + 1 if self._flight and self._flies(seat) else 0
         return max(self._pages(seat.request, unread_tokens) - len(seat.pages), 0)

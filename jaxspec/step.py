@@ -38,6 +38,7 @@ class Bucket:
 
     width: int  # Tokens per row that the target runs: depth + 1, or a prompt chunk.
     top_logprobs: int | None  # None when no row needs full logits, so that local argmax can run.
+    deepest: int = 0  # The most drafts in any of the engine's steps.
 
 
 class Outcome(NamedTuple):
@@ -60,11 +61,11 @@ def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tup
     """Gives every unfinished row from 1 to `bucket.width` tokens."""
     target, drafter = models
     context = _context(target, state, batch, bucket)
-    rows = context.rows
+    rows, depth = context.rows, bucket.width - 1
 
     with jax.named_scope("propose"):
-        proposal, draft_state = drafter.propose(state.draft, context, bucket.width - 1)
-        proposal = _within_bounds(proposal, context, bucket.width - 1)
+        proposal, draft_state = drafter.propose(state.draft, context, depth) if depth else (_nothing(rows), state.draft)
+        proposal = _within_bounds(proposal, context, depth)
     with jax.named_scope("verify"):
         tokens = jnp.concatenate([rows.read(rows.length - 1, 1), proposal.tokens], axis=1)
         view = context.view(rows.length - 1, jnp.minimum(proposal.counts + 1, rows.room))
@@ -75,8 +76,9 @@ def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tup
     with jax.named_scope("commit"):
         cache = target.commit(cache, pending, view, outcome.counts)
     with jax.named_scope("observe"):
-        verified = Verified(view._replace(counts=outcome.counts), tokens, choice.tokens, features, proposed=True)
-        draft_state = drafter.observe(draft_state, dataclasses.replace(context, cache=cache), verified)
+        verified = Verified(view._replace(counts=outcome.counts), tokens, choice.tokens, features, proposed=depth > 0)
+        if depth or not drafter.rests:
+            draft_state = drafter.observe(draft_state, dataclasses.replace(context, cache=cache), verified)
     return State(sequences, cache, draft_state), outcome
 
 
@@ -100,7 +102,7 @@ def prefill(
     with jax.named_scope("sample"):
         ends_prompt = view.positions(bucket.width) == rows.length[:, None] - 1  # [batch, width]
         last = jnp.where(ends_prompt[..., None], features.hidden, 0).sum(axis=1, keepdims=True)
-        nothing = Proposal(tokens[:, :0], jnp.zeros_like(starts))
+        nothing = _nothing(rows)
         choice = context.sampler.choose(target.head, last, nothing.tokens)
         sequences, outcome = _accept(state.sequences, context, bucket, choice, nothing, ends_prompt.any(axis=1))
     with jax.named_scope("commit"):
@@ -110,6 +112,12 @@ def prefill(
         verified = Verified(view, tokens, following, features, proposed=False, following_audio=following_audio)
         draft_state = drafter.observe(state.draft, dataclasses.replace(context, cache=cache), verified)
     return State(sequences, cache, draft_state), (outcome, features.hidden)
+
+
+def catch_up(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tuple[State, None]:
+    """Readies a drafter that has rested."""
+    context = _context(models.target, state, batch, bucket)
+    return state._replace(draft=models.drafter.catch_up(state.draft, context, bucket.width)), None
 
 
 def score_prompt(
@@ -138,7 +146,11 @@ def copy_slot(models: Models, state: State, source: jax.Array, destination: jax.
 def _context(target: Target, state: State, batch: Batch, bucket: Bucket) -> Context:
     rows = state.sequences.gather(batch.slots)
     sampler = Sampler(rows, full_logits=bucket.top_logprobs is not None)
-    return Context(target, state.cache, rows, batch.slots, batch.page_table, sampler)
+    return Context(target, state.cache, rows, batch.slots, batch.page_table, sampler, bucket.deepest)
+
+
+def _nothing(rows: Sequences) -> Proposal:
+    return Proposal(rows.tokens[:, :0], jnp.zeros_like(rows.length))
 
 
 def _within_bounds(proposal: Proposal, context: Context, depth: int) -> Proposal:

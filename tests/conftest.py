@@ -69,7 +69,7 @@ def engine(target, draft):
 
     @functools.cache
     def build(drafter=None, **options):
-        return jaxspec.Engine(target, draft if drafter == "model" else drafter, **{"chunk_tokens": 16, **options})
+        return jaxspec.Engine(target, draft if drafter == "model" else drafter, **tiny.USUAL | options)
 
     return build
 

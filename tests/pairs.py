@@ -39,7 +39,7 @@ class Pair(NamedTuple):
 
     def engine(self, draft=..., **options):
         """A speech model's engine makes its prompts `spoken`, so that tests of text serve for audio too."""
-        engine = jaxspec.Engine(self.target, self.draft if draft is ... else draft, **options)
+        engine = jaxspec.Engine(self.target, self.draft if draft is ... else draft, **{"depth": 4} | options)
 
         def with_audio(call, prompts, *args, **options):
             if isinstance(prompts, str) or isinstance(prompts[0], int):

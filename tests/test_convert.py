@@ -118,7 +118,7 @@ def test_it_needs_neither_its_sources_nor_the_network(tmp_path, monkeypatch):
 
 def test_the_default_draft_and_overruling_it(pair, tmp_path, draft, target):
     def drafter(*args):
-        return type(jaxspec.Engine(*args)._runner.models().drafter).__name__
+        return type(jaxspec.Engine(*args)._loaded.drafter).__name__
 
     for choice, expected in [(None, "NoDrafter"), ("ngram", "NGram"), ("mtp", "MTP"), ("auto", "MTP")]:
         convert_checkpoint(pair("mtp, mimo").target, tmp_path / "head", choice, overwrite=True)

@@ -96,7 +96,7 @@ def test_a_broken_head_is_an_error_for_auto_and_no_obstacle_without_it(copied, a
     folder = copied("mtp")[0]
     tiny.edit_tensors(folder, lambda tensors: tensors.pop("mtp.fc.weight"))
     assert_refused(folder, "lacks mtp.fc.weight")
-    assert jaxspec.Engine(folder, "ngram").depth == 4
+    assert jaxspec.Engine(folder, "ngram").depth == "auto"
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,8 @@ def test_depth_and_the_dflash_block(pair, tmp_path, assert_refused):
     target, draft = pair("dflash")[:2]
     assert_refused(target, "depth is 8, but .* block holds at most 7", draft=draft, depth=8)
     short = dflash.save_dflash(tmp_path, target, block_size=3)
-    assert [jaxspec.Engine(target, one).depth for one in (draft, short)] == [4, 2]
+    ladders = [jaxspec.Engine(target, one)._dispatcher.depths.ladder for one in (draft, short)]
+    assert ladders == [(0, 1, 2, 4, 7), (0, 1, 2)]
     anchored = pair("speculators dflash-anchor")
     assert jaxspec.Engine(anchored.target, anchored.draft, depth=4).depth == 4
 

@@ -1,6 +1,7 @@
 """Every drafter's logits against an independent oracle. A broken drafter gives the same output, only more slowly."""
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxspec
+from jaxspec.depth import Depths
 from jaxspec.drafters.base import Verified
 from jaxspec.drafters.scripted import Scripted
 from jaxspec.loading import Loader
@@ -34,7 +36,7 @@ class Steered(jaxspec.Drafter):
 
     def __init__(self, inner, scripts, calls):
         self.inner, self.taps, self.oracle = inner, inner.taps, Scripted(scripts)
-        self.lookahead, self.lag = inner.lookahead, inner.lag
+        self.lookahead, self.lag, self.rests = inner.lookahead, inner.lag, inner.rests
 
         def note(tokens, length, room, drafts, first, logits, chosen):
             for row, column in np.argwhere(first + np.arange(chosen.shape[1]) < room[:, None] - 1):
@@ -48,6 +50,9 @@ class Steered(jaxspec.Drafter):
 
     def observe(self, state, context, verified):
         return self.inner.observe(state, context, verified)
+
+    def catch_up(self, state, context, width):
+        return self.inner.catch_up(state, context, width)
 
     def propose(self, state, context, depth):
         rows, note = context.rows, self.note
@@ -68,10 +73,10 @@ class Steered(jaxspec.Drafter):
         return self.inner.propose(state, dataclasses.replace(context, sampler=sampler), depth)
 
 
-def check_draft_logits(monkeypatch, pair, depth=3, prompts=None, **options):
+def check_draft_logits(monkeypatch, pair, depth=3, prompts=None, max_tokens=None, **options):
     """Prompts end inside the first page, and past a page, a chunk and a window. The last request reuses a slot."""
     usual = [pair.script[:37]] if pair.script else [tiny.prompt(20), tiny.prompt(37, seed=1), tiny.prompt(1, seed=2)]
-    prompts, max_tokens = prompts or usual, 19 if pair.script else max(24, 8 * depth)
+    prompts, max_tokens = prompts or usual, max_tokens or (19 if pair.script else max(24, 8 * depth))
     options = {"chunk_tokens": 7, "max_batch": 2, "cache_tokens": 112} | options
     plain = pair.engine(None, chunk_tokens=16, max_batch=1).generate(prompts, max_tokens=max_tokens)
     scripts, calls = [pair.spoken(prompt) + out.token_ids for prompt, out in zip(prompts, plain, strict=True)], []
@@ -110,6 +115,15 @@ def test_draft_logits_after_accepts_and_rejections(monkeypatch, pair, name):
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "mtp, mimo, three steps", "speculators dflash-sliding"])
 def test_draft_logits_in_other_chunks_and_kernels(monkeypatch, pair, name, options):
     check_draft_logits(monkeypatch, pair(name), **options)
+
+
+@pytest.mark.parametrize("name", cases([*ONE_OF_EACH[:4], "mtp, mimo, three steps", "trained head"], ["mtp"]))
+def test_draft_logits_after_steps_of_depth_0(monkeypatch, pair, name):
+    depths, build = itertools.cycle([3, 3, 0]), jaxspec.Engine
+    monkeypatch.setattr(Depths, "choose", lambda self, *args: self.deepest and next(depths))
+    monkeypatch.setattr(jaxspec, "Engine", lambda *args, **options: build(*args, **options | {"depth": "auto"}))
+    outs = check_draft_logits(monkeypatch, pair(name), max_batch=1, prompts=[tiny.prompt(20)], max_tokens=90)
+    assert len(outs[0].stats.tokens_by_step) > outs[0].stats.drafted[0] + 5
 
 
 REUSING = [*ONE_OF_EACH, "recurrent model", "mtp, mimo, three steps", "mtp, two steps, tied", "dflash, sliding"]

@@ -80,7 +80,8 @@ def test_a_drafter_sees_the_targets_states_and_following_tokens(target):
             return state
 
     prompt = [7, 8] * 10
-    out = jaxspec.Engine(target, Watcher(), chunk_tokens=8).generate(prompt, max_tokens=30, logit_bias={7: 4, 8: 4})
+    engine = jaxspec.Engine(target, Watcher(), depth=4, chunk_tokens=8)
+    out = engine.generate(prompt, max_tokens=30, logit_bias={7: 4, 8: 4})
     assert 0 < out.stats.acceptance[0] < 1
     tokens = prompt + out.token_ids
     inputs, following, *states = map(np.array, zip(*(seen[position] for position in sorted(seen)), strict=True))

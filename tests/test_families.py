@@ -58,7 +58,7 @@ SAMPLE += ["nemotron, latent, groups, limits, biases"]
 
 def check(folder, atol=1e-4, **options):
     prompt = tiny.prompt(70)
-    engine = jaxspec.Engine(folder, **{"chunk_tokens": 32, **options})
+    engine = jaxspec.Engine(folder, **{"chunk_tokens": 32, "depth": 4, **options})
     out = engine.generate(prompt, max_tokens=20, logprobs=3, prompt_logprobs=0)
     tiny.assert_matches_reference(folder, prompt, out, atol)
     expected = tiny.reference_logprobs(folder, prompt)[np.arange(69), prompt[1:]]
@@ -122,7 +122,7 @@ def test_rope_settings(tmp_path, target, fields):
 def test_bfloat16_activations_and_cache_as_on_a_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxspec.engine.Loader", lambda *args, **options: Loader(*args[:-1], "gpu", **options))
     folder, prompt = tiny.save(tiny.model("qwen3").to(torch.bfloat16), tmp_path), tiny.prompt(40)
-    engine = jaxspec.Engine(folder, folder, kernels="pallas-interpret", chunk_tokens=32, max_batch=1)
+    engine = jaxspec.Engine(folder, folder, depth=4, kernels="pallas-interpret", chunk_tokens=32, max_batch=1)
     out = engine.generate(prompt, max_tokens=30, logprobs=0)
     assert engine._runner._state.rebuilt().cache[0].pages.dtype == "bfloat16"
     expected = tiny.reference_logprobs(folder, prompt + out.token_ids)[39:-1]

@@ -236,4 +236,4 @@ def test_a_draft_may_have_extra_special_tokens(target, folder):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<think>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
-    assert jaxspec.generate(target, [1], draft=folder, max_tokens=6, chunk_tokens=16).stats.tokens_by_step == [5]
+    assert jaxspec.generate(target, [1], draft=folder, max_tokens=6, **tiny.USUAL).stats.tokens_by_step == [5]

@@ -103,7 +103,7 @@ def test_snapshots_serve_a_full_batch_of_samples_and_a_shared_beginning(pair, na
 def test_a_request_that_meets_a_nan_spoils_no_shared_page(tmp_path, target, engine):
     folder, stem = tiny.clone(target, tmp_path), tiny.prompt(40)
     tiny.edit_tensors(folder, lambda tensors: tensors["model.embed_tokens.weight"][269].fill_(np.nan))
-    outs = jaxspec.generate(folder, [[*stem, 269], stem], draft=folder, chunk_tokens=16, max_tokens=5, logprobs=1)
+    outs = jaxspec.generate(folder, [[*stem, 269], stem], draft=folder, max_tokens=5, logprobs=1, **tiny.USUAL)
     assert (outs[0].finish_reason, outs[1].stats.reused_tokens) == ("error", 32)
     tiny.assert_same(outs[1], engine().generate(stem, max_tokens=5, logprobs=1))
 

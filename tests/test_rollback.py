@@ -95,7 +95,7 @@ def test_recurrent_state_is_plains_after_each_step(recurrent, plain, right_for):
 
 
 def test_recurrent_state_through_an_ngram_hit_a_miss_and_a_hit(recurrent, plain):
-    engine = jaxspec.Engine(recurrent, "ngram", chunk_tokens=16, max_batch=1)
+    engine = jaxspec.Engine(recurrent, "ngram", max_batch=1, **tiny.USUAL)
     out = assert_plains_state_after_each_step(engine, plain, [7, 8, 9] * 4, logit_bias={7: 7, 8: 7, 9: 7}, seed=3)
     hits = "".join("hit " if count > 1 else "miss " for count in out.stats.tokens_by_step)
     assert "miss hit" in hits.partition("hit")[2]

@@ -24,7 +24,7 @@ from tests.oracles import nemotron_h
 from tests.test_contract import FULL, FUSED, PROMPTS, check_against_solo_plain
 
 pytestmark = pytest.mark.quick_codegen
-ALONE = {"chunk_tokens": 16, "max_batch": 1}
+ALONE = {"chunk_tokens": 16, "max_batch": 1, "depth": 4}
 
 
 @pytest.mark.parametrize("devices", [2, 4])
@@ -92,7 +92,7 @@ def wide(tmp_path_factory):
 
 
 def largest_exchange(folder, **options):
-    engine = jaxspec.Engine(folder, folder, depth=2, tensor_parallel=4, **ALONE)
+    engine = jaxspec.Engine(folder, folder, tensor_parallel=4, **ALONE | {"depth": 2})
     engine.generate([1], max_tokens=3, **options)
     (compiled,) = (compiled for key, compiled in engine._runner._compiled.items() if key[0] is step.decode)
     return max(exchanged_sizes(compiled))

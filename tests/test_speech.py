@@ -42,7 +42,7 @@ def export(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def speaker(export):
-    return functools.cache(lambda name: jaxspec.Engine(export(name), chunk_tokens=16, max_batch=2))
+    return functools.cache(lambda name: jaxspec.Engine(export(name), max_batch=2, **tiny.USUAL))
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_a_copy_that_transformers_saved(tmp_path, export):
 @pytest.mark.exhaustive
 def test_the_older_kind_with_a_draft_model(export, speaker, draft):
     prompt, options = [7, speech.locator(export("C, qwen3")), 8], {"audio": LONG, "seed": 1, "max_tokens": 40}
-    out = jaxspec.generate(export("C, qwen3"), prompt, draft=draft, chunk_tokens=16, **options)
+    out = jaxspec.generate(export("C, qwen3"), prompt, draft=draft, **tiny.USUAL, **options)
     tiny.assert_same(out, speaker("C, qwen3").generate(prompt, **options))
     assert out.stats.accepted[0] > 0
 
@@ -138,7 +138,7 @@ def test_padded_rows_never_win(copied, speaker, logprobs):
 
     folder, options = copied("A"), {"audio": SHORT, "max_tokens": 30, "seed": 0, "logprobs": logprobs}
     tiny.edit_tensors(folder, pad)
-    out = jaxspec.generate(folder, [7, tiny.VOCAB], chunk_tokens=16, max_batch=2, **options)
+    out = jaxspec.generate(folder, [7, tiny.VOCAB], max_batch=2, **tiny.USUAL, **options)
     expected = speaker("A").generate([7, tiny.VOCAB], **options)
     tiny.assert_same(out, expected)
     assert out.stats.accepted == expected.stats.accepted != [0] * 4
@@ -274,7 +274,7 @@ def test_fields_that_nemo_leaves_empty_or_stale(copied):
     stale = {"perception": fields["perception"] | {"output_dim": 4096}, "mtp": BLOCK | {"hybrid_override_pattern": ""}}
     tiny.edit_json(folder / "config.json", pe_encoder_config={}, pe_encoder_path="", lora=None, **stale)
     tiny.edit_json(decoder, mtp_hybrid_override_pattern=None, architectures=["NemotronHybridForCausalLM"])
-    assert jaxspec.Engine(folder, "mtp").depth == 4
+    assert jaxspec.Engine(folder, "mtp").depth == "auto"
 
 
 def test_a_diarizer_that_falls_back_to_normalised_features(copied, assert_refused):

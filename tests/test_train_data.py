@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from jaxspec import JaxspecError, cli
-from jaxspec.train import ledger, records, tasks
-from jaxspec.train.records import Data
+from jaxspec import JaxspecError, cli, records
+from jaxspec.records import Data
+from jaxspec.train import ledger, tasks
 from tests import tiny
 
 pytestmark = pytest.mark.quick_codegen

@@ -16,6 +16,7 @@ from tests.oracles.targets import target_logits
 
 VOCAB, CONTEXT = 270, 128  # The tokenizer has 258 tokens; the rest is padding.
 BOS, EOS = 256, 257
+USUAL = {"chunk_tokens": 16, "depth": 4}  # With depth="auto", a test's steps would depend on the clock.
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
@@ -112,7 +113,7 @@ def prompt(length, seed=0):
 def scripted(folder, scripts, right_for, **options):
     """An engine with a scripted drafter. Scripts are padded to one shape, so that engines share compilations."""
     padded = [[*script, *[0] * (CONTEXT - len(script))] for script in scripts]
-    return jaxspec.Engine(folder, Scripted(padded, right_for), **{"chunk_tokens": 16, **options})
+    return jaxspec.Engine(folder, Scripted(padded, right_for), **USUAL | options)
 
 
 def assert_same(actual, expected):

@@ -7,11 +7,12 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from jaxspec.cli import convert, generate, train
+from jaxspec.cli import bench, convert, generate, train
 from jaxspec.cli.terminal import inert
 from jaxspec.errors import JaxspecError
 
-COMMANDS = {"generate": generate, "convert": convert, "train": train}  # Each has add_arguments(parser) and run(args).
+# Each has add_arguments(parser) and run(args).
+COMMANDS = {"generate": generate, "convert": convert, "train": train, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -30,6 +30,7 @@ class Context:
     slots: jax.Array  # [batch]; out of range for a padding row
     page_table: jax.Array  # [batch, table_width]
     sampler: Sampler  # Chooses with the target's options and noise.
+    deepest: int = 0  # No earlier step had more drafts.
 
     def view(self, starts: jax.Array, counts: jax.Array) -> View:
         return View(self.slots, self.page_table, starts, counts)
@@ -46,7 +47,7 @@ class Verified(NamedTuple):
     tokens: jax.Array  # [batch, width]
     following: jax.Array  # [batch, width]: the token after each, from the prompt or as the target chose it
     features: Features
-    proposed: bool  # Whether `propose` led to these tokens. Static; false for a prompt chunk.
+    proposed: bool  # Whether `propose` led to these tokens. Static; false for a prompt chunk and at depth 0.
     following_audio: Audio | None = None  # Where what follows is an audio frame, `following` holds only a locator.
 
 
@@ -62,14 +63,21 @@ class Drafter(nnx.Module):
     # entry in a page depends on. Its other state must then follow from any one chunk that it observes.
     lookahead: int | None = None
     lag: int = 0  # The most positions by which its pages trail the target's.
+    # For depth="auto":
+    rests: bool = False  # It observes no step of depth 0, and has `catch_up` called before it next proposes.
+    may_be_overruled: bool = False  # `observe` does not rely on the verified drafts being its own.
 
     def init_state(self, layout: Layout) -> DraftState:
         return ()
 
     def propose(self, state: DraftState, context: Context, depth: int) -> tuple[Proposal, DraftState]:
-        """Up to `depth` tokens to follow each of `context.rows`."""
+        """Up to `depth` tokens to follow each of `context.rows`. The depth is at least 1, and may vary."""
         raise NotImplementedError
 
     def observe(self, state: DraftState, context: Context, verified: Verified) -> DraftState:
         """Learns what the target kept. A slot's new request begins with a chunk that starts at `rows.reused`."""
         return state
+
+    def catch_up(self, state: DraftState, context: Context, width: int) -> DraftState:
+        """Takes in the tokens that came while it rested, at most `width` in a pass."""
+        raise NotImplementedError

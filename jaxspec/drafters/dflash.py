@@ -53,7 +53,7 @@ class ContextAttention(Attention):
 class DFlash(Drafter):
     """The whole block runs at any depth: its rows see one another, so a shorter one would draft worse."""
 
-    lookahead = 0
+    lookahead, may_be_overruled = 0, True
 
     def __init__(self, config: DFlashConfig, vocabulary: Vocabulary, compute: Compute):
         configs.require_silu(config.layers)

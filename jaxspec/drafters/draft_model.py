@@ -21,6 +21,7 @@ class DraftModel(Drafter):
 
     lookahead = 0
     lag = 2  # A step's last draft is never fed back, and a request's last step may draft nothing.
+    rests = True
 
     def __init__(self, model: Target):
         self.model = model
@@ -32,7 +33,7 @@ class DraftModel(Drafter):
         rows, wanted = context.rows, context.wanted(depth)
         # Every forward has room for the most tokens that can be unseen, which lets one loop body serve all depths.
         # The last draft of a step is never fed back, so after a full acceptance that is at least two.
-        width = depth + 1 if self.model.recurrent else 2
+        width = max(depth, context.deepest) + 1 if self.model.recurrent else 2
 
         def draft_one(index: jax.Array, carry: tuple) -> tuple:
             cache, seen, drafts = carry
@@ -54,6 +55,19 @@ class DraftModel(Drafter):
             seen = jnp.minimum(seen, state.seen[context.slots])
         else:
             _, cache = self._forward(verified.tokens, cache, verified.view, verified.view.counts)
+        return DraftModelState(cache, state.seen.at[context.slots].set(seen, mode="drop"))
+
+    def catch_up(self, state: DraftModelState, context: Context, width: int) -> DraftModelState:
+        rows = context.rows
+        ends = jnp.where(rows.finished, 0, rows.length - 1)
+
+        def take_chunk(carry: tuple) -> tuple:
+            cache, seen = carry
+            view = context.view(seen, jnp.clip(ends - seen, 0, width))
+            return self._forward(rows.read(seen, width), cache, view, view.counts)[1], seen + view.counts
+
+        start = state.cache, state.seen[context.slots]
+        cache, seen = lax.while_loop(lambda carry: (carry[1] < ends).any(), take_chunk, start)
         return DraftModelState(cache, state.seen.at[context.slots].set(seen, mode="drop"))
 
     def _forward(self, tokens: jax.Array, cache: Cache, view: View, kept: jax.Array) -> tuple[jax.Array, Cache]:

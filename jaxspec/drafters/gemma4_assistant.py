@@ -21,7 +21,7 @@ from jaxspec.targets import configs, gemma4
 
 
 class Gemma4Assistant(Drafter):
-    lookahead = 0
+    lookahead, may_be_overruled = 0, True
 
     def __init__(self, config: Any, target_config: Any, compute: Compute):
         """From transformers' configs of the assistant and of its target's text model."""

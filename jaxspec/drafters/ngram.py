@@ -1,31 +1,35 @@
 """Drafts by lookup: what followed the latest tokens when they last occurred."""
 
+import jax
 import jax.numpy as jnp
 
 from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal
+from jaxspec.sequences import Sequences
 
 
 class NGram(Drafter):
-    """Finds the longest earlier match of the sequence's suffix, and the most recent among equals."""
-
     def __init__(self, shortest: int = 2, longest: int = 4):
         self.shortest, self.longest = shortest, longest
 
     def propose(self, state: DraftState, context: Context, depth: int) -> tuple[Proposal, DraftState]:
-        rows = context.rows
-        size = rows.tokens.shape[1]
-        ends, last = jnp.arange(size), rows.length[:, None] - 1
-        padded = jnp.pad(rows.tokens, ((0, 0), (self.longest, 0)), constant_values=-1)
+        tokens, match_length = longest_match(context.rows, self.longest, depth)
+        return Proposal(tokens, jnp.where(match_length >= self.shortest, depth, 0)), state
 
-        matching = ends < last  # [batch, size]: whether the match that ends here is still growing
-        match_lengths = jnp.zeros(matching.shape, jnp.int32)
-        for back in range(self.longest):
-            earlier = padded[:, self.longest - back :][:, :size]
-            matching &= earlier == rows.read(rows.length - 1 - back, 1)
-            match_lengths += matching
-        match_length, end = jnp.divmod((match_lengths * size + ends).max(axis=1, keepdims=True), size)
 
-        # A match close to the end is a loop, so the draft goes round it.
-        sources = end + 1 + jnp.arange(depth) % jnp.maximum(last - end, 1)
-        tokens = jnp.take_along_axis(rows.tokens, sources, axis=1, mode="clip")
-        return Proposal(tokens, jnp.where(match_length[:, 0] >= self.shortest, depth, 0)), state
+def longest_match(rows: Sequences, longest: int, depth: int) -> tuple[jax.Array, jax.Array]:
+    """What followed [batch, depth] the longest earlier match of each suffix, and its length. The latest wins a tie."""
+    size = rows.tokens.shape[1]
+    ends, last = jnp.arange(size), rows.length[:, None] - 1
+    padded = jnp.pad(rows.tokens, ((0, 0), (longest, 0)), constant_values=-1)
+
+    matching = ends < last  # [batch, size]: whether the match that ends here is still growing
+    match_lengths = jnp.zeros(matching.shape, jnp.int32)
+    for back in range(longest):
+        earlier = padded[:, longest - back :][:, :size]
+        matching &= earlier == rows.read(rows.length - 1 - back, 1)
+        match_lengths += matching
+    match_length, end = jnp.divmod((match_lengths * size + ends).max(axis=1, keepdims=True), size)
+
+    # A match close to the end is a loop, so the draft goes round it.
+    sources = end + 1 + jnp.arange(depth) % jnp.maximum(last - end, 1)
+    return jnp.take_along_axis(rows.tokens, sources, axis=1, mode="clip"), match_length[:, 0]

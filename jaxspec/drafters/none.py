@@ -1,11 +1,7 @@
-"""Plain decoding: the drafter of depth 0."""
+"""Plain decoding."""
 
-import jax.numpy as jnp
-
-from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal
+from jaxspec.drafters.base import Drafter
 
 
 class NoDrafter(Drafter):
-    def propose(self, state: DraftState, context: Context, depth: int) -> tuple[Proposal, DraftState]:
-        batch = len(context.slots)
-        return Proposal(jnp.zeros((batch, depth), jnp.int32), jnp.zeros(batch, jnp.int32)), state
+    """An engine with this drafter has depth 0, so it is never asked to propose."""

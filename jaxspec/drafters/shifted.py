@@ -27,6 +27,8 @@ class ShiftedState(NamedTuple):
 class Shifted(Drafter):
     """A subclass supplies the model: `init_caches` and `forward`, and the two ends if they are not plain."""
 
+    may_be_overruled = True
+
     def __init__(self, hidden: int, vocabulary: Vocabulary, compute: Compute, steps: int = 1):
         self.hidden, self.vocabulary, self.dtype = hidden, vocabulary, compute.dtype
         self.lookahead, self.lag = steps, steps - 1

@@ -16,10 +16,10 @@ from jaxspec.convert.opening import open_model
 from jaxspec.convert.source import Source
 from jaxspec.errors import OptionError, OutputError, TrainingError
 from jaxspec.progress import progress_bar
+from jaxspec.records import Data
 from jaxspec.train import initial, tasks
 from jaxspec.train.checkpoints import Checkpoints
 from jaxspec.train.ledger import Ledger, Point
-from jaxspec.train.records import Data
 from jaxspec.train.run import STATE_FOLDER, Run
 from jaxspec.train.teacher import Teacher, engine_sizes
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from jaxspec import prompts
 from jaxspec.errors import PromptError, TrainingError
+from jaxspec.records import PIECE, Record
 from jaxspec.train.openings import opening
-from jaxspec.train.records import PIECE, Record
 from jaxspec.train.teacher import Task
 
 WRITTEN_TOKENS = 288  # The length of a text that the target writes itself, and the most that it adds to a prompt.

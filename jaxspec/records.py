@@ -1,4 +1,4 @@
-"""Reads training data, a record at a time, from files as people save them or from an iterable."""
+"""Reads prompts, chats and text, a record at a time, from files as people save them or from an iterable."""
 
 import codecs
 import itertools
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from jaxspec import checks
-from jaxspec.errors import TrainingError
+from jaxspec.errors import PromptError
 
 PIECE = 2**13  # Characters of a text file that make a record.
 LONGEST_RECORD = 2**26
@@ -32,12 +32,12 @@ class Data:
 
     def __init__(self, given: Any):
         if isinstance(given, Mapping | bytes) or not isinstance(given, os.PathLike | Iterable):
-            raise TrainingError(f"data must be a path, a list of paths or an iterable of records, not {given!r:.80}.")
+            raise PromptError(f"data must be a path, a list of paths or an iterable of records, not {given!r:.80}.")
         paths = [given] if isinstance(given, str | os.PathLike) else given if _are_paths(given) else []
         self._given: Any = given
         self._files = [file for path in paths for file in _files(path)]
         if (self._files or isinstance(given, list | tuple)) and not sum(1 for _ in self):
-            raise TrainingError(f"There are no records in {', '.join(map(str, paths)) or 'the data'}.")
+            raise PromptError(f"There are no records in {', '.join(map(str, paths)) or 'the data'}.")
 
     @property
     def identity(self) -> str:
@@ -65,9 +65,9 @@ def _files(given: str | os.PathLike) -> list[Path]:
         shown = (one for one in found if not any(part.startswith(".") for part in one.relative_to(path).parts))
         if files := sorted(filter(Path.is_file, shown)):
             return files
-        raise TrainingError(f"The data folder {given} holds no .jsonl, .json or .txt file.")
+        raise PromptError(f"The data folder {given} holds no .jsonl, .json or .txt file.")
     if not os.path.isfile(path):
-        raise TrainingError(
+        raise PromptError(
             f"The data file {given} {'is not a regular file' if os.path.exists(path) else 'does not exist'}."
         )
     return [path]
@@ -79,7 +79,7 @@ def _read(path: Path) -> Iterator[Record]:
             start = raw.read(1024)
         is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         if b"\0" in start and not is_wide:
-            raise TrainingError(f"{path} is not a text file. Give JSON Lines, JSON or plain text, uncompressed.")
+            raise PromptError(f"{path} is not a text file. Give JSON Lines, JSON or plain text, uncompressed.")
         # Bytes that are not UTF-8 are kept, so that the record that holds them can be named.
         with path.open(encoding="utf-16" if is_wide else "utf-8-sig", errors="surrogateescape") as file:
             suffix, opens_as_json = path.suffix.lower(), file.read(256).lstrip().startswith(("{", "["))
@@ -88,7 +88,7 @@ def _read(path: Path) -> Iterator[Record]:
             for line, value in _json_values(file, path) if is_json else _text_pieces(file):
                 yield _record(value, f"Line {line} of {path}")
     except (OSError, UnicodeError) as error:
-        raise TrainingError(f"{path} cannot be read: {error}") from error
+        raise PromptError(f"{path} cannot be read: {error}") from error
 
 
 def _text_pieces(file: TextIO) -> Iterator[tuple[int, Any]]:
@@ -126,7 +126,7 @@ def _json_values(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
             if at == len(text) and not in_array:
                 return
             reason = getattr(error, "msg", error) if at < len(text) else "the array is never closed"
-            raise TrainingError(f"Line {line} of {path} is not valid JSON: {reason}.") from None
+            raise PromptError(f"Line {line} of {path} is not valid JSON: {reason}.") from None
         yield line, value
         line, at = line + text.count("\n", at, end), end
 
@@ -136,14 +136,16 @@ def _record(value: Any, place: str) -> Record:
         content, is_prompt = _interpret(checks.plain(value))
         json.dumps(content, ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError:
-        raise TrainingError(f"{place} is not valid UTF-8. Save the file in that encoding.") from None
+        raise PromptError(f"{place} is not valid UTF-8. Save the file in that encoding.") from None
     except ValueError as error:
-        raise TrainingError(f"{place} {error}.") from None
+        raise PromptError(f"{place} {error}.") from None
     return Record(content, is_prompt, place)
 
 
 def _interpret(value: Any) -> tuple[Any, bool]:
     fields = value if isinstance(value, Mapping) else {"prompt": value}
+    if isinstance(turns := fields.get("turns"), list) and turns:  # MT-Bench's. Later turns need the answers between.
+        fields = {"prompt": turns[0], **fields}
     kind = next((key for key in ("messages", "conversations", "prompt", "text") if fields.get(key) is not None), None)
     if kind is None:
         found = ", ".join(map(str, fields)) or "nothing"

@@ -1,0 +1,1 @@
+"""Measures an engine against plain decoding on the same weights."""

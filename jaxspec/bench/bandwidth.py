@@ -1,0 +1,67 @@
+"""The limit of plain decoding: how fast a device reads its memory, and how much a step must read."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxspec.cache import PAGE_SIZE, Layout, Pool
+from jaxspec.cpu_kernels import calls, library
+from jaxspec.layers.experts import Experts
+from jaxspec.layers.token_table import TokenTable
+
+PROBE_BYTES = 2**30  # More than any processor's caches.
+
+
+class Probe:
+    """Reads a block of memory and does nothing else."""
+
+    def __init__(self, device: Any):
+        self._reads: list[Callable[[], Any]]
+        if device.platform == "cpu" and (instruction_sets := library.usable_instruction_sets()):
+            self._block = np.frombuffer(calls.map_memory(PROBE_BYTES), np.uint8)
+            self._block[:] = 1  # Untouched pages are all one page of zeros.
+            read = functools.partial(library.load(instruction_sets[-1]).read_memory, self._block.ctypes.data)
+            self._reads = [functools.partial(read, PROBE_BYTES, streams) for streams in (1, 2, 4, 8)]
+        else:
+            block, total = jnp.ones(PROBE_BYTES // 4, device=device), jax.jit(jnp.sum)
+            self._reads = [lambda: total(block).block_until_ready()]
+
+    def bytes_per_second(self) -> float:
+        """Of the best way to read. Each takes the median of three."""
+        return PROBE_BYTES / min(float(np.median([_seconds(read) for _ in range(3)])) for read in self._reads)
+
+
+def plain_step_bytes(target: Any, layout: Layout, context: float) -> float:
+    """On one device, for one row: the weights that a token meets, and the cache of a context."""
+    shares: dict[int, float] = {}
+    for _, module in nnx.iter_graph(target):
+        if isinstance(module, TokenTable) and module is not target.head:
+            shares[id(module.weight)] = 0
+        elif isinstance(module, Experts):
+            shares |= dict.fromkeys(map(id, (module.up_proj, module.down_proj)), module.per_token / module.count)
+    total = sum(
+        shares.get(id(weight), 1) * array.addressable_shards[0].data.nbytes
+        for _, weight in nnx.iter_graph(target)
+        if isinstance(weight, nnx.Variable)
+        for array in jax.tree.leaves(weight.get_value())
+    )
+    cache = jax.eval_shape(lambda: target.init_cache(layout))
+    for part in jax.tree.leaves(cache, is_leaf=lambda node: isinstance(node, Pool)):
+        if isinstance(part, Pool):
+            pages = context / PAGE_SIZE if part.shared else min(context / PAGE_SIZE, part.per_slot)
+            total += pages * part.pages.size * part.pages.dtype.itemsize / part.pages.shape[0]
+        else:
+            total += part.size * part.dtype.itemsize / layout.slots
+    return total
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began

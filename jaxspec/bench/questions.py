@@ -1,0 +1,59 @@
+"""The prompts of a measurement: the user's, or a built-in set."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxspec.errors import PromptError
+from jaxspec.records import TEXT_SUFFIXES, Data
+
+NOTICE = (
+    "The town library will close for repairs from 3 March until 21 April. A storm in January damaged the roof above "
+    "the children's room, and the council has approved 48,000 pounds for the work. While the building is closed, a van "
+    "will stop at the market square on Tuesdays and Saturdays, where readers can collect the books that they have "
+    "reserved. No fines will be charged for late returns in that time. The homework club moves to the primary school, "
+    "and the local history archive can be seen by appointment at the town hall."
+)
+# Acceptance depends on the kind of text, so each is of another kind.
+BUILT_IN = (
+    "Why is the sky blue?",
+    "Write a Python function that merges two sorted lists.",
+    "A train covers 180 km in 2.5 hours. How far does it go in 4 hours? Show your steps.",
+    f"Summarise this notice.\n\n{NOTICE}",
+    "Write a short story about a lighthouse keeper who finds a map.",
+    "Translate into French: The bakery opens at six, and the bread is usually gone by noon.",
+)
+
+
+class Question(NamedTuple):
+    content: Any  # Text to continue, token ids or messages.
+    place: str
+
+
+def read_questions(given: Any, limit: int | None) -> list[Question]:
+    """As training reads its data, but a text file holds a prompt on each line, and a chat loses its last answer."""
+    questions = [*itertools.islice(_questions(BUILT_IN if given is None else given), limit)]
+    if not questions:
+        raise PromptError("There are no prompts. Give some, or none for the built-in ones.")
+    return questions
+
+
+def as_prompt(question: Question, tokenizer: Any) -> Any:
+    """A model with no chat template continues the messages' text."""
+    content = question.content
+    if isinstance(content[0], dict) and tokenizer is not None and not tokenizer.chat_template:
+        return "\n\n".join(str(message["content"]) for message in content)
+    return content
+
+
+def _questions(given: Any) -> Iterator[Question]:
+    has_lines = isinstance(given, str | os.PathLike) and Path(given).suffix.lower() in TEXT_SUFFIXES
+    for content, _, place in Data(given):
+        if has_lines:
+            lines = filter(str.strip, str(content).split("\n"))
+            yield from (Question([{"role": "user", "content": line}], f"A prompt in {given}") for line in lines)
+        else:
+            is_answered = len(content) > 1 and isinstance(last := content[-1], dict) and last["role"] == "assistant"
+            yield Question(content[:-1] if is_answered else content, place)

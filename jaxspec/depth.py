@@ -1,0 +1,160 @@
+"""Chooses each step's depth: the one that gives the most tokens a second, by running estimates of both."""
+
+import collections
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxspec import checks
+from jaxspec.drafters.base import Drafter
+from jaxspec.drafters.none import NoDrafter
+from jaxspec.errors import OptionError
+
+LADDER, USUAL_DEPTH, MAX_DEPTH = (0, 1, 2, 4, 7), 4, 64
+HOPE = 0.75  # The acceptance that is assumed without evidence.
+MEMORY, FADING = 32, 128  # Steps for which evidence counts: while more comes in, and while none does.
+PATIENCE = 2000  # A depth that seems x% slower is tried again after x% of this many steps.
+SAMPLES = 5  # Times of which a median is taken, since any step may stall.
+GUESSED_SECONDS, GUESSED_DRAFT_COST = 1e-3, 0.08  # Until measured: a plain step, and a draft's share of a pass.
+
+
+def parse_depth(depth: object) -> int | str:
+    if isinstance(depth, str) and depth != "auto":
+        raise OptionError(f'depth must be "auto" or an integer from 0 to {MAX_DEPTH}, not {depth!r}.')
+    return depth if isinstance(depth, str) else checks.integer("depth", depth, 0, MAX_DEPTH)
+
+
+def ladder_for(depth: int | str, drafter: Drafter, *, may_vary: bool) -> tuple[int, ...]:
+    """The depths that steps may have, from the shallowest."""
+    if isinstance(drafter, NoDrafter):
+        return (0,)
+    most = min(drafter.max_depth or MAX_DEPTH, MAX_DEPTH)
+    if isinstance(depth, int):
+        if depth > most:
+            raise OptionError(f"depth is {depth}, but this drafter's block holds at most {most} drafts. Lower depth.")
+        return (depth,)
+    if not may_vary:
+        return (min(USUAL_DEPTH, most),)
+    return (*(rung for rung in LADDER if rung < most), most) if drafter.max_depth else LADDER
+
+
+class Shape(NamedTuple):
+    """All that selects a step's program but its depth."""
+
+    rows: int
+    top_logprobs: int | None
+
+
+class Acceptance:
+    """For each position, how often a draft is accepted when those before it were.
+
+    Evidence fades, so a drafter that has been resting for some time is tried again.
+    """
+
+    def __init__(self, deepest: int):
+        self._tried, self._hits = np.zeros(deepest), np.zeros(deepest)
+
+    def record(self, drafted: np.ndarray, accepted: np.ndarray) -> None:
+        """Both are [rows]."""
+        positions = np.arange(len(self._tried))
+        tried = (positions < np.minimum(drafted, accepted + 1)[:, None]).sum(axis=0)
+        kept = 1 - 1 / np.where(tried, MEMORY, FADING)
+        self._tried = kept * self._tried + tried
+        self._hits = kept * self._hits + (positions < accepted[:, None]).sum(axis=0)
+
+    def tokens_per_step(self) -> np.ndarray:
+        """[deepest + 1]. Few steps reach a late position, so it leans on the one before."""
+        rates = [HOPE]
+        for position, (hits, tried) in enumerate(zip(self._hits.tolist(), self._tried.tolist(), strict=True)):
+            weight = 4 if position else 1
+            rates.append((hits + weight * rates[-1]) / (tried + weight))
+        return np.cumsum(np.cumprod([1, *rates[1:]]))
+
+
+class Costs:
+    """What a step of one shape takes on each rung of the ladder.
+
+    Context and load change all the times together. So the first steps after a change of depth measure that depth, and
+    later ones measure a pace that the depths share.
+    """
+
+    def __init__(self, passes: np.ndarray, drafts: np.ndarray):
+        """Guesses [rungs], whose product is the cost."""
+        self._guesses, self._drafts = GUESSED_SECONDS * passes * drafts, drafts
+        self._paces, self._rung, self._streak = collections.deque([1.0] * SAMPLES, SAMPLES), -1, 0
+        self._samples: dict[int, collections.deque[float]] = {}
+
+    def record(self, rung: int, seconds: float) -> None:
+        self._rung, self._streak = rung, self._streak + 1 if rung == self._rung else 1
+        if self._streak <= SAMPLES:
+            samples = self._samples.setdefault(rung, collections.deque(maxlen=SAMPLES))
+            samples.append(seconds / statistics.median_low(self._paces))
+        else:
+            self._paces.append(seconds / statistics.median_low(self._samples[rung]))
+
+    def seconds(self) -> np.ndarray:
+        """[rungs]. A guess is taken to be as far out as those of its measured neighbours."""
+        if not (rungs := sorted(self._samples)):
+            return self._guesses
+        errors = [statistics.median_low(self._samples[rung]) / self._guesses[rung] for rung in rungs]
+        seconds = self._guesses * np.interp(np.arange(len(self._guesses)), rungs, errors)
+        if (top := rungs[-1]) + 1 < len(seconds):  # The next rung gets the benefit of the doubt: its rows may be free.
+            seconds[top + 1] = seconds[top] * self._drafts[top + 1] / self._drafts[top]
+        return seconds * statistics.median_low(self._paces)
+
+
+class Programs:
+    """The steps of one shape, one for each rung."""
+
+    def __init__(self, costs: Costs, rungs: int):
+        self.costs, self.is_compiled = costs, np.zeros(rungs, bool)
+        self.ages = np.zeros(rungs)  # Steps since each last ran.
+        self.missed_seconds = np.zeros(rungs)  # What each would have saved by now, had it been compiled.
+
+
+class Depths:
+    """The choice itself. A step's tokens do not depend on it."""
+
+    def __init__(self, ladder: Sequence[int], platform: str = "cpu"):
+        self.ladder, self.deepest = tuple(ladder), ladder[-1]
+        self._free_rows = 5 if platform == "cpu" else 128  # About as many as a pass runs in the time of one.
+        self.all_are_ready = False  # Whether compiling is done, or its time does not count.
+        self._acceptance = Acceptance(self.deepest)
+        self._programs: dict[Shape, Programs] = {}
+
+    def choose(self, shape: Shape, compile_seconds: float) -> int:
+        """A further depth is compiled only once doing without it has cost as long as that takes."""
+        if len(self.ladder) == 1:
+            return self.deepest
+        programs = self._of(shape)
+        seconds = programs.costs.seconds()
+        speeds = self._acceptance.tokens_per_step()[[*self.ladder]] / seconds * (1 + programs.ages / PATIENCE)
+        best, ready = speeds.argmax(), np.where(programs.is_compiled, speeds, 0).argmax()
+        programs.missed_seconds[best] += seconds[ready] * (1 - speeds[ready] / speeds[best])
+        if self.all_are_ready or not programs.is_compiled.any() or programs.missed_seconds[best] >= compile_seconds:
+            programs.is_compiled[best] = True
+        return self.ladder[best if programs.is_compiled[best] else ready]
+
+    def record(
+        self, shape: Shape, depth: int, drafted: np.ndarray, accepted: np.ndarray, seconds: float | None
+    ) -> None:
+        """Takes a step's counts [live rows], and its time unless that included other work."""
+        if len(self.ladder) == 1:
+            return
+        programs, rung = self._of(shape), self.ladder.index(depth)
+        self._acceptance.record(drafted, accepted)
+        programs.ages += 1
+        # A step with nothing to verify, as n-grams often give, says nothing about its depth.
+        if not depth or drafted.any():
+            programs.ages[rung] = 0
+        if seconds and len(drafted) and 2 * drafted.mean() >= depth:
+            programs.costs.record(rung, seconds)
+
+    def _of(self, shape: Shape) -> Programs:
+        if shape not in self._programs:
+            depths = np.array(self.ladder)
+            passes = np.maximum(shape.rows * (depths + 1) / self._free_rows, 1)
+            self._programs[shape] = Programs(Costs(passes, 1 + GUESSED_DRAFT_COST * depths), len(depths))
+        return self._programs[shape]
