@@ -6,7 +6,7 @@ ifeq ($(shell uname -s),Linux)
 CUDA_COMPILER := .venv/cuda-compiler/.installed
 endif
 
-.PHONY: demo test test-all test-quick lint bench
+.PHONY: demo test test-all test-quick lint bench gpu-check
 
 demo: .venv/.installed
 	$(BIN)/jaxspec generate HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" \
@@ -35,6 +35,15 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/audio.py
 	$(BIN)/python benchmarks/convert.py
 
+# Only the first run needs the network, to install.
+ifeq ($(shell nvidia-smi -L 2>/dev/null),)
+gpu-check: .venv/.installed-dev $(CUDA_COMPILER)
+	JAX_PLATFORMS=cpu PYTHONPATH=.venv/cuda-compiler $(BIN)/python benchmarks/gpu_check.py
+else
+gpu-check: .venv/.installed-cuda
+	JAX_PLATFORMS=cuda $(BIN)/python benchmarks/gpu_check.py
+endif
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -45,6 +54,10 @@ $(BIN)/python:
 .venv/.installed-dev: pyproject.toml setup.py $(KERNEL_SOURCES) | $(BIN)/python
 	$(BIN)/pip install --editable ".[dev]"
 	touch $@ .venv/.installed
+
+.venv/.installed-cuda: .venv/.installed-dev
+	$(BIN)/pip install --editable ".[cuda,dev]"
+	touch $@
 
 # XLA's GPU compiler, in a folder that only the tests see: with no GPU, JAX logs an error whenever it finds the plugin.
 .venv/cuda-compiler/.installed: pyproject.toml | .venv/.installed-dev

@@ -212,7 +212,7 @@ class Scheduler:
     def _inform_depths(self, flight: Flight, outcome: step.Outcome, seconds: float) -> None:
         if flight.shape is not None:
             is_pure, live = not flight.follows_catching_up and self._seconds_away < seconds / 2, outcome.counts > 0
-            counts = outcome.drafted[live], outcome.accepted[live]
+            counts = np.asarray(outcome.drafted)[live], np.asarray(outcome.accepted)[live]
             self._dispatcher.depths.record(flight.shape, flight.depth, *counts, seconds if is_pure else None)
 
     def _retire_if_finished(self, seat: Seat) -> None:

@@ -3,27 +3,29 @@
 import functools
 import itertools
 import math
+import os
 import re
+import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import nnx
 
 from benchmarks import shapes
+from benchmarks.gpu_compiler import CARDS, absent_devices, abstract, build
 from jaxspec import runner, step
 from jaxspec.cache import PAGE_SIZE, Layout, View
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.ngram import NGram
-from jaxspec.layers.weights import Compute, Matrix, split_of
+from jaxspec.layers.weights import Compute
 from jaxspec.ops.kernels import pallas_kernels
 from jaxspec.pallas_kernels import local_argmax
 from jaxspec.sharding import AXIS, WHOLE, Shards
 from jaxspec.targets.base import Audio
 from tests.collectives import exchanged_sizes
 from tests.conftest import cases
-from tests.gpu_compiler import CARDS, absent_devices, build
 
 pytestmark = [
     pytest.mark.gpu_compile,
@@ -89,14 +91,6 @@ def test_oversized_tiles_show_up_as_spills(tmp_path, monkeypatch):
     choose = jax.jit(functools.partial(KERNELS.local_argmax, vocab_size=512))
     (spilled,) = build("NVIDIA H100", choose, args, tmp_path).spilled_bytes.values()
     assert spilled > 0
-
-
-def abstract(plan):
-    for _, variable in nnx.iter_graph(plan.module):
-        if isinstance(variable, nnx.Variable):
-            shape = split.piece_shape(variable.shape) if (split := split_of(variable)) else variable.shape
-            variable.set_value(array("bfloat16" if isinstance(variable, Matrix) else variable.dtype, *shape))
-    return plan.module
 
 
 def abstract_models(target, draft, shards=WHOLE):
@@ -198,3 +192,14 @@ def test_qwen3_5_27b_with_its_head_compiles_for_four_h100s(tmp_path, program):
     memory, state_bytes = compiled.memory_analysis(), sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
     assert memory.alias_size_in_bytes >= state_bytes
     assert 13e9 < memory.argument_size_in_bytes - state_bytes < 14e9  # A quarter of 55 GB.
+
+
+@pytest.mark.exhaustive
+def test_the_gpu_check_runs_on_a_tiny_model():
+    root = Path(__file__).parent.parent
+    env = os.environ | {"PYTHONPATH": str(root / ".venv/cuda-compiler"), "JAX_PLATFORMS": "cpu"}
+    out = subprocess.check_output([sys.executable, root / "benchmarks/gpu_check.py", "--rehearse"], env=env, text=True)
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines() if line.startswith("| ")]
+    audited, timed = rows[1:3], [row for row in rows[3:] if row[0] not in ("Kernel", "Step")]
+    assert all(int(launches) > 10 and 1 < float(ratio) < 2 for _, launches, *_, ratio in audited)
+    assert len([float(row[2] if row in timed[:6] else row[1]) for row in timed]) == 11

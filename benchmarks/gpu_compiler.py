@@ -9,7 +9,10 @@ from typing import NamedTuple
 from unittest import mock
 
 import jax
+from flax import nnx
 from jax.experimental import topologies
+
+from jaxspec.layers.weights import Matrix, split_of
 
 # Compute capability, multiprocessors, and the most shared memory that a block may have.
 CARDS = {"NVIDIA A100": (8, 108, 166912), "NVIDIA H100": (9, 132, 232448)}
@@ -18,6 +21,16 @@ CARDS = {"NVIDIA A100": (8, 108, 166912), "NVIDIA H100": (9, 132, 232448)}
 class Build(NamedTuple):
     compiled: jax.stages.Compiled
     spilled_bytes: dict[str, int]  # By kernel.
+
+
+def abstract(plan):
+    """The plan's module, with the shapes of one device's bfloat16 weights in place of arrays."""
+    for _, variable in nnx.iter_graph(plan.module):
+        if isinstance(variable, nnx.Variable):
+            shape = split.piece_shape(variable.shape) if (split := split_of(variable)) else variable.shape
+            dtype = jax.numpy.bfloat16 if isinstance(variable, Matrix) else variable.dtype
+            variable.set_value(jax.ShapeDtypeStruct(shape, dtype))
+    return plan.module
 
 
 def find_ptxas():
