@@ -65,8 +65,10 @@ def main() -> None:
     args = parser.parse_args()
 
     load = functools.partial(jaxspec.Engine, args.model, reuse_prefixes=False)
-    engines = {"plain": load(None), "n-gram, depth 4": load("ngram")}
-    engines |= {f"draft model, depth {depth}": load(args.draft, depth=depth) for depth in args.depths}
+    engines = {"plain": load(None), "n-gram, depth 4": load("ngram", depth=4)}
+    auto = engines["draft model, depth auto"] = load(args.draft)
+    auto._dispatcher.depths.all_are_ready = True
+    engines |= {f"draft model, depth {depth}": auto._at_depth(depth) for depth in args.depths}
     chats = [[{"role": "user", "content": question}] for question in read_questions(args.questions)]
     tokenizer = engines["plain"].tokenizer
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]

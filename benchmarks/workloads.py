@@ -21,7 +21,7 @@ def host_share(model: str) -> None:
     """The device works on other threads, so the caller's processor time is the host's."""
     print("| Draft | Step, ms | Host, ms | Share |\n|---|---|---|---|")
     for draft in None, "ngram":
-        engine = jaxspec.Engine(model, draft)
+        engine = jaxspec.Engine(model, draft, depth=4)
         for _ in range(2):  # The first compiles.
             pieces = engine.stream("The history of the city of Rome", max_tokens=200, ignore_eos=True)
             wall, host = np.diff([(time.perf_counter(), time.thread_time()) for _ in pieces], axis=0).mean(axis=0)

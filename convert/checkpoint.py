@@ -84,8 +84,8 @@ class Checkpoint:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Tells fine-tunes apart, by the last layer's first rows. It is the same in any format and dtype."""
-        digest, last = hashlib.sha256(), f"layers.{self.config.num_hidden_layers - 1}.mixer."
+        """Tells fine-tunes apart, by the last two layers' first rows. It is the same in any format and dtype."""
+        digest, last = hashlib.sha256(), tuple(f"layers.{self.config.num_hidden_layers - back}." for back in (1, 2))
         for one in sorted(locate(self.plan(SHAPES_ONLY), self.tensors), key=lambda one: one.path):
             for name in one.sources if one.path.startswith(last) and len(one.variable.shape) == 2 else ():
                 digest.update(self.tensors.read(name)[:4].astype(FLOAT_TYPES["BF16"]).tobytes())

@@ -52,9 +52,7 @@ class Contents:
         unused = sorted(tensors.headers.keys() - headers.keys())
         skipped = {name: next(why for kind, why in REASONS.items() if re.fullmatch(kind, name)) for name in unused}
         stated = {"dtype": dtype.name} if dtype else {}
-        fields = {
-            name: value for name, value in checkpoint.portable_fields.items() if not dtype or name != "torch_dtype"
-        }
+        fields = _without(checkpoint.portable_fields, {"_name_or_path", *(["torch_dtype"] if dtype else [])})
         files = {"config.json": as_json(fields | stated)}
         if isinstance(checkpoint, Checkpoint):
             checkpoint.generation_defaults  # noqa: B018 - With the tokenizer, it must be readable.
@@ -78,6 +76,11 @@ class Contents:
 
 def as_json(fields: dict[str, Any]) -> bytes:
     return (json.dumps(fields, indent=2) + "\n").encode()
+
+
+def _without(fields: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    kept = {name: value for name, value in fields.items() if name not in names}
+    return {name: _without(value, names) if isinstance(value, dict) else value for name, value in kept.items()}
 
 
 def _as_written(tensors: Tensors, name: str, located: weights.Located, dtype: np.dtype | None) -> Header:

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from jaxspec import checks
-from jaxspec.convert import manifest, staging, verification, weights
+from jaxspec.convert import manifest, staging, trained_head, verification, weights
 from jaxspec.convert.checkpoint import Checkpoint
 from jaxspec.convert.contents import Contents
 from jaxspec.convert.drafts import DraftCheckpoint
@@ -72,11 +72,9 @@ def convert_checkpoint(
     default = manifest.BUNDLED if isinstance(choice, Source) else choice or "none"
     drafter = _describe(bundled) if bundled else DRAFTERS.get(default, DRAFTERS["mtp" if head else "ngram"])
     report = _report(path, target, drafter, {place: contents for place, (_, contents) in parts.items()})
-    for part, _ in parts.values():
-        if path in (folder := part.source.folder.resolve()).parents and folder != path / manifest.BUNDLED:
-            raise OutputError(
-                f"{part.source.name} is inside {path}, and would be deleted with it. Name another folder."
-            )
+    for one in target.source.with_others():
+        if path in (folder := one.folder.resolve()).parents and folder != path / manifest.BUNDLED:
+            raise OutputError(f"{one.name} is inside {path}, and would be deleted with it. Name another folder.")
     if dry_run:
         return report
 
@@ -94,8 +92,12 @@ def convert_checkpoint(
 
 
 def _check_output(out: Path, overwrite: bool) -> None:
+    if os.path.ismount(out) or (os.path.isdir(out) and os.path.samefile(out, os.curdir)):
+        raise OutputError(f"{out} is a mount point or the working folder, and cannot be replaced. Name one inside it.")
     if not os.path.isdir(out) or not os.access(out, os.R_OK) or not any(out.iterdir()):
         return
+    if (out / trained_head.STATE_FOLDER).exists():
+        raise OutputError(f"{out} holds a training run, so not even --overwrite replaces it. Name a new folder.")
     if not (out / manifest.FILENAME).exists():
         raise OutputError(
             f"{out} exists and is not a converted folder, so not even --overwrite replaces it. Name a new folder, or "

@@ -29,6 +29,7 @@ class Source:
         self.name, self._revision, self._role = os.fspath(location), revision, role
         self.folder, self.headers_only = Path(os.path.expanduser(self.name)), headers_only
         self.weight_file: str | None = None
+        self._others: list[Source] = []
         self.on_hub = not os.path.exists(self.folder) and isinstance(location, str) and _is_hub_id(location)
         if self.on_hub:
             self.fetch(SMALL_FILES)
@@ -46,6 +47,8 @@ class Source:
             raise OptionError(f"revision applies to hub ids, but {self.name} is a folder.")
         if self.has("refs/main") and not self.has("config.json"):  # A model's whole folder in the hub's cache.
             self.folder /= f"snapshots/{(self.folder / 'refs/main').read_text(errors='replace').strip()}"
+            if not os.path.isdir(self.folder):
+                raise CheckpointError(f"refs/main of {self.name} names a snapshot that is missing. Download it again.")
 
     @property
     def origin(self) -> str:
@@ -62,7 +65,12 @@ class Source:
 
     def beside(self, location: str | os.PathLike, revision: str | None, role: str) -> "Source":
         """Another source, read in the same manner."""
-        return Source(location, revision, role, headers_only=self.headers_only)
+        self._others.append(other := Source(location, revision, role, headers_only=self.headers_only))
+        return other
+
+    def with_others(self) -> list["Source"]:
+        """This one, and all that were opened from it so far."""
+        return [self, *(one for other in self._others for one in other.with_others())]
 
     def within(self, subfolder: str, role: str) -> "Source":
         if not self.headers_only:

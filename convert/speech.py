@@ -144,6 +144,6 @@ class SpeechCheckpoint(Checkpoint):
         if not self._export.get(field):
             raise CheckpointError(f"{lacks}, and no {field} to take that from.")
         try:
-            return Source(self._export[field], None, field)
+            return self.source.beside(self._export[field], None, field)
         except JaxspecError as error:
             raise CheckpointError(f"{lacks}. Copy that into it, or mend its config: {error}") from error

@@ -26,7 +26,13 @@ def read_files(sources: Sequence[Source]) -> dict[str, bytes]:
     owners = {name: source for source in sources for name in FILES if source.has(name)}
     if "tokenizer.json" in owners:  # It says all that the other does, which may be an LFS pointer that nobody missed.
         owners.pop("tokenizer.model", None)
+    if (latest := owners.get("tokenizer_config.json")) not in (None, sources[0]) and _has_template_inline(latest):
+        owners = {name: one for name, one in owners.items() if one is latest or not name.startswith("chat_template")}
     return {name: source.path(name).read_bytes().removeprefix(codecs.BOM_UTF8) for name, source in owners.items()}
+
+
+def _has_template_inline(source: Any) -> bool:
+    return bool(source.read_json("tokenizer_config.json").get("chat_template"))
 
 
 def load_tokenizer(sources: Sequence[Source], config: Any) -> Any:

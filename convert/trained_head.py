@@ -18,6 +18,7 @@ from jaxspec.layers.token_table import TokenTable
 from jaxspec.layers.weights import Compute
 
 NAME, MODEL_TYPE = "trained MTP head", "jaxspec_mtp"
+STATE_FOLDER = "training"  # Beside the head: what its run needs to resume.
 NAMES = NameTable({}, verbatim=True)  # So the modules' attribute names are part of the stored format.
 TRAITS = {"hidden_size": "hidden size", "vocab_size": "vocabulary size", "num_hidden_layers": "number of layers"}
 SIZES = "num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size", "sliding_window"

@@ -17,10 +17,14 @@ HOPE = 0.75  # The acceptance that is assumed without evidence.
 MEMORY, FADING = 32, 128  # Steps for which evidence counts: while more comes in, and while none does.
 PATIENCE = 2000  # A depth that seems x% slower is tried again after x% of this many steps.
 SAMPLES = 5  # Times of which a median is taken, since any step may stall.
+# To try a resting drafter is to run all that it skipped. Beyond this share of a step, that must pay within a few steps.
+CATCH_UP_SHARE, CATCH_UP_STEPS = 0.04, 8
 GUESSED_SECONDS, GUESSED_DRAFT_COST = 1e-3, 0.08  # Until measured: a plain step, and a draft's share of a pass.
 
 
 def parse_depth(depth: object) -> int | str:
+    if depth is None:
+        return "auto"
     if isinstance(depth, str) and depth != "auto":
         raise OptionError(f'depth must be "auto" or an integer from 0 to {MAX_DEPTH}, not {depth!r}.')
     return depth if isinstance(depth, str) else checks.integer("depth", depth, 0, MAX_DEPTH)
@@ -117,19 +121,27 @@ class Programs:
 class Depths:
     """The choice itself. A step's tokens do not depend on it."""
 
-    def __init__(self, ladder: Sequence[int], platform: str = "cpu"):
-        self.ladder, self.deepest = tuple(ladder), ladder[-1]
+    def __init__(self, ladder: Sequence[int], platform: str = "cpu", *, padding_is_free: bool = True):
+        self.ladder, self.deepest, self._padding_is_free = tuple(ladder), ladder[-1], padding_is_free
         self._free_rows = 5 if platform == "cpu" else 128  # About as many as a pass runs in the time of one.
         self.all_are_ready = False  # Whether compiling is done, or its time does not count.
         self._acceptance = Acceptance(self.deepest)
         self._programs: dict[Shape, Programs] = {}
 
-    def choose(self, shape: Shape, compile_seconds: float) -> int:
-        """A further depth is compiled only once doing without it has cost as long as that takes."""
+    def choose(self, shape: Shape, compile_seconds: float, backlog: int) -> int:
+        """`backlog` is the tokens that a resting drafter must take in first.
+
+        A further depth is compiled only once doing without it has cost as long as that takes.
+        """
         if len(self.ladder) == 1:
             return self.deepest
         programs = self._of(shape)
         seconds = programs.costs.seconds()
+        if backlog:
+            each_draft = ((seconds[1:] - seconds[0]) / self.ladder[1:]).min()
+            each_step = each_draft * min(shape.rows / self._free_rows, 1)  # At most.
+            excess = max(each_step - CATCH_UP_SHARE * seconds[0], 0) * backlog / shape.rows
+            seconds = seconds + np.sign(self.ladder) * excess / CATCH_UP_STEPS
         speeds = self._acceptance.tokens_per_step()[[*self.ladder]] / seconds * (1 + programs.ages / PATIENCE)
         best, ready = speeds.argmax(), np.where(programs.is_compiled, speeds, 0).argmax()
         programs.missed_seconds[best] += seconds[ready] * (1 - speeds[ready] / speeds[best])
@@ -144,9 +156,11 @@ class Depths:
         if len(self.ladder) == 1:
             return
         programs, rung = self._of(shape), self.ladder.index(depth)
+        if not self._padding_is_free:  # A missing draft then costs as much as a wrong one.
+            drafted = np.full_like(drafted, depth)
         self._acceptance.record(drafted, accepted)
         programs.ages += 1
-        # A step with nothing to verify, as n-grams often give, says nothing about its depth.
+        # Otherwise a step with nothing to verify, as n-grams often give, says nothing about its depth.
         if not depth or drafted.any():
             programs.ages[rung] = 0
         if seconds and len(drafted) and 2 * drafted.mean() >= depth:

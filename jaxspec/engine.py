@@ -120,6 +120,7 @@ class Engine:
 
         self._devices, self._reuse_prefixes, self._asked_cache_tokens = devices, reuse_prefixes, cache_tokens
         self._chunk_tokens, target = min(chunk_tokens, self.max_context), loader.model(checkpoint)
+        self._has_native_kernels = chosen.are_native
         self._new_intake = functools.partial(
             Intake,
             tokenizer=self.tokenizer,
@@ -134,7 +135,8 @@ class Engine:
 
     def _start(self, models: Models, ladder: tuple[int, ...]) -> None:
         """Sets up all that follows from the weights and the depths."""
-        self._loaded, depths = models, Depths(ladder, self._devices.local[0].platform)
+        depths = Depths(ladder, self._devices.local[0].platform, padding_is_free=self._has_native_kernels)
+        self._loaded = models
         self.depth: int | str = "auto" if len(ladder) > 1 else depths.deepest
         if self.depth == "auto" and models.drafter.may_be_overruled:
             models = models._replace(drafter=Mixed(models.drafter))

@@ -14,7 +14,7 @@ class OptionError(JaxspecError, ValueError):
 
 
 class PromptError(JaxspecError, ValueError):
-    """A prompt is malformed, empty or too long."""
+    """A prompt or a data file is malformed, empty or too long."""
 
 
 class KernelError(JaxspecError):
@@ -26,7 +26,7 @@ class OutputError(JaxspecError):
 
 
 class TrainingError(JaxspecError):
-    """Training data cannot be used, or a run cannot start, resume or go on."""
+    """A run cannot start, resume or go on with its data."""
 
 
 class JaxspecWarning(UserWarning):

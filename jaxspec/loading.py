@@ -110,21 +110,17 @@ class Loader:
         is_16_bit = (self._weight_dtype or tensors.main_dtype).itemsize == 2
         if not (self.quantize == "int8" or (self.quantize == "auto" and is_16_bit and self.kernels.are_native)):
             return self._fill(plan, tensors)
-        target_plan = target.plan(self._compute(target))
-        target_bytes = memory.weight_bytes(
-            target_plan.module, INT8 if self.quantize == "int8" else target.tensors.main_dtype
-        )
-        tables = [node for _, node in nnx.iter_graph(plan.module) if isinstance(node, TokenTable)]
-        borrowers = [
-            node for _, node in nnx.iter_graph(plan.module) if isinstance(node, Vocabulary) and not node.lm_head
-        ]
-        for table in [*tables, target_plan.module.head]:
+        target_plan, nodes = target.plan(self._compute(target)), [node for _, node in nnx.iter_graph(plan.module)]
+        head, dtype = target_plan.module.head, self._weight_dtype or target.tensors.main_dtype
+        target_bytes = memory.weight_bytes(target_plan.module, INT8 if self.quantize == "int8" else dtype)
+        for table in [head, *(node for node in nodes if isinstance(node, TokenTable))]:
             saved = (min(table.size, target.config.vocab_size) - TRIMMED_SIZE) * table.weight.shape[1]
             if table.token_ids is None and table.shards.count == 1 and saved >= LEAST_TRIMMED_SHARE * target_bytes:
                 table.trimmed_size = TRIMMED_SIZE
-        module = self._fill(plan, tensors, int8=True)
-        for vocabulary in borrowers:
-            vocabulary.lm_head = nnx.data(self._fill(target_plan, target.tensors, True, target_plan.module.head))
+        module, copy_is_cheaper = self._fill(plan, tensors, int8=True), head.trimmed_size or self.quantize != "int8"
+        for node in nodes:
+            if isinstance(node, Vocabulary) and node.lm_head is None and copy_is_cheaper:
+                node.lm_head = nnx.data(self._fill(target_plan, target.tensors, int8=True, part=head))
         return module
 
     def _fill(self, plan: Plan, tensors: Tensors, int8: bool = False, part: nnx.Module | None = None) -> Any:

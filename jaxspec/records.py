@@ -16,6 +16,7 @@ PIECE = 2**13  # Characters of a text file that make a record.
 LONGEST_RECORD = 2**26
 TEXT_SUFFIXES = (".txt", ".md", ".text", ".rst")
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+UNREAD_SUFFIXES = (".parquet", ".arrow", ".csv", ".tsv", ".gz", ".zst", ".zip", ".bz2", ".xz")
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 ANSWERS = "completion", "response", "answer", "output"
 Messages = list[dict[str, Any]]
@@ -30,13 +31,15 @@ class Record(NamedTuple):
 class Data:
     """A file, a folder, a list of paths, or an iterable of records. Files are checked in full before any work."""
 
-    def __init__(self, given: Any):
+    def __init__(self, given: Any, apart_from: Path | None = None):
+        """`apart_from` is a folder that holds no data, even if it lies in one that does."""
         if isinstance(given, Mapping | bytes) or not isinstance(given, os.PathLike | Iterable):
             raise PromptError(f"data must be a path, a list of paths or an iterable of records, not {given!r:.80}.")
         paths = [given] if isinstance(given, str | os.PathLike) else given if _are_paths(given) else []
         self._given: Any = given
-        self._files = [file for path in paths for file in _files(path)]
-        if (self._files or isinstance(given, list | tuple)) and not sum(1 for _ in self):
+        self._files = [file for path in paths for file in _files(path, apart_from)]
+        self.can_be_reread = bool(self._files) or isinstance(given, list | tuple)
+        if self.can_be_reread and not sum(1 for _ in self):
             raise PromptError(f"There are no records in {', '.join(map(str, paths)) or 'the data'}.")
 
     @property
@@ -47,23 +50,43 @@ class Data:
     def __iter__(self) -> Iterator[Record]:
         if self._files:
             return itertools.chain.from_iterable(map(_read, self._files))
-        return (_record(value, f"Record {index} of the data") for index, value in enumerate(self._given))
+        return self._from_iterable()
+
+    def _from_iterable(self) -> Iterator[Record]:
+        try:
+            for index, value in enumerate(self._given):
+                yield _record(value, f"Record {index} of the data")
+        except OSError as error:
+            raise PromptError(f"The data could not be read: {error!r}") from error
+
+
+def as_prompt(content: Any, tokenizer: Any) -> Any:
+    """A model with no chat template gets the messages' text."""
+    if isinstance(content[0], dict) and tokenizer is not None and not tokenizer.chat_template:
+        return "\n\n".join(str(message["content"]) for message in content)
+    return content
 
 
 def _are_paths(given: Any) -> bool:
-    def is_path(one: Any) -> bool:
-        is_named_so = isinstance(one, str) and one.lower().endswith(JSON_SUFFIXES + TEXT_SUFFIXES)
-        return isinstance(one, os.PathLike) or (is_named_so and (" " not in one or os.path.exists(one)))
+    """One that is named like a data file makes its neighbours paths too, so that a mistyped one is named as missing."""
 
-    return isinstance(given, list | tuple) and all(map(is_path, given))
+    def is_named_so(one: Any) -> bool:
+        has_suffix = isinstance(one, str) and one.lower().endswith(JSON_SUFFIXES + TEXT_SUFFIXES) and " " not in one
+        return has_suffix or isinstance(one, os.PathLike)
+
+    if not isinstance(given, list | tuple) or not all(isinstance(one, str | os.PathLike) for one in given):
+        return False
+    return any(map(is_named_so, given)) or all(os.path.exists(os.path.expanduser(one)) for one in given)
 
 
-def _files(given: str | os.PathLike) -> list[Path]:
+def _files(given: str | os.PathLike, apart_from: Path | None) -> list[Path]:
     path = Path(os.path.expanduser(given))
     if os.path.isdir(path):
-        found = (one for one in path.rglob("*") if one.suffix.lower() in JSON_SUFFIXES + TEXT_SUFFIXES)
-        shown = (one for one in found if not any(part.startswith(".") for part in one.relative_to(path).parts))
-        if files := sorted(filter(Path.is_file, shown)):
+        shown = (one for one in path.rglob("*") if not any(part[0] == "." for part in one.relative_to(path).parts))
+        found = sorted(one for one in shown if one.is_file() and apart_from not in one.resolve().parents)
+        if unread := [one for one in found if one.suffix.lower() in UNREAD_SUFFIXES]:
+            raise PromptError(f"{unread[0]} cannot be read. Save it as JSON Lines, or name only the files to use.")
+        if files := [one for one in found if one.suffix.lower() in JSON_SUFFIXES + TEXT_SUFFIXES]:
             return files
         raise PromptError(f"The data folder {given} holds no .jsonl, .json or .txt file.")
     if not os.path.isfile(path):
@@ -153,14 +176,24 @@ def _interpret(value: Any) -> tuple[Any, bool]:
     content = checks.plain(fields[kind])
     if not isinstance(content, str | list) or not (content.strip() if isinstance(content, str) else content):
         raise ValueError(f'has a "{kind}" that is empty, or is no text, messages or token ids: {content!r:.80}')
-    if kind in ("prompt", "text") and isinstance(content, list) and all(map(checks.is_integer, content)):
-        return content, kind == "prompt"
+    answers = (checks.plain(fields.get(name)) for name in ANSWERS if kind == "prompt")
+    answer = next((one for one in answers if one not in (None, "", [])), None)
+    if kind in ("prompt", "text") and _are_ids(content):
+        if answer is not None and not _are_ids(answer):
+            raise ValueError("has token ids for a prompt, so its answer must be token ids too")
+        return content + (answer or []), kind == "prompt" and answer is None
     if kind == "text" and isinstance(content, str):
         return content, False
     messages = _messages(content, "user" if kind == "prompt" else None)
-    if kind == "prompt" and (answer := next(filter(None, map(fields.get, ANSWERS)), None)):
-        messages += _messages(answer, "assistant")
+    if answer is not None:
+        messages += _messages(str(answer) if isinstance(answer, int | float) else answer, "assistant")
+    if fields.get("system") and messages[0]["role"] != "system":
+        messages = _messages(fields["system"], "system") + messages
     return messages, messages[-1]["role"] != "assistant"
+
+
+def _are_ids(content: Any) -> bool:
+    return isinstance(content, list) and all(map(checks.is_integer, content))
 
 
 def _messages(content: Any, role_of_text: str | None) -> Messages:

@@ -173,12 +173,13 @@ class Scheduler:
         if not (seats := self._decoding()):
             return None
         began, self._at_work, dispatcher = self._clock(), seats, self._dispatcher
-        depth = dispatcher.depths.choose(shape := dispatcher.shape(seats), dispatcher.runner.longest_compilation)
-        behind = [seat for seat in seats if depth and seat.drafter_is_behind]
+        shape, backlog = dispatcher.shape(seats), sum(seat.backlog for seat in seats)
+        depth = dispatcher.depths.choose(shape, dispatcher.runner.longest_compilation, backlog)
+        behind = [seat for seat in seats if depth and seat.backlog]
         for seat in behind:
             dispatcher.catch_up([seat])
         for seat in seats:
-            seat.drafter_is_behind = dispatcher.runner.drafter_rests and not depth
+            seat.backlog = seat.backlog + 1 if dispatcher.runner.drafter_rests and not depth else 0
         outcome = jax.copy_to_host_async(dispatcher.decode(seats, shape, depth))
         return Flight(seats, (outcome, None), began, shape=shape, follows_catching_up=bool(behind))
 
@@ -203,7 +204,7 @@ class Scheduler:
             request.record(outcome, row, flight.chunk_start is None)
             if flight.chunk_start is None:
                 request.stats.decode_seconds += self._landed_at - began
-                if flight.depth or not self._dispatcher.runner.drafter_rests:
+                if flight.depth or not self._dispatcher.runner.drafter_rests:  # Or its pages have gaps.
                     self.seating.remember_pages(seat, len(request.tokens) - 1)
             else:
                 request.stats.prompt_seconds += self._landed_at - began

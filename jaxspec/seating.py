@@ -45,7 +45,7 @@ class Seat:
     matched: int  # Leading positions that it shares with an earlier request, even if no snapshot made them usable.
     next_chunk: int | None  # Where its prompt pass goes on; None once it is decoding.
     remembered_pages: int
-    drafter_is_behind: bool = False  # It has rested, so the newest pages lack its entries.
+    backlog: int = 0  # The latest steps, through which its drafter has rested.
 
 
 class Seating:

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import filelock
+import peft
 import pytest
 
 from jaxspec import JaxspecError, convert_checkpoint
@@ -131,3 +132,16 @@ def test_a_full_disk(tmp_path, old, monkeypatch, when):
 def test_two_conversions_do_not_write_one_folder(target, tmp_path):
     with filelock.FileLock(tmp_path / ".out.lock"), pytest.raises(JaxspecError, match="Another process"):
         convert_checkpoint(target, tmp_path / "out")
+
+
+def test_a_base_inside_the_output_a_training_run_and_the_working_folder_are_kept(target, old, tmp_path, monkeypatch):
+    base = tiny.clone(target, old)
+    peft.get_peft_model(tiny.model(), peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(JaxspecError, match="inside"):
+        convert_checkpoint(tmp_path / "adapter", old, base=base, overwrite=True)
+    run = tiny.clone(Path(__file__).parent / "fixtures" / "head-v1", tmp_path)
+    with pytest.raises(JaxspecError, match="training run"):
+        convert_checkpoint(target, run, overwrite=True)
+    monkeypatch.chdir(old)
+    with pytest.raises(JaxspecError, match="working folder"):
+        convert_checkpoint(target, ".", overwrite=True)

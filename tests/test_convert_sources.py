@@ -9,6 +9,7 @@ import shutil
 
 import huggingface_hub
 import numpy as np
+import peft
 import pytest
 import torch
 from hypothesis import given, settings
@@ -406,3 +407,20 @@ def test_any_change_to_a_header_converts_or_is_refused(folder, tmp_path):
         convert_or_refuse(folder, "auto", tmp_path / "out")
 
     check()
+
+
+def test_a_cache_folder_without_its_snapshot(tmp_path):
+    (tmp_path / "refs").mkdir()
+    (tmp_path / "refs" / "main").write_text("0" * 40)
+    with pytest.raises(JaxspecError, match="snapshot that is missing"):
+        jaxspec.Engine(tmp_path)
+
+
+def test_an_adapters_inline_template_wins_and_no_path_is_stored(target, tmp_path):
+    tiny.edit_json((base := tiny.clone(target, tmp_path)) / "config.json", _name_or_path="/private/place")
+    peft.get_peft_model(tiny.model(), peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
+    settings = tiny.read_json(base / "tokenizer_config.json") | {"chat_template": "mine"}
+    (tmp_path / "adapter" / "tokenizer_config.json").write_text(json.dumps(settings))
+    out = convert_checkpoint(tmp_path / "adapter", tmp_path / "out", base=base).out
+    assert jaxspec.Engine(out).tokenizer.chat_template == "mine"
+    assert "private" not in (out / "config.json").read_text()

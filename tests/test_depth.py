@@ -23,7 +23,7 @@ class Machine:
     def __init__(self, rows=1, free_rows=5, draft_cost=0.06, compile_seconds=0):
         self.shape, self.free_rows, self.draft_cost = Shape(rows, None), free_rows, draft_cost
         self.depths, self.compile_seconds, self.random = Depths(LADDER), compile_seconds, np.random.default_rng(0)
-        self.chosen, self.unread = [], collections.deque()
+        self.chosen, self.unread, self.backlog = [], collections.deque(), 0
 
     def cost(self, depth):
         rows = self.shape.rows
@@ -35,15 +35,19 @@ class Machine:
         def tokens(depth):
             return sum(acceptance**position for position in range(depth + 1))
 
+        caught_up = 0
         for _ in range(steps):
-            self.chosen.append(depth := self.depths.choose(self.shape, self.compile_seconds))
+            self.chosen.append(depth := self.depths.choose(self.shape, self.compile_seconds, self.backlog))
+            caught_up += self.backlog if depth else 0
+            self.backlog = 0 if depth else self.backlog + self.shape.rows
             accepted = (self.random.random((self.shape.rows, depth)) < acceptance).cumprod(1).sum(1)
             pace = 1.5 + np.sin(len(self.chosen) / 100) / 2
             noise = self.random.lognormal(0, 0.05) * (3 if self.random.random() < 0.05 else 1)
             self.unread.append((depth, np.full_like(accepted, depth), accepted, 0.1 * self.cost(depth) * pace * noise))
             if len(self.unread) > 1:
                 self.depths.record(self.shape, *self.unread.popleft())
-        speed = sum(map(tokens, self.chosen[-steps:])) / sum(map(self.cost, self.chosen[-steps:]))
+        seconds = sum(map(self.cost, self.chosen[-steps:])) + caught_up * self.draft_cost / self.free_rows
+        speed = sum(map(tokens, self.chosen[-steps:])) / seconds
         return speed / max(tokens(depth) / self.cost(depth) for depth in range(8))
 
 
@@ -71,6 +75,15 @@ def test_another_depth_is_compiled_only_when_that_has_paid():
     useless.share_of_best(0, 300)
     assert set(good.chosen) == set(useless.chosen[:40]) == {4}
     assert useless.chosen[-50:].count(0) > 40
+
+
+@pytest.mark.parametrize("padding_is_free", [True, False])
+def test_steps_without_a_match_count_against_ngrams_only_where_they_cost_time(padding_is_free):
+    depths, shape, chosen = Depths(LADDER, padding_is_free=padding_is_free), Shape(1, None), []
+    for _ in range(300):
+        chosen.append(depth := depths.choose(shape, 0, 0))
+        depths.record(shape, depth, np.array([0]), np.array([0]), 1 + depth / 4 * (not padding_is_free))
+    assert chosen.count(0) < 10 if padding_is_free else chosen.count(0) > 250
 
 
 @pytest.fixture

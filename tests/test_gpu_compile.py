@@ -19,6 +19,7 @@ from jaxspec import runner, step
 from jaxspec.cache import PAGE_SIZE, Layout, View
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.ngram import NGram
+from jaxspec.int8 import Int8
 from jaxspec.layers.weights import Compute
 from jaxspec.ops.kernels import pallas_kernels
 from jaxspec.pallas_kernels import local_argmax
@@ -82,6 +83,17 @@ def test_expert_matmul_compiles_without_spills(tmp_path, card, dtype, rows, stac
     multiply = jax.jit(functools.partial(KERNELS.expert_matmul, outputs=stack[1]))
     args = array(dtype, rows, stack[2]), array(dtype, *stack), array("int32", rows)
     assert list(build(card, multiply, args, tmp_path).spilled_bytes.values()) == [0]
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_int8_weights_compile_without_spills(tmp_path, card):
+    def both(x, table, temperatures, keys, stack, experts):
+        chosen = KERNELS.local_argmax(x, table, temperatures, keys, vocab_size=32000)
+        return chosen, KERNELS.expert_matmul(x, stack, experts, 512)
+
+    table, stack = (Int8(array("int8", *shape, 2048), array("float32", *shape)) for shape in [(32000,), (8, 512)])
+    args = array("bfloat16", 5, 2048), table, array("float32", 5), array("uint32", 5, 2), stack, array("int32", 5)
+    assert list(build(card, jax.jit(both), args, tmp_path).spilled_bytes.values()) == [0, 0]
 
 
 @pytest.mark.exhaustive

@@ -237,3 +237,9 @@ def test_a_draft_may_have_extra_special_tokens(target, folder):
     tokenizer.add_tokens(["<think>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
     assert jaxspec.generate(target, [1], draft=folder, max_tokens=6, **tiny.USUAL).stats.tokens_by_step == [5]
+
+
+def test_an_odd_head_size_is_refused(tmp_path, assert_refused):
+    folder = tiny.save(tiny.model("qwen2"), tmp_path)
+    tiny.edit_json(folder / "config.json", head_dim=..., hidden_size=60)
+    assert_refused(folder, "head size must be even, not 15")

@@ -143,6 +143,13 @@ def test_a_head_with_the_wrong_target(pair, tmp_path, assert_refused, draft):
         jaxspec.Engine(draft, head)
 
 
+def test_a_fine_tune_of_the_mlps_alone_gives_a_warning(pair, tmp_path):
+    tuned = tiny.clone(pair("trained head").target, tmp_path)
+    tiny.edit_tensors(tuned, lambda tensors: [tensors[name].mul_(1.1) for name in tensors if ".mlp." in name])
+    with pytest.warns(JaxspecWarning, match="whose weights differ"):
+        jaxspec.Engine(tuned, pair("trained head").draft)
+
+
 def test_rounding_or_converting_the_target_gives_no_warning(pair, tmp_path):
     jaxspec.convert_checkpoint(pair("trained head").target, tmp_path / "out", dtype="bfloat16")
     assert jaxspec.Engine(tmp_path / "out", pair("trained head").draft).depth
@@ -158,6 +165,8 @@ def test_rounding_or_converting_the_target_gives_no_warning(pair, tmp_path):
         ({"init": "mtp"}, "no MTP head to start from"),
         ({"init": pairs.FIXTURES / "eagle3-plain"}, "not a head that `jaxspec train` wrote"),
         ({"data": "absent.jsonl"}, "absent.jsonl does not exist"),
+        ({"data": [[1]] * 5000 + [[tiny.VOCAB]]}, "Record 5000 of the data cannot be used"),
+        ({"data": ["Hi", [{"role": "user", "content": [{"type": "image_url"}]}]]}, "Record 1 of the data cannot be"),
     ],
 )
 def test_a_bad_option_is_refused_before_any_work(target, tmp_path, compilations, options, message):

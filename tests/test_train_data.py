@@ -23,6 +23,9 @@ KINDS = [  # Each record, what it holds, and whether the target answers it.
     ({"text": "One.\nTwo."}, "One.\nTwo.", False),
     ({"prompt": [1, 2]}, [1, 2], True),
     (USER["content"], [USER], True),
+    ({"prompt": [1, 2], "completion": [3]}, [1, 2, 3], False),
+    ({"prompt": USER["content"], "answer": 0}, [USER, {"role": "assistant", "content": "0"}], False),
+    ({"system": "Be", "conversations": SHARE_GPT}, [{"role": "system", "content": "Be"}, USER, ANSWER], False),
 ]
 VALUES = [value for value, _, _ in KINDS]
 LINES = [json.dumps(value, ensure_ascii=False) for value in VALUES]
@@ -63,6 +66,35 @@ def test_text_files_and_folders(tmp_path, monkeypatch):
     for given in ("~/my data", [str(tmp_path / "my data" / "a.txt")]):
         pieces = contents(given)
         assert ("".join(piece for piece, _ in pieces), {is_prompt for _, is_prompt in pieces}) == (text, {False})
+
+
+def test_lists_of_paths_and_folders_with_other_things_in_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "a.txt", "corpus/b.txt", "corpus/head/config.json":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    for given in ["a.txt", "corpus"], ["corpus"]:
+        assert [record.content for record in Data(given, tmp_path / "corpus/head")] == [*given[:-1], "corpus/b.txt"]
+    (tmp_path / "corpus/train.parquet").touch()
+    for given, message in (["a.txt", "corpse"], "corpse does not exist"), ("corpus", "train.parquet cannot be read"):
+        with pytest.raises(JaxspecError, match=message):
+            Data(given)
+
+
+def test_an_iterables_own_error_is_not_blamed_on_the_output():
+    def source():
+        yield "Hi"
+        raise ConnectionError("gone")
+
+    with pytest.raises(JaxspecError, match=r"data could not be read.*gone"):
+        list(Data(source()))
+
+
+def test_a_huge_chat_is_cut_before_it_is_tokenized(monkeypatch):
+    monkeypatch.setattr(tasks, "LONGEST_CHAT", 40)
+    data = Data([{"prompt": "x" * 999 + "?", "completion": "y" * 999}])
+    (task,) = tasks.from_records(data, tiny.tokenizer(), tiny.VOCAB, 128)
+    assert f"user: {'x' * 20}?\nassistant: {'y' * 21}\n" in tiny.tokenizer().decode(task.tokens)
 
 
 @pytest.mark.parametrize(

@@ -125,3 +125,13 @@ def test_a_folder_is_never_overwritten_or_resumed_with_other_settings(target, dr
     with pytest.raises(JaxspecError, match=r"format version 2.*Upgrade"):
         train_head(target, out, resume=True, **OPTIONS)
     np.testing.assert_equal(read_weights(out), read_weights(unbroken.out))
+
+
+@pytest.mark.parametrize(("lost", "message"), [("features.bin", "cut short"), ("checkpoints/*", "holds no run")])
+def test_a_run_that_lost_part_of_its_state_keeps_its_head(target, tmp_path, unbroken, lost, message):
+    out = tiny.clone(unbroken.out, tmp_path)
+    for path in out.glob(f"training/{lost}"):
+        path.rename(tmp_path / path.name)
+    with pytest.raises(JaxspecError, match=message):
+        train_head(target, out, resume=True, **OPTIONS | {"steps": 30})
+    np.testing.assert_equal(read_weights(out), read_weights(unbroken.out))

@@ -6,12 +6,13 @@ from typing import Any
 
 from jaxspec import checks
 from jaxspec.bench.bandwidth import Probe, plain_step_bytes
-from jaxspec.bench.questions import Question, as_prompt, read_questions
+from jaxspec.bench.questions import Question, read_questions
 from jaxspec.bench.result import Benchmark, Figures, Round
 from jaxspec.engine import ENGINE_OPTIONS, Engine
 from jaxspec.errors import OptionError, PromptError
 from jaxspec.params import OPTION_NAMES, SamplingParams
 from jaxspec.progress import progress_bar
+from jaxspec.records import as_prompt
 
 USUAL = {"max_tokens": 64, "seed": 0, "max_batch": 1, "reuse_prefixes": False}
 ASK_FOR_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "seed"}
@@ -49,7 +50,7 @@ def benchmark(
     tokens, size = [_encode(engine, question, params) for question in questions], engine.max_batch
     batches = [[tokens[(first + row) % len(tokens)] for row in range(size)] for first in range(0, len(tokens), size)]
     plain, device = engine._at_depth(0), engine._devices.local[0]
-    probe, bandwidths = Probe(device), []
+    probe, bandwidths = Probe(device, native=engine._has_native_kernels), []
     rounds: dict[Engine, list[Round]] = {plain: [], engine: []}
     with progress_bar(len(batches), " batches" if size > 1 else " prompts", progress) as bar:
         for one in rounds:
@@ -86,7 +87,7 @@ def benchmark(
 def _encode(engine: Engine, question: Question, params: SamplingParams) -> list[int]:
     """All prompts are checked before any is timed."""
     try:
-        ((request,),) = engine._intake.requests(as_prompt(question, engine.tokenizer), params, None, {})
+        ((request,),) = engine._intake.requests(as_prompt(question.content, engine.tokenizer), params, None, {})
         if request.audio:
             raise PromptError("A benchmark takes no audio.")
     except PromptError as error:

@@ -21,13 +21,13 @@ PROBE_BYTES = 2**30  # More than any processor's caches.
 class Probe:
     """Reads a block of memory and does nothing else."""
 
-    def __init__(self, device: Any):
+    def __init__(self, device: Any, *, native: bool = False):
         self._reads: list[Callable[[], Any]]
-        if device.platform == "cpu" and (instruction_sets := library.usable_instruction_sets()):
+        if native:
             self._block = np.frombuffer(calls.map_memory(PROBE_BYTES), np.uint8)
             self._block[:] = 1  # Untouched pages are all one page of zeros.
-            read = functools.partial(library.load(instruction_sets[-1]).read_memory, self._block.ctypes.data)
-            self._reads = [functools.partial(read, PROBE_BYTES, streams) for streams in (1, 2, 4, 8)]
+            read, start = library.load(library.usable_instruction_sets()[-1]).read_memory, self._block.ctypes.data
+            self._reads = [functools.partial(read, start, PROBE_BYTES, streams) for streams in (1, 2, 4, 8)]
         else:
             block, total = jnp.ones(PROBE_BYTES // 4, device=device), jax.jit(jnp.sum)
             self._reads = [lambda: total(block).block_until_ready()]

@@ -40,14 +40,6 @@ def read_questions(given: Any, limit: int | None) -> list[Question]:
     return questions
 
 
-def as_prompt(question: Question, tokenizer: Any) -> Any:
-    """A model with no chat template continues the messages' text."""
-    content = question.content
-    if isinstance(content[0], dict) and tokenizer is not None and not tokenizer.chat_template:
-        return "\n\n".join(str(message["content"]) for message in content)
-    return content
-
-
 def _questions(given: Any) -> Iterator[Question]:
     has_lines = isinstance(given, str | os.PathLike) and Path(given).suffix.lower() in TEXT_SUFFIXES
     for content, _, place in Data(given):

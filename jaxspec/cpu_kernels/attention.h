@@ -114,7 +114,8 @@ struct Attention {
   }
 
   void Attend(int64_t row, int64_t kv_head, int64_t first) const {
-    const int64_t group = heads / kv_heads, count = std::min<int64_t>(kBlock, counts[row] * group - first);
+    const int64_t group = heads / kv_heads, tokens = std::min<int64_t>(counts[row], width);
+    const int64_t count = std::min<int64_t>(kBlock, tokens * group - first);
     if (count <= 0) return;
     const int64_t length = std::min<int64_t>(starts[row] + counts[row], table_width * kPage);
     Query block[kBlock];

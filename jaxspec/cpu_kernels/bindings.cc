@@ -148,6 +148,7 @@ ffi::Error GateHandler(F32 x, ffi::Result<F32> out, bool gelu) {
 
 ffi::Error RotateHandler(F32 x, F32 cos, F32 sin, ffi::Result<F32> out) {
   const int64_t heads = x.dimensions()[2], dim = x.dimensions()[3], pairs = cos.dimensions().back();
+  if (2 * pairs > dim) return ffi::Error::InvalidArgument("there are more angles than pairs in a head");
   ForRows(SharedThreads(), CountRows(x), dim, [&](int64_t row) {
     const int64_t angles = row / heads * pairs;
     Rotate(x.typed_data() + row * dim, cos.typed_data() + angles, sin.typed_data() + angles, pairs, dim,

@@ -49,7 +49,7 @@ def load(instruction_set: str) -> ctypes.CDLL:
         for handler in HANDLERS:
             capsule = jax.ffi.pycapsule(getattr(library, handler))
             jax.ffi.register_ffi_target(handler_name(handler, instruction_set), capsule, platform="cpu")
-    except (OSError, jax.errors.JaxRuntimeError) as error:
+    except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:
         raise KernelError(f"The CPU kernels do not load ({error}). Reinstall jaxspec on this machine.") from error
     library.pack_panels.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p]
     library.pack_panels.restype = library.set_thread_count.restype = None

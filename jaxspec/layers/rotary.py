@@ -33,6 +33,8 @@ class Rotary:
         if share != 1 and not (partial and 0 < share < 1):
             raise CheckpointError(f"A partial_rotary_factor of {share} is not supported for this family.")
         rotated = int(head_dim * share)
+        if rotated == head_dim and head_dim % 2:
+            raise CheckpointError(f"RoPE turns pairs, so the head size must be even, not {head_dim}.")
         exponents = np.arange(0, rotated, 2, dtype=np.float32) / rotated
         frequencies, gain = SCALINGS[kind](1 / np.float32(parameters["rope_theta"]) ** exponents, parameters)
         return cls(tuple(frequencies.tolist()), gain)

@@ -14,13 +14,14 @@ from jaxspec import checks
 from jaxspec.convert import staging
 from jaxspec.convert.opening import open_model
 from jaxspec.convert.source import Source
+from jaxspec.convert.trained_head import STATE_FOLDER
 from jaxspec.errors import OptionError, OutputError, TrainingError
 from jaxspec.progress import progress_bar
 from jaxspec.records import Data
 from jaxspec.train import initial, tasks
 from jaxspec.train.checkpoints import Checkpoints
 from jaxspec.train.ledger import Ledger, Point
-from jaxspec.train.run import STATE_FOLDER, Run
+from jaxspec.train.run import Run
 from jaxspec.train.teacher import Teacher, engine_sizes
 
 USUAL_MINUTES = 30
@@ -91,7 +92,7 @@ def train_head(
     if jax.process_count() > 1:
         raise OptionError("Training uses the devices of one host. Run it without jax.distributed.")
     _check_output(path, resume)
-    records = None if data is None else Data(data)
+    records = None if data is None else Data(data, apart_from=path)
 
     checkpoint = open_model(Source(model, revision, "model"))
     tokenizer, config = checkpoint.tokenizer, checkpoint.config
@@ -99,12 +100,14 @@ def train_head(
         raise OptionError(
             f"feature_gb must be at least {math.ceil(least * 1e4) / 1e4} for this model, not {feature_gb}."
         )
+    if records and records.can_be_reread:
+        tasks.check(records, tokenizer, config.vocab_size)
     start = initial.Start.of(init, checkpoint)
     settings["draft_vocab_size"] = min(settings["draft_vocab_size"], config.vocab_size)
     settings |= {"model": checkpoint.fingerprint, "init": start.name, "data": records and records.identity}
     with staging.writing(path), jax.enable_x64(False):
-        (path / STATE_FOLDER).mkdir(parents=True, exist_ok=True)
-        checkpoints = Checkpoints(path / STATE_FOLDER / "checkpoints")
+        (folder := path / STATE_FOLDER / "checkpoints").mkdir(parents=True, exist_ok=True)
+        checkpoints = Checkpoints(folder)
         ledger = checkpoints.ledger() or Ledger(settings | {"batch_size": batch_size or usual_batch}, USUAL_MINUTES)
         _check_same(ledger.settings, settings | {"batch_size": batch_size or ledger.settings["batch_size"]}, path)
         if minutes or steps:
@@ -141,9 +144,10 @@ def _describe(point: Point) -> str:
 def _check_output(out: Path, resume: bool) -> None:
     """A run that stopped before its first checkpoint holds nothing worth keeping."""
     names = set(os.listdir(out)) if os.path.isdir(out) and os.access(out, os.R_OK) else set()
-    if names and not (out / STATE_FOLDER / "checkpoints").is_dir():
+    has_checkpoint = any(out.glob(f"{STATE_FOLDER}/checkpoints/*[0-9]"))
+    if names and not has_checkpoint and (names != {STATE_FOLDER} or not (out / STATE_FOLDER / "checkpoints").is_dir()):
         raise OutputError(f"{out} exists, and holds no run to resume. Name a new folder; --init starts from a head.")
-    if not resume and (names - {STATE_FOLDER} or any(out.glob(f"{STATE_FOLDER}/checkpoints/*[0-9]"))):
+    if not resume and has_checkpoint:
         raise OutputError(f"{out} holds a run. Go on with it with --resume, or name a new folder.")
 
 

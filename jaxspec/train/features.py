@@ -22,6 +22,11 @@ class Features:
         self.capacity = most_bytes // self._entry.itemsize
         path.touch()
 
+    def require(self, count: int) -> None:
+        """A write past the end of a cut file would leave zeros in place of the lost entries."""
+        if self._path.stat().st_size < min(count, self.capacity) * self._entry.itemsize:
+            raise TrainingError(f"{self._path} is missing or cut short. Start a new run from this head, with --init.")
+
     def entries(self, traces: Iterable[Trace]) -> np.ndarray:
         parts = [np.zeros(0, self._entry)]
         for tokens, states in (trace for trace in traces if len(trace.tokens)):
@@ -44,12 +49,8 @@ class Features:
         """Not mapped, so the process does not grow with the file."""
         entries = np.zeros(count, self._entry)
         for start, part in _runs(first, count, ring):
-            found = np.fromfile(self._path, self._entry, part.stop - part.start, offset=start * self._entry.itemsize)
-            if len(found) < part.stop - part.start:
-                raise TrainingError(
-                    f"{self._path} is missing or cut short. Start a new run from this head, with --init."
-                )
-            entries[part] = found
+            offset = start * self._entry.itemsize
+            entries[part] = np.fromfile(self._path, self._entry, part.stop - part.start, offset=offset)
             entries["begins"][part.start] = True
         return entries
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxspec.convert import trained_head
 from jaxspec.convert.checkpoint import Checkpoint
+from jaxspec.convert.trained_head import STATE_FOLDER
 from jaxspec.errors import TrainingError
 from jaxspec.train import initial, optimiser
 from jaxspec.train.batches import Batches, rank_tokens
@@ -24,7 +25,6 @@ from jaxspec.train.tasks import WRITTEN_TOKENS
 from jaxspec.train.teacher import Task, Teacher
 from jaxspec.train.unroll import TRAINING
 
-STATE_FOLDER = "training"
 POINTS, MOST_SECONDS_UNSAVED = 8, 600
 HELD_OUT_TOKENS, FITTING_TOKENS = 4096, 16384
 
@@ -42,6 +42,7 @@ class Run:
         self._dtype = model.tensors.main_dtype
         most_bytes = int(self._settings["feature_gb"] * 1e9)
         self._features = Features(out / STATE_FOLDER / "features.bin", model.config.hidden_size, most_bytes)
+        self._features.require(ledger.held_out + ledger.written)
         self._learning: tuple[Learner, Batches] | None = None
         self._losses: list[float] = []
 

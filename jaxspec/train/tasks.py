@@ -6,11 +6,12 @@ from typing import Any
 
 from jaxspec import prompts
 from jaxspec.errors import PromptError, TrainingError
-from jaxspec.records import PIECE, Record
+from jaxspec.records import PIECE, Record, as_prompt
 from jaxspec.train.openings import opening
 from jaxspec.train.teacher import Task
 
 WRITTEN_TOKENS = 288  # The length of a text that the target writes itself, and the most that it adds to a prompt.
+LONGEST_CHAT = 2**20  # Characters. A tokenizer takes hundreds of bytes for each.
 
 
 def self_written(seed: int, tokenizer: Any, vocab_size: int, context: int) -> Iterator[Task]:
@@ -21,6 +22,18 @@ def self_written(seed: int, tokenizer: Any, vocab_size: int, context: int) -> It
         yield Task(tokens, min(max(length - len(tokens), length // 2), context - len(tokens)), ignore_eos=True)
 
 
+def check(records: Iterable[Record], tokenizer: Any, vocab_size: int) -> None:
+    """Finds now what would stop a run half way. Tokenizing takes long, so chats of one form are tried only once."""
+    forms = set()
+    for content, _, place in records:
+        if isinstance(content, list) and isinstance(content[0], dict):
+            content = [one | {"content": "."} if isinstance(one["content"], str) else one for one in content]
+            if (form := hash(repr(content))) in forms:
+                continue
+            forms.add(form)
+        _encode("." if isinstance(content, str) else content, place, tokenizer, vocab_size)
+
+
 def from_records(records: Iterable[Record], tokenizer: Any, vocab_size: int, context: int) -> Iterator[Task]:
     """A long prompt keeps its end. A long text is cut into pieces."""
     answer = min(WRITTEN_TOKENS, context // 2)
@@ -28,16 +41,19 @@ def from_records(records: Iterable[Record], tokenizer: Any, vocab_size: int, con
         pieces: list[Any] = [content]
         if isinstance(content, str):
             pieces = [content[start : start + 2 * PIECE] for start in range(0, len(content), 2 * PIECE)]
-        elif isinstance(content[0], dict) and tokenizer is not None and not tokenizer.chat_template:
-            pieces = ["\n\n".join(str(message["content"]) for message in content)]
-        for piece in pieces:
-            try:
-                tokens, _ = prompts.encode(piece, [], tokenizer, vocab_size, None)
-            except PromptError as error:
-                raise TrainingError(f"{place} cannot be used. {error}") from None
+        for tokens in (_encode(piece, place, tokenizer, vocab_size) for piece in pieces):
             if is_prompt:
                 yield Task(tokens[answer - context :], answer)
             else:
-                yield from (
-                    Task(tokens[start : start + context - 1], 0) for start in range(0, len(tokens), context - 1)
-                )
+                yield from (Task(tokens[at : at + context - 1], 0) for at in range(0, len(tokens), context - 1))
+
+
+def _encode(content: Any, place: str, tokenizer: Any, vocab_size: int) -> list[int]:
+    if isinstance(content[0], dict):
+        each = LONGEST_CHAT // len(content) + 1
+        if sum(len(one["content"] or "") for one in content) > LONGEST_CHAT:
+            content = [one | {"content": one["content"] and one["content"][-each:]} for one in content]
+    try:
+        return prompts.encode(as_prompt(content, tokenizer), [], tokenizer, vocab_size, None)[0]
+    except PromptError as error:
+        raise TrainingError(f"{place} cannot be used. {error}") from None
