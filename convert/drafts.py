@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+from jaxspec.checks import is_integer
 from jaxspec.convert import dflash, eagle3, fp8, gemma4_assistant, trained_head, weights
 from jaxspec.convert.names import Plan
 from jaxspec.convert.pairing import OtherTargetError, Pairing
@@ -47,6 +48,17 @@ class DraftCheckpoint:
     @property
     def tensors(self) -> Any:
         return self._pairing.tensors
+
+    @property
+    def fits_other_weights(self) -> bool:
+        return self._pairing.doubt is not None
+
+    @property
+    def max_context(self) -> int | None:
+        """That which its config states. It runs past it."""
+        blocks = self.source.config, *self.source.config.values()
+        limits = (block.get("max_position_embeddings") for block in blocks if isinstance(block, dict))
+        return next(filter(is_integer, limits), None)
 
     @property
     def portable_fields(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from jaxspec.bench.api import benchmark
 from jaxspec.completion import Completion
 from jaxspec.convert.conversion import convert_checkpoint
+from jaxspec.diagnosis.api import check
 from jaxspec.drafters.base import Drafter, Proposal
 from jaxspec.engine import Engine, generate
 from jaxspec.errors import JaxspecError
@@ -17,6 +18,7 @@ __all__ = [
     "Proposal",
     "SamplingParams",
     "benchmark",
+    "check",
     "convert_checkpoint",
     "generate",
     "train_head",

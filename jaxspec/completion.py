@@ -1,13 +1,18 @@
 """What generation returns."""
 
+import collections
 import dataclasses
 from typing import Literal
+
+from jaxspec.display import notebook
+from jaxspec.display.plots import Bars, Plottable, acceptance_bars
+from jaxspec.marks import Span
 
 FinishReason = Literal["stop", "length", "error"]
 
 
 @dataclasses.dataclass
-class Stats:
+class Stats(Plottable):
     """How speculation went for one completion.
 
     Attributes:
@@ -42,6 +47,16 @@ class Stats:
         """Decoding speed, without the prompt pass; 0 if there was no step."""
         return sum(self.tokens_by_step) / self.decode_seconds if self.decode_seconds else 0.0
 
+    def __str__(self) -> str:
+        speed = f"{self.tokens_per_second:.1f} tokens/s, {self.tokens_per_step:.2f} per step"
+        return speed + (f", {self.acceptance[0]:.0%} of first drafts accepted" if any(self.drafted) else "")
+
+    def _panels(self) -> list[Bars]:
+        counts = collections.Counter(self.tokens_by_step)
+        steps = {str(tokens): counts[tokens] for tokens in range(1, max(counts, default=1) + 1)}
+        reached = self.acceptance[: sum(map(bool, self.drafted))]
+        return [acceptance_bars(reached), Bars("Steps", "Tokens returned", steps, "%d")]
+
 
 @dataclasses.dataclass(frozen=True)
 class Completion:
@@ -57,6 +72,7 @@ class Completion:
             The first token has None.
         stats: Acceptance and timing.
         error: Why it failed, such as a NaN in the logits.
+        spans: For each token, its share of `text`, and its mark: "draft", "correction", "bonus" or "plain".
     """
 
     text: str
@@ -67,12 +83,22 @@ class Completion:
     prompt_logprobs: list[dict[int, float] | None] | None
     stats: Stats
     error: str | None = None
+    spans: list[Span] = dataclasses.field(default_factory=list, repr=False)
+
+    def _repr_html_(self) -> str:
+        return notebook.completion(self.spans, self.token_ids, self.logprobs, summary(self))
+
+
+def summary(completion: Completion) -> str:
+    ending = f"finish: {completion.finish_reason}" + (f". {completion.error}" if completion.error else "")
+    return f"{len(completion.token_ids)} tokens, {completion.stats}, {ending}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """What is new in a stream. The last piece also carries the whole `completion`."""
+    """What is new in a stream. Its `spans` join to its `text`. The last piece also carries the whole `completion`."""
 
     text: str
     token_ids: list[int]
     completion: Completion | None = None
+    spans: list[Span] = dataclasses.field(default_factory=list, repr=False)

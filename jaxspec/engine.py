@@ -108,7 +108,8 @@ class Engine:
         if self.max_context > checkpoint.max_context:
             raise OptionError(f"max_context is {max_context}, but the model's limit is {checkpoint.max_context}.")
         loader.check_fit(checkpoint)
-        drafter = loader.drafter(draft, checkpoint)  # First, so that its faults do not wait for the target's weights.
+        # The drafter comes first, so that its faults do not wait for the target's weights.
+        drafter, self._draft_facts = loader.drafter(draft, checkpoint)
         # Several processes must dispatch the same programs, and their clocks would disagree.
         ladder = ladder_for(depth, drafter, may_vary=devices.local == devices.all)
         if ladder == (0,) and not isinstance(drafter, NoDrafter):
@@ -151,9 +152,10 @@ class Engine:
         self._dispatcher = Dispatcher(self._runner, depths, self._chunk_tokens)
         self._turns = Turns(Scheduler(self._dispatcher, reuse))
 
-    def _at_depth(self, depth: int) -> "Engine":
+    def _at_depth(self, depth: int, drafter: Drafter | None = None) -> "Engine":
         """Another engine on the same weights, for comparisons."""
-        twin, models = copy.copy(self), self._loaded if depth else self._loaded._replace(drafter=NoDrafter())
+        twin = copy.copy(self)
+        models = self._loaded._replace(drafter=(drafter or self._loaded.drafter) if depth else NoDrafter())
         twin._start(models, ladder_for(depth, models.drafter, may_vary=False))
         return twin
 
@@ -235,7 +237,7 @@ class Engine:
                 scheduler.advance()
             completion = request.completion() if request.finish_reason else None
             text = completion.text if completion else request.text.settled
-            return Piece(text[characters:], request.tokens[tokens:], completion)
+            return Piece(text[characters:], request.tokens[tokens:], completion, request.spans(characters, len(text)))
 
         try:
             self._turns.take(lambda scheduler: scheduler.submit([request]))

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
@@ -35,6 +35,13 @@ QUANTIZE = ("auto", "none", "int8")
 INT8 = jnp.dtype("int8")
 TRIMMED_SIZE = 32768
 LEAST_TRIMMED_SHARE = 0.04  # Of the target's bytes. A smaller saving on each draft would not pay for the lost drafts.
+
+
+class DraftFacts(NamedTuple):
+    """What a draft's files say that may explain poor acceptance."""
+
+    max_context: int | None = None
+    fits_other_weights: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,30 +77,31 @@ class Loader:
         plan = checkpoint.plan_tower(alone._compute(checkpoint))
         return None if plan is None else AudioEncoder(alone._fill(plan, checkpoint.tensors))
 
-    def drafter(self, draft: str | os.PathLike | Drafter | None, target: Checkpoint) -> Drafter:
+    def drafter(self, draft: str | os.PathLike | Drafter | None, target: Checkpoint) -> tuple[Drafter, DraftFacts]:
         if isinstance(draft, Drafter):
-            return draft
+            return draft, DraftFacts()
         if not isinstance(draft, str | os.PathLike | None):
             raise OptionError(
                 f'draft must be None, "auto", "mtp", "ngram", a hub id, a folder or a Drafter, not {draft!r}.'
             )
         choice = resolve_draft(draft, target)
         if choice in ("auto", "mtp") and (plan := target.plan_head(self._compute(target))):
-            return self._fill_drafter(plan, target.tensors, target)
+            return self._fill_drafter(plan, target.tensors, target), DraftFacts()
         if choice == "mtp":
             raise missing_head(target)
         if not isinstance(choice, Source):
-            return NGram() if choice else NoDrafter()
+            return NGram() if choice else NoDrafter(), DraftFacts()
         model = open_draft(choice, target)
         if isinstance(model, DraftCheckpoint):
+            facts = DraftFacts(model.max_context, model.fits_other_weights)
             try:
-                return self._fill_drafter(model.plan(self._compute(target)), model.tensors, target)
+                return self._fill_drafter(model.plan(self._compute(target)), model.tensors, target), facts
             except IndivisibleError as error:
                 raise OptionError(f'For {choice.name}, {error}. Lower tensor_parallel or use draft="ngram".') from None
         compute = self._compute(model)
         if not _divides(compute.shards.count, model):  # A draft is small enough for each device to run all of it.
             compute = dataclasses.replace(compute, shards=WHOLE)
-        return DraftModel(self._fill_drafter(model.plan(compute), model.tensors, target))
+        return DraftModel(self._fill_drafter(model.plan(compute), model.tensors, target)), DraftFacts(model.max_context)
 
     @property
     def _weight_dtype(self) -> jnp.dtype | None:

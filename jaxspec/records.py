@@ -35,7 +35,7 @@ class Data:
         """`apart_from` is a folder that holds no data, even if it lies in one that does."""
         if isinstance(given, Mapping | bytes) or not isinstance(given, os.PathLike | Iterable):
             raise PromptError(f"data must be a path, a list of paths or an iterable of records, not {given!r:.80}.")
-        paths = [given] if isinstance(given, str | os.PathLike) else given if _are_paths(given) else []
+        paths = [given] if isinstance(given, str | os.PathLike) else given if are_paths(given) else []
         self._given: Any = given
         self._files = [file for path in paths for file in _files(path, apart_from)]
         self.can_be_reread = bool(self._files) or isinstance(given, list | tuple)
@@ -67,7 +67,7 @@ def as_prompt(content: Any, tokenizer: Any) -> Any:
     return content
 
 
-def _are_paths(given: Any) -> bool:
+def are_paths(given: Any) -> bool:
     """One that is named like a data file makes its neighbours paths too, so that a mistyped one is named as missing."""
 
     def is_named_so(one: Any) -> bool:
@@ -181,7 +181,7 @@ def _interpret(value: Any) -> tuple[Any, bool]:
     if kind in ("prompt", "text") and _are_ids(content):
         if answer is not None and not _are_ids(answer):
             raise ValueError("has token ids for a prompt, so its answer must be token ids too")
-        return content + (answer or []), kind == "prompt" and answer is None
+        return [*content, *(answer or [])], kind == "prompt" and answer is None
     if kind == "text" and isinstance(content, str):
         return content, False
     messages = _messages(content, "user" if kind == "prompt" else None)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxspec import noise
 from jaxspec.cache import PAGE_SIZE
 from jaxspec.completion import Completion, FinishReason, Stats
+from jaxspec.marks import Mark, Span, mark_of
 from jaxspec.params import SamplingParams
 from jaxspec.prompt_audio import PromptAudio
 from jaxspec.prompts import Tokenizer
@@ -45,6 +46,7 @@ class Request:
         self._key = noise.request_key(seed, sample_index)
         self._held_back = {*eos_token_ids, *(params.stop_token_ids or ())}
         self._stops = set(params.stop_token_ids or ()) if params.ignore_eos else self._held_back
+        self._marks: list[Mark] = []
         self._logprobs: list[float] = []
         self._top_logprobs: list[dict[int, float]] = []
         self._prompt_logprobs: list[dict[int, float] | None] = [None]
@@ -154,7 +156,7 @@ class Request:
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None
-        asked = self.params.logprobs is not None
+        asked, shares = self.params.logprobs is not None, dict(self.text.shares(0, len(self.text.text)))
         return Completion(
             text=self.text.text,
             token_ids=self.output,
@@ -164,13 +166,19 @@ class Request:
             prompt_logprobs=None if self.params.prompt_logprobs is None else self._prompt_logprobs,
             stats=self.stats,
             error=self._error,
+            spans=[Span(shares.get(index, ""), mark) for index, mark in enumerate(self._marks)],
         )
+
+    def spans(self, start: int, end: int) -> list[Span]:
+        """Of these characters of the text."""
+        return [Span(part, self._marks[index]) for index, part in self.text.shares(start, end)]
 
     def _take_tokens(self, outcome: Outcome, row: int) -> None:
         for index, token in enumerate(outcome.tokens[row, : outcome.counts[row]].tolist()):
             if self.params.logprobs is not None and outcome.logprobs is not None:
                 self._logprobs.append(float(outcome.logprobs.chosen[row, index]))
                 self._top_logprobs.append(_likeliest(outcome.logprobs, (row, index), self.params.logprobs))
+            self._marks.append(mark_of(index, int(outcome.drafted[row]), int(outcome.accepted[row])))
             self._append(token)
             if self.finish_reason:
                 break
@@ -181,7 +189,9 @@ class Request:
 
     def _rewind(self, length: int) -> None:
         kept = self.tokens[self.prompt_length : length]
-        del self.tokens[self.prompt_length :], self._logprobs[len(kept) :], self._top_logprobs[len(kept) :]
+        del self.tokens[self.prompt_length :]
+        for by_token in self._marks, self._logprobs, self._top_logprobs:
+            del by_token[len(kept) :]
         self.text, self.finish_reason, self._error = self._new_text(), None, None
         for token in kept:
             self._append(token)

@@ -1,6 +1,7 @@
 """Output tokens to text as they come, with stop strings."""
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Iterator, Sequence
 
 from jaxspec.prompts import Tokenizer
 
@@ -9,6 +10,7 @@ class OutputText:
     def __init__(self, tokenizer: Tokenizer | None, stops: Sequence[str], prompt: list[int]):
         self.text = ""
         self.stopped = False
+        self.ends: list[int] = []  # The text's length after each token. A stop string may have cut it shorter since.
         self._tokenizer: Tokenizer = tokenizer
         self._stops = stops
         self._overlap = max(map(len, stops), default=1) - 1
@@ -25,10 +27,18 @@ class OutputText:
         if self._tokenizer is not None:
             self._unread.append(token)
             self._extend(may_stop, final=False)
+        self.ends.append(max([len(self.text), *self.ends[-1:]]))
 
     def finish(self) -> None:
         if self._unread and not self.stopped:
             self._extend(may_stop=False, final=True)
+            self.ends[-1] = len(self.text)
+
+    def shares(self, start: int, end: int) -> Iterator[tuple[int, str]]:
+        """The index of each token that has a part in `text[start:end]`, with that part."""
+        for index in range(bisect.bisect_right(self.ends, start), len(self.ends)):
+            if part := self.text[max(self.ends[index - 1] if index else 0, start) : min(self.ends[index], end)]:
+                yield index, part
 
     def _extend(self, may_stop: bool, final: bool) -> None:
         new = self._decode(self._read + self._unread)[len(self._decode(self._read)) :]

@@ -32,7 +32,7 @@ EVERY_FORMAT = [
 
 
 def load(target, draft):
-    return Loader("auto", XLA, Devices(), "cpu").drafter(draft, Checkpoint(Source(target, None, "model")))
+    return Loader("auto", XLA, Devices(), "cpu").drafter(draft, Checkpoint(Source(target, None, "model")))[0]
 
 
 @pytest.fixture

@@ -6,13 +6,13 @@ from typing import Any
 
 from jaxspec import checks
 from jaxspec.bench.bandwidth import Probe, plain_step_bytes
-from jaxspec.bench.questions import Question, read_questions
+from jaxspec.bench.questions import encode, read_questions
 from jaxspec.bench.result import Benchmark, Figures, Round
+from jaxspec.bench.timing import require_steps, timed_round
 from jaxspec.engine import ENGINE_OPTIONS, Engine
-from jaxspec.errors import OptionError, PromptError
+from jaxspec.errors import OptionError
 from jaxspec.params import OPTION_NAMES, SamplingParams
 from jaxspec.progress import progress_bar
-from jaxspec.records import as_prompt
 
 USUAL = {"max_tokens": 64, "seed": 0, "max_batch": 1, "reuse_prefixes": False}
 ASK_FOR_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "seed"}
@@ -47,7 +47,7 @@ def benchmark(
 
     engine = Engine(model, **options)
     engine._dispatcher.depths.all_are_ready = True  # As in an engine that has run for long.
-    tokens, size = [_encode(engine, question, params) for question in questions], engine.max_batch
+    tokens, size = [encode(engine, question, params) for question in questions], engine.max_batch
     batches = [[tokens[(first + row) % len(tokens)] for row in range(size)] for first in range(0, len(tokens), size)]
     plain, device = engine._at_depth(0), engine._devices.local[0]
     probe, bandwidths = Probe(device, native=engine._has_native_kernels), []
@@ -58,12 +58,11 @@ def benchmark(
         for batch in batches:
             bandwidths.append(probe.bytes_per_second())
             for one in rounds:
-                rounds[one].append(_run(one, batch, params))
+                rounds[one].append(timed_round(one, batch, params))
             bar.update()
 
     theirs, ours = ([out for one in turns for out in one.completions] for turns in rounds.values())
-    if not all(any(out.stats.tokens_by_step for out in outs) for outs in (theirs, ours)):
-        raise PromptError("Every output ended at its first token, so there is nothing to time. Set ignore_eos.")
+    require_steps(theirs, ours)
     slow, fast = (Figures.of(turns) for turns in rounds.values())
     context = statistics.mean(len(p) + len(out.token_ids) / 2 for p, out in zip(tokens, theirs, strict=False))
     read_per_second = slow.tokens_per_second * plain_step_bytes(plain._loaded.target, plain._runner.layout, context)
@@ -82,24 +81,3 @@ def benchmark(
         bandwidth=statistics.mean(bandwidths),
         bandwidth_share=read_per_second / statistics.mean(bandwidths) if size == 1 else None,
     )
-
-
-def _encode(engine: Engine, question: Question, params: SamplingParams) -> list[int]:
-    """All prompts are checked before any is timed."""
-    try:
-        ((request,),) = engine._intake.requests(as_prompt(question.content, engine.tokenizer), params, None, {})
-        if request.audio:
-            raise PromptError("A benchmark takes no audio.")
-    except PromptError as error:
-        raise PromptError(f"{question.place} cannot be used. {error}") from None
-    return request.tokens
-
-
-def _run(engine: Engine, batch: list[list[int]], params: SamplingParams) -> Round:
-    began = engine._runner.clock()
-    completions = engine.generate(batch, params, progress=False)
-    seconds = engine._runner.clock() - began
-    engine._runner.wait()  # A step that was dispatched ahead must not run in the other engine's turn.
-    if error := next(filter(None, (out.error for out in completions)), None):
-        raise PromptError(f"A request failed, so the figures would mislead. {error}")
-    return Round(completions, sum(map(len, batch)), seconds)

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxspec.engine import Engine
 from jaxspec.errors import PromptError
-from jaxspec.records import TEXT_SUFFIXES, Data
+from jaxspec.params import SamplingParams
+from jaxspec.records import TEXT_SUFFIXES, Data, are_paths, as_prompt
 
 NOTICE = (
     "The town library will close for repairs from 3 March until 21 April. A storm in January damaged the roof above "
@@ -31,13 +33,30 @@ class Question(NamedTuple):
     content: Any  # Text to continue, token ids or messages.
     place: str
 
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.content[0], dict)
 
-def read_questions(given: Any, limit: int | None) -> list[Question]:
+
+def read_questions(given: Any, limit: int | None, *, strings_are_text: bool = False) -> list[Question]:
     """As training reads its data, but a text file holds a prompt on each line, and a chat loses its last answer."""
+    if strings_are_text and isinstance(given, list | tuple) and not are_paths(given):
+        given = [{"text": one} if isinstance(one, str) else one for one in given]
     questions = [*itertools.islice(_questions(BUILT_IN if given is None else given), limit)]
     if not questions:
         raise PromptError("There are no prompts. Give some, or none for the built-in ones.")
     return questions
+
+
+def encode(engine: Engine, question: Question, params: SamplingParams) -> list[int]:
+    """So that all prompts are checked before any is timed."""
+    try:
+        ((request,),) = engine._intake.requests(as_prompt(question.content, engine.tokenizer), params, None, {})
+        if request.audio:
+            raise PromptError("A measurement takes no audio.")
+    except PromptError as error:
+        raise PromptError(f"{question.place} cannot be used. {error}") from None
+    return request.tokens
 
 
 def _questions(given: Any) -> Iterator[Question]:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jaxspec.completion import Completion
+from jaxspec.display.plots import Bars, Plottable, acceptance_bars
 
 
 class Round(NamedTuple):
@@ -53,7 +54,7 @@ ROWS: dict[str, Callable[[Figures], str]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Benchmark:
+class Benchmark(Plottable):
     """`str` gives a table."""
 
     model: str
@@ -86,3 +87,7 @@ class Benchmark:
                 f"Memory reads at {self.bandwidth / 1e9:.1f} GB/s{share}.",
             ]
         )
+
+    def _panels(self) -> list[Bars]:
+        speeds = {"Plain": self.plain.tokens_per_second, "Speculative": self.speculative.tokens_per_second}
+        return [Bars("Decode, tokens/s", "", speeds, "%.1f"), acceptance_bars(self.speculative.acceptance)]

@@ -7,12 +7,12 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from jaxspec.cli import bench, convert, generate, train
-from jaxspec.cli.terminal import inert
+from jaxspec.cli import bench, check, convert, generate, train
+from jaxspec.display.terminal import inert
 from jaxspec.errors import JaxspecError
 
 # Each has add_arguments(parser) and run(args).
-COMMANDS = {"generate": generate, "convert": convert, "train": train, "bench": bench}
+COMMANDS = {"generate": generate, "convert": convert, "train": train, "bench": bench, "check": check}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

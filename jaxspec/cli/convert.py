@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from jaxspec.cli.terminal import inert
 from jaxspec.convert.conversion import convert_checkpoint
 from jaxspec.convert.weights import DTYPES
+from jaxspec.display.terminal import inert
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

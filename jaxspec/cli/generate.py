@@ -8,8 +8,8 @@ from typing import Any
 
 from jaxspec.audio.clips import read_clip
 from jaxspec.cli.options import add_engine_options, add_sampling_options
-from jaxspec.cli.terminal import inert
-from jaxspec.completion import Completion
+from jaxspec.completion import Completion, summary
+from jaxspec.display.terminal import LEGEND, inert, marked, shows_marks
 from jaxspec.engine import ENGINE_OPTIONS, Engine
 from jaxspec.errors import PromptError
 from jaxspec.params import OPTION_NAMES, SamplingParams
@@ -45,31 +45,26 @@ def run(args: dict[str, Any]) -> int:
     if as_json or params.n > 1:
         result = engine.generate(prompt, params, audio=audio)
         completions = result if params.n > 1 else [result]
-        lines = [json.dumps(dataclasses.asdict(one)) if as_json else inert(one.text) for one in completions]
-        print(*lines, sep="\n" if as_json else "\n---\n")
+        if as_json:
+            print(*(json.dumps(dataclasses.asdict(one)) for one in completions), sep="\n")
+        else:
+            print(*(marked(one.spans, sys.stdout) for one in completions), sep="\n---\n")
     else:
         completions = [_stream(engine, prompt, params, audio)]
+    if not as_json and shows_marks(sys.stdout) and any(any(one.stats.drafted) for one in completions):
+        print(f"[{marked(LEGEND, sys.stderr, ', ')}]", file=sys.stderr)
     for completion in completions:
-        print(_summary(completion), file=sys.stderr)
+        print(f"[{inert(summary(completion))}]", file=sys.stderr)
     return int(any(completion.finish_reason == "error" for completion in completions))
 
 
 def _stream(engine: Engine, prompt: Any, params: SamplingParams, audio: list[Any]) -> Completion:
     unprinted = ""
     for index, piece in enumerate(engine.stream(prompt, params, audio=audio)):
-        unprinted += piece.text
+        unprinted += marked(piece.spans, sys.stdout)
         if index or piece.completion:  # The first piece waits, or the step's compilation notice would split the text.
-            print(inert(unprinted), end="", flush=True)
+            print(unprinted, end="", flush=True)
             unprinted = ""
     print()
     assert piece.completion is not None
     return piece.completion
-
-
-def _summary(completion: Completion) -> str:
-    stats = completion.stats
-    return (
-        f"[{len(completion.token_ids)} tokens, {stats.tokens_per_second:.1f} tokens/s, "
-        f"{stats.tokens_per_step:.2f} per step, finish: {completion.finish_reason}]"
-        + (f" {inert(completion.error)}" if completion.error else "")
-    )

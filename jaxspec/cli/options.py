@@ -1,7 +1,8 @@
-"""The flags that mirror the keywords of `Engine` and `SamplingParams`."""
+"""The flags that several commands share."""
 
 import argparse
 import json
+from pathlib import Path
 
 from jaxspec.convert.weights import DTYPES
 from jaxspec.loading import QUANTIZE
@@ -43,6 +44,15 @@ def add_sampling_options(command: argparse.ArgumentParser) -> None:
     add("--logit-bias", type=json.loads, metavar="JSON", help="such as '{\"42\": -100}'")
     add("--logprobs", type=int, metavar="K", help="report each token's logprob and the K likeliest")
     add("--prompt-logprobs", type=int, metavar="K", help="the same for the prompt")
+
+
+def add_measurement_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", help="a hub id or a folder")
+    add("--prompts", type=Path, metavar="FILE", help="JSONL, JSON, or text with one a line (default: built-in ones)")
+    add("--limit", type=int, help="take only this many of the prompts")
+    add("--json", action="store_true", help="print JSON in place of the report")
+    add("--progress", action=argparse.BooleanOptionalAction, help="default: on in a terminal")
 
 
 def _depth(word: str) -> int | str:

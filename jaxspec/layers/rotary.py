@@ -20,6 +20,7 @@ class Rotary:
 
     frequencies: tuple[float, ...]  # Radians per position, for each pair of dimensions.
     gain: float
+    base: float | None = None
 
     @classmethod
     def from_parameters(cls, parameters: Parameters, head_dim: int, *, partial: bool = False) -> "Rotary":
@@ -37,7 +38,12 @@ class Rotary:
             raise CheckpointError(f"RoPE turns pairs, so the head size must be even, not {head_dim}.")
         exponents = np.arange(0, rotated, 2, dtype=np.float32) / rotated
         frequencies, gain = SCALINGS[kind](1 / np.float32(parameters["rope_theta"]) ** exponents, parameters)
-        return cls(tuple(frequencies.tolist()), gain)
+        return cls(tuple(frequencies.tolist()), gain, float(parameters["rope_theta"]))
+
+    def with_base(self, base: float) -> "Rotary":
+        """Each pair keeps its scaling."""
+        ratios = ((self.base or base) / base) ** (np.arange(len(self.frequencies)) / len(self.frequencies))
+        return Rotary(tuple((ratios * self.frequencies).tolist()), self.gain, base)
 
     def at(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
         """From [batch, width] to cosines and sines [batch, width, 1, pairs]."""

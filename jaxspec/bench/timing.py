@@ -1,0 +1,24 @@
+"""One engine's timed turn."""
+
+from collections.abc import Sequence
+
+from jaxspec.bench.result import Round
+from jaxspec.completion import Completion
+from jaxspec.engine import Engine
+from jaxspec.errors import PromptError
+from jaxspec.params import SamplingParams
+
+
+def timed_round(engine: Engine, batch: list[list[int]], params: SamplingParams) -> Round:
+    began = engine._runner.clock()
+    completions = engine.generate(batch, params, progress=False)
+    seconds = engine._runner.clock() - began
+    engine._runner.wait()  # A step that was dispatched ahead must not run in another engine's turn.
+    if error := next(filter(None, (out.error for out in completions)), None):
+        raise PromptError(f"A request failed, so the figures would mislead. {error}")
+    return Round(completions, sum(map(len, batch)), seconds)
+
+
+def require_steps(*runs: Sequence[Completion]) -> None:
+    if not all(any(out.stats.tokens_by_step for out in outs) for outs in runs):
+        raise PromptError("Every output ended at its first token, so there is nothing to time. Give other prompts.")

@@ -1,0 +1,1 @@
+"""Results as people see them: in terminals, in notebooks and as plots."""
