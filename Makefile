@@ -1,12 +1,14 @@
 PYTHON ?= python3
+NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
+NEWEST := .venv/newest
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 KERNEL_SOURCES := $(wildcard jaxspec/cpu_kernels/*.h jaxspec/cpu_kernels/*.cc)
 ifeq ($(shell uname -s),Linux)
 CUDA_COMPILER := .venv/cuda-compiler/.installed
 endif
 
-.PHONY: demo test test-all test-quick lint bench gpu-check
+.PHONY: demo test test-all test-quick test-newest lint notebooks bench gpu-check
 
 demo: .venv/.installed
 	$(BIN)/jaxspec generate HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" \
@@ -21,10 +23,24 @@ test-all: .venv/.installed-dev $(CUDA_COMPILER)
 test-quick: .venv/.installed-dev
 	$(PYTEST) -m "not exhaustive and not real_weights and not gpu_compile and not packaging"
 
+# JAX's newest releases need Python 3.12. The tests are copied, so that they import the wheel and not the checkout.
+test-newest:
+	rm -rf $(NEWEST)
+	$(NEWER_PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip wheel --quiet --no-deps --wheel-dir $(NEWEST) .
+	$(NEWEST)/bin/pip install --quiet --no-compile $(NEWEST)/*.whl hypothesis pytest pytest-xdist
+	cp -r pyproject.toml tests $(NEWEST)
+	cd $(NEWEST) && bin/pytest -n 2 -m "not exhaustive" tests/test_kernels.py tests/test_without_torch.py
+
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+notebooks: .venv/.installed-dev
+	rm -rf notebooks/scratch
+	$(BIN)/python notebooks/run.py notebooks/*.ipynb
 
 bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/decode.py
@@ -34,6 +50,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/step_cost.py
 	$(BIN)/python benchmarks/audio.py
 	$(BIN)/python benchmarks/convert.py
+	$(BIN)/python benchmarks/int8_loss.py
 
 # Only the first run needs the network, to install.
 ifeq ($(shell nvidia-smi -L 2>/dev/null),)

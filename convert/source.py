@@ -13,6 +13,7 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from jaxspec.convert.limits import check_sizes
 from jaxspec.errors import CheckpointError, OptionError
+from jaxspec.progress import DownloadBar
 
 SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 LFS_POINTER = b"version https://git-lfs"
@@ -59,7 +60,7 @@ class Source:
         if self.on_hub:
             with self._asking_the_hub():
                 folder = huggingface_hub.snapshot_download(
-                    self.name, revision=self._revision, allow_patterns=[*patterns]
+                    self.name, revision=self._revision, allow_patterns=[*patterns], tqdm_class=DownloadBar
                 )
             self.folder = Path(folder)
 

@@ -1,7 +1,6 @@
 """From an engine's `model`, `draft` and `dtype` to modules with weights."""
 
 import dataclasses
-import logging
 import os
 from typing import Any, NamedTuple
 
@@ -27,10 +26,10 @@ from jaxspec.errors import OptionError
 from jaxspec.layers.token_table import TokenTable
 from jaxspec.layers.weights import SHAPES_ONLY, Compute
 from jaxspec.ops.kernels import Kernels
+from jaxspec.progress import notice
 from jaxspec.sharding import WHOLE, IndivisibleError, Shards
 from jaxspec.targets.base import Target
 
-logger = logging.getLogger("jaxspec")
 QUANTIZE = ("auto", "none", "int8")
 INT8 = jnp.dtype("int8")
 TRIMMED_SIZE = 32768
@@ -134,8 +133,8 @@ class Loader:
     def _fill(self, plan: Plan, tensors: Tensors, int8: bool = False, part: nnx.Module | None = None) -> Any:
         module, dtype = part or plan.module, INT8 if int8 else self._weight_dtype or tensors.main_dtype
         memory.check_room(tensors.name, memory.weight_bytes(module, dtype), self.devices)
-        logger.info("Loading %s from %s", type(module).__name__, tensors.name)
-        return weights.fill(plan, tensors, self.kernels, self._weight_dtype, self.devices, int8=int8, part=part)
+        with notice(f"Loading {type(module).__name__}"):
+            return weights.fill(plan, tensors, self.kernels, self._weight_dtype, self.devices, int8=int8, part=part)
 
 
 def _divides(count: int, checkpoint: Checkpoint) -> bool:

@@ -1,16 +1,59 @@
-"""Progress bars, for people who are watching."""
+"""Progress bars and passing notices, for people who are watching."""
 
+import contextlib
+import importlib
+import logging
+import os
 import sys
+import time
+from collections.abc import Iterator
 from typing import Any
 
+from huggingface_hub.utils import tqdm as hub_tqdm
 from tqdm import tqdm
 
+logger = logging.getLogger("jaxspec")
 QUIET_SECONDS = 2
 
 
 def progress_bar(total: int, unit: str, show: bool | None, **style: Any) -> tqdm:
     """With `show=None` it appears in a terminal or a notebook, once the work has proved long."""
-    is_watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
-    hidden = not is_watched if show is None else not show
+    hidden = not (_in_terminal() or _in_notebook()) if show is None else not show
     delay = 0 if show else QUIET_SECONDS
     return tqdm(total=total, unit=unit, disable=hidden, delay=delay, miniters=0, smoothing=0, **style)
+
+
+class DownloadBar(hub_tqdm):
+    """The hub's own, but silent about files that are in the cache already."""
+
+    def __init__(self, *args: Any, **style: Any):
+        super().__init__(*args, **style | {"delay": QUIET_SECONDS})
+
+    def refresh(self, *args: Any, **options: Any) -> None:
+        if not self.disable and time.time() >= self.start_t + self.delay:  # tqdm's own ignores the delay.
+            super().refresh(*args, **options)
+
+
+@contextlib.contextmanager
+def notice(activity: str) -> Iterator[None]:
+    """Names work that has no measure of progress, while it lasts. It leaves no trace, so it may interrupt a stream."""
+    logger.info("%s", activity)
+    with contextlib.ExitStack() as afterwards:
+        if _in_notebook():
+            display = importlib.import_module("IPython.display").display
+            if handle := display({"text/plain": f"{activity}..."}, raw=True, display_id=True):
+                afterwards.callback(handle.update, {"text/plain": ""}, raw=True)
+        elif _in_terminal() and os.environ.get("TERM") != "dumb":
+            # Saves the cursor, writes without wrapping, and goes back. Afterwards, clears to the end of the line.
+            print(f"\x1b7\x1b[?7l[{activity}...]\x1b[?7h\x1b8", end="", file=sys.stderr, flush=True)
+            afterwards.callback(print, "\x1b[K", end="", file=sys.stderr, flush=True)
+        yield
+
+
+def _in_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+def _in_notebook() -> bool:
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    return hasattr(shell, "kernel")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import time
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -15,9 +14,9 @@ from jaxspec.cache import Layout
 from jaxspec.devices import Devices, piece_spec
 from jaxspec.errors import OptionError
 from jaxspec.layers.weights import split_of
+from jaxspec.progress import notice
 from jaxspec.sharding import AXIS
 
-logger = logging.getLogger("jaxspec")
 Program = Callable[..., tuple[step.State, Any]]
 
 
@@ -109,9 +108,9 @@ class Runner:
         if (compiled := self._compiled.get(key)) is None:
             self.wait()  # Work that ran during compilation would vanish from the clock.
             start = time.perf_counter()
-            logger.info("Compiling %s", program.__name__)
-            lowered = jitted(program, self._structure, self._mesh, **static).lower(self._weights, self._state, *args)
-            compiled = self._compiled[key] = lowered.compile()
+            with notice(f"Compiling {program.__name__}"):
+                function = jitted(program, self._structure, self._mesh, **static)
+                compiled = self._compiled[key] = function.lower(self._weights, self._state, *args).compile()
             self._compile_seconds += (seconds := time.perf_counter() - start)
             self.longest_compilation = max(self.longest_compilation, seconds)
         self._state, results = compiled(self._weights, self._state, *args)

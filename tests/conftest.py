@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import os
 
 import jax
@@ -6,7 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import jaxspec
-from tests import pairs, tiny
+
+if importlib.util.find_spec("torch"):  # `make test-newest` runs tests that need neither.
+    from tests import pairs, tiny
 
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 4)

@@ -1,14 +1,15 @@
-"""Marks on tokens, in Python, terminals and notebooks; and plots."""
+"""Marks on tokens, in Python, terminals and notebooks; plots; and notices."""
 
 import html.parser
 import importlib.util
 import re
 import sys
+import time
 
 import pytest
 
 import jaxspec
-from jaxspec import cli
+from jaxspec import cli, progress
 from tests import tiny
 
 pytestmark = pytest.mark.quick_codegen
@@ -91,3 +92,27 @@ def test_statistics_plot_themselves_where_matplotlib_is_installed(engine, monkey
     assert "img" not in dict(page.tags)
     with pytest.raises(jaxspec.JaxspecError, match=r"jaxspec\[plot\]"):
         stats.plot()
+
+
+def test_loading_and_compiling_show_only_in_a_terminal_and_are_cleared(target, capsys, monkeypatch):
+    def printed():
+        capsys.readouterr()
+        jaxspec.generate(target, [1], max_tokens=3, **tiny.USUAL)
+        return capsys.readouterr().err
+
+    assert printed() == ""
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    cleared = re.findall(r"\[(\w+ \w+)\.\.\.\][^K]*\x1b8\x1b\[K", printed())
+    assert cleared == ["Loading Decoder", "Compiling admit", "Compiling prefill", "Compiling decode"]
+
+
+def test_a_download_shows_only_once_it_proves_long(capsys):
+    with progress.DownloadBar(total=2, desc="Fetching") as bar:
+        bar.set_description("Fetched")
+        bar.update(2)
+    assert capsys.readouterr().err == ""
+    with progress.DownloadBar(total=2, desc="Fetching") as bar:
+        bar.start_t = time.time() - progress.QUIET_SECONDS
+        bar.refresh()
+    assert "Fetching" in capsys.readouterr().err

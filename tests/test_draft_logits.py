@@ -81,7 +81,7 @@ def check_draft_logits(monkeypatch, pair, depth=3, prompts=None, max_tokens=None
     plain = pair.engine(None, chunk_tokens=16, max_batch=1).generate(prompts, max_tokens=max_tokens)
     scripts, calls = [pair.spoken(prompt) + out.token_ids for prompt, out in zip(prompts, plain, strict=True)], []
     load = Loader.drafter
-    monkeypatch.setattr(Loader, "drafter", lambda *args: Steered(load(*args), scripts, calls))
+    monkeypatch.setattr(Loader, "drafter", lambda *args: (Steered(load(*args)[0], scripts, calls), None))
     outs = pair.engine(depth=depth, **options).generate(prompts, max_tokens=max_tokens)
 
     for out, expected in zip(outs, plain, strict=True):
@@ -177,7 +177,7 @@ def test_the_nemotron_head_against_the_stored_logits_of_nemo_automodel(monkeypat
     folder = pairs.FIXTURES.parent / "automodel"
     expected, calls, load = np.load(folder / "expected.npz"), [], Loader.drafter
     tokens, lengths = expected["tokens"].tolist(), (1, 17, 38)
-    monkeypatch.setattr(Loader, "drafter", lambda *args: Steered(load(*args), [tokens], calls))
+    monkeypatch.setattr(Loader, "drafter", lambda *args: (Steered(load(*args)[0], [tokens], calls), None))
     engine = jaxspec.Engine(folder, depth=1, chunk_tokens=16, max_batch=1)
     for length in lengths:  # The bias makes the prompt pass choose the stored token.
         engine.generate(tokens[:length], max_tokens=3, logit_bias={tokens[length]: 100})

@@ -291,6 +291,7 @@ def test_a_bar_appears_for_a_long_batch_that_is_watched_or_on_request(engine, ca
     assert "3/3" in printed(batch, progress=True)
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     assert not printed(batch)
+    printed([1])  # Compiling has a notice of its own.
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert "3/3" in printed(batch)
     assert not printed(batch, progress=False) + printed([1])

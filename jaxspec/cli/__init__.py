@@ -1,7 +1,6 @@
 """The command line. Each command has a file, and its flags mirror the keywords of a Python function."""
 
 import argparse
-import logging
 import os
 import sys
 import warnings
@@ -24,10 +23,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             commands.add_parser(name, help=about, description=about, argument_default=argparse.SUPPRESS)
         )
     args = vars(parser.parse_args(argv))
-    if sys.stderr.isatty():
-        logger = logging.getLogger("jaxspec")
-        logger.addHandler(logging.StreamHandler())
-        logger.setLevel(logging.INFO)
     if args.get("draft", "").lower() == "none":
         args["draft"] = None
     try:

@@ -59,12 +59,8 @@ def run(args: dict[str, Any]) -> int:
 
 
 def _stream(engine: Engine, prompt: Any, params: SamplingParams, audio: list[Any]) -> Completion:
-    unprinted = ""
-    for index, piece in enumerate(engine.stream(prompt, params, audio=audio)):
-        unprinted += marked(piece.spans, sys.stdout)
-        if index or piece.completion:  # The first piece waits, or the step's compilation notice would split the text.
-            print(unprinted, end="", flush=True)
-            unprinted = ""
+    for piece in engine.stream(prompt, params, audio=audio):
+        print(marked(piece.spans, sys.stdout), end="", flush=True)
     print()
     assert piece.completion is not None
     return piece.completion
