@@ -48,9 +48,9 @@ def test_it_decodes_exactly_as_its_source(pair, tmp_path, name):
     source = pair(name)
     convert_checkpoint(source.target, tmp_path / "out", source.draft)
     converted, prompt = source._replace(target=tmp_path / "out", draft="auto"), [5, 6, 7] * 7
-    ours, theirs = (
-        one.engine(**SMALL).generate(prompt, max_tokens=30, seed=1, logprobs=3) for one in (converted, source)
-    )
+    bias = {5: 8, 6: 8} if name == "ngram" else None  # Lookup drafts only where the output repeats.
+    options = {"max_tokens": 30, "seed": 1, "logprobs": 3, "logit_bias": bias}
+    ours, theirs = (one.engine(**SMALL).generate(prompt, **options) for one in (converted, source))
     assert (ours.token_ids, ours.text, ours.top_logprobs) == (theirs.token_ids, theirs.text, theirs.top_logprobs)
     assert (ours.stats.drafted, ours.stats.accepted) == (theirs.stats.drafted, theirs.stats.accepted)
     assert ours.stats.drafted[0]
