@@ -94,7 +94,7 @@ def plans(target: Fields, draft: Fields | str | None, compute: Compute) -> tuple
         if not isinstance(draft, dict):
             return checkpoint.plan(compute), checkpoint.plan_head(compute) if draft else None
         source = _weightless(Path(folder, "draft"), draft)
-        return checkpoint.plan(compute), find_format(source).plan(Pairing(source, checkpoint.config), compute)
+        return checkpoint.plan(compute), find_format(source).plan(Pairing(source, checkpoint), compute)
 
 
 def _weightless(folder: Path, fields: Fields) -> Source:

@@ -77,7 +77,7 @@ def check_draft_logits(monkeypatch, pair, depth=3, prompts=None, max_tokens=None
     """Prompts end inside the first page, and past a page, a chunk and a window. The last request reuses a slot."""
     usual = [pair.script[:37]] if pair.script else [tiny.prompt(20), tiny.prompt(37, seed=1), tiny.prompt(1, seed=2)]
     prompts, max_tokens = prompts or usual, max_tokens or (19 if pair.script else max(24, 8 * depth))
-    options = {"chunk_tokens": 7, "max_batch": 2, "cache_tokens": 112} | options
+    options = {"chunk_tokens": 7, "max_batch": 2, "cache_tokens": 112, "quantize": "none"} | options
     plain = pair.engine(None, chunk_tokens=16, max_batch=1).generate(prompts, max_tokens=max_tokens)
     scripts, calls = [pair.spoken(prompt) + out.token_ids for prompt, out in zip(prompts, plain, strict=True)], []
     load = Loader.drafter
@@ -120,6 +120,7 @@ def test_draft_logits_in_other_chunks_and_kernels(monkeypatch, pair, name, optio
 @pytest.mark.parametrize("name", cases([*ONE_OF_EACH[:4], "mtp, mimo, three steps", "trained head"], ["mtp"]))
 def test_draft_logits_after_steps_of_depth_0(monkeypatch, pair, name):
     depths, build = itertools.cycle([3, 3, 0]), jaxspec.Engine
+    monkeypatch.setattr("jaxspec.depth.LADDER", (0, 3))
     monkeypatch.setattr(Depths, "choose", lambda self, *args: self.deepest and next(depths))
     monkeypatch.setattr(jaxspec, "Engine", lambda *args, **options: build(*args, **options | {"depth": "auto"}))
     outs = check_draft_logits(monkeypatch, pair(name), max_batch=1, prompts=[tiny.prompt(20)], max_tokens=90)
@@ -178,7 +179,7 @@ def test_the_nemotron_head_against_the_stored_logits_of_nemo_automodel(monkeypat
     expected, calls, load = np.load(folder / "expected.npz"), [], Loader.drafter
     tokens, lengths = expected["tokens"].tolist(), (1, 17, 38)
     monkeypatch.setattr(Loader, "drafter", lambda *args: (Steered(load(*args)[0], [tokens], calls), None))
-    engine = jaxspec.Engine(folder, depth=1, chunk_tokens=16, max_batch=1)
+    engine = jaxspec.Engine(folder, depth=1, chunk_tokens=16, max_batch=1, quantize="none")
     for length in lengths:  # The bias makes the prompt pass choose the stored token.
         engine.generate(tokens[:length], max_tokens=3, logit_bias={tokens[length]: 100})
     first = [next(call for call in calls if call.tokens == tokens[: length + 1]) for length in lengths]

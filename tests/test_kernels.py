@@ -15,6 +15,7 @@ from jaxspec.cache import PAGE_SIZE
 from jaxspec.cpu_kernels.library import usable_instruction_sets
 from jaxspec.int8 import Int8, quantise
 from jaxspec.ops.kernels import XLA, cpu_kernels, pallas_kernels
+from tests.conftest import cases
 
 ON_GPU = jax.default_backend() == "gpu"
 PALLAS = pallas_kernels(interpret=not ON_GPU)
@@ -23,7 +24,9 @@ SEEDS = st.integers(0, 2**32 - 1)
 
 
 def each(*kernels):
-    return pytest.mark.parametrize("kernels", kernels, ids=lambda one: one.names[1])
+    """Of the CPU kernels, CI runs only those that an engine would choose."""
+    marked = [pytest.param(one, marks=[pytest.mark.exhaustive] * (one in NATIVE[:-1])) for one in kernels]
+    return pytest.mark.parametrize("kernels", marked, ids=lambda one: one.names[1])
 
 
 def rounded(array, dtype):
@@ -168,7 +171,7 @@ def test_attention_with_a_window_that_stops_moving(kernels, causal):
     check_attention(kernels.paged_attention, case, 8, causal, anchors=case[3] + np.array([-1, -20, 4], np.int32))
 
 
-@pytest.mark.parametrize("dim", [64, 80, 128, 256, 512])
+@pytest.mark.parametrize("dim", cases([64, 80, 128, 256, 512], [80]))
 @pytest.mark.parametrize("dtype", ["f4", "bfloat16"])
 @pytest.mark.parametrize("width", [5, 48])
 def test_pallas_attention_at_each_head_size(dim, dtype, width):
