@@ -20,7 +20,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-QUICK_CODEGEN = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+QUICK_CODEGEN = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICK_CODEGEN["xla_cpu_use_fusion_emitters"] = False
 
 
 def cases(names, sample):

@@ -33,7 +33,7 @@ def plain():
 
 def assert_as_plain(outs):
     for out, expected in zip(outs, plain(), strict=True):
-        assert out.token_ids == expected.token_ids
+        assert (out.error, out.token_ids) == (None, expected.token_ids)
         if out.logprobs is not None:
             np.testing.assert_allclose(out.logprobs, expected.logprobs, atol=1e-4)
 
