@@ -21,7 +21,7 @@ test-all: .venv/.installed-dev $(CUDA_COMPILER)
 	$(PYTEST)
 
 test-quick: .venv/.installed-dev
-	$(PYTEST) -m "not exhaustive and not real_weights and not gpu_compile and not packaging"
+	$(PYTEST) -m "not exhaustive and not real_weights and not gpu_compile"
 
 # JAX's newest releases need Python 3.12. The tests are copied, so that they import the wheel and not the checkout.
 test-newest:

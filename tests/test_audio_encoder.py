@@ -84,9 +84,7 @@ def assert_matches(encoder, folder, samples):
     np.testing.assert_allclose(found, expected, atol=TOLERANCE, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "name", cases(TOWERS, ["transcribe", "transcribe-bfloat16", "identity", "adapter", "unchunked"])
-)
+@pytest.mark.parametrize("name", cases(TOWERS, ["transcribe", "adapter"]))
 def test_embeddings_match_transformers(export, encoder, name):
     # One frame; within a window; whole positions; whole windows; a tail that joins a chunk and one that does not.
     for seed, count in enumerate([160, 9_001, 12_800, 40_960, 32_319, 32_320, 150_077]):

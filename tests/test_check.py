@@ -68,6 +68,7 @@ def test_a_draft_for_another_target(target, tmp_path):
     assert [*causes_of(target, tiny.save(tiny.model(seed=1), tmp_path))] == ["other target"]
 
 
+@pytest.mark.exhaustive
 def test_a_head_that_records_other_weights(pair, tmp_path):
     tuned = tiny.save(tiny.disturbed(tiny.model()), tmp_path)
     with pytest.warns(JaxspecWarning, match="whose weights differ"):
@@ -83,6 +84,7 @@ def test_the_rope_base(target, tmp_path):
     assert causes["rope base"].acceptance > 0.9
 
 
+@pytest.mark.exhaustive
 def test_a_context_past_the_drafts_limit(tmp_path):
     """The draft has the target's weights without its window, so the two agree only within that."""
     window = {"use_sliding_window": True, "sliding_window": 48, "max_window_layers": 0}
@@ -122,6 +124,7 @@ def counting_pair(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("layer", "advice"), [(2, None), (1, "Raise each"), (3, "Lower each")])
+@pytest.mark.exhaustive
 def test_feature_layers_that_are_off_by_one(counting_pair, layer, advice):
     target, draft = counting_pair
     tiny.edit_json(draft / "config.json", eagle_aux_hidden_state_layer_ids=[layer])

@@ -27,6 +27,7 @@ def test_flags_mirror_the_keywords(run, capsys):
         assert f"[--{name.replace('_', '-')}" in usage
 
 
+@pytest.mark.exhaustive
 def test_json_output_equals_the_python_result(run, engine, target, draft):
     flags = shlex.split("""--max-tokens 7 --seed 1 -n 2 --logprobs 2 --depth 2 --top-k 5 --logit-bias '{"4": 3}'""")
     status, out, err = run(target, "hi", "--draft", draft, *flags)

@@ -57,7 +57,7 @@ class Contender:
         self.least_hits = int(pair.draft != "ngram")  # With the target's noise, even random weights guess some tokens.
 
 
-@pytest.fixture(scope="module", params=cases(DRAFTERS, DRAFTERS[:-3]))
+@pytest.fixture(scope="module", params=cases(DRAFTERS, ["ngram", "model", "mtp", "dflash"]))
 def drafter(request, pair):
     yield Contender(pair(request.param))
     jax.clear_caches()
@@ -208,6 +208,7 @@ def test_random_traffic_in_a_tight_pool_equals_solo_plain_runs(drafter):
     run_state_machine_as_test(lambda: Traffic(engine, drafter.plain), settings=budget)
 
 
+@pytest.mark.exhaustive
 def test_the_same_traffic_with_no_drafter(engine):
     tight, budget = engine(cache_tokens=96, max_batch=4), settings(max_examples=15, stateful_step_count=20)
     run_state_machine_as_test(lambda: Traffic(tight, engine(reuse_prefixes=False)), settings=budget)

@@ -221,6 +221,7 @@ def test_an_unusable_manifest(tmp_path, assert_refused, fields, message):
     assert_refused(folder, message)
 
 
+@pytest.mark.exhaustive
 def test_it_runs_as_a_module(tmp_path):
     command = [sys.executable, "-m", "jaxspec.convert", FIXTURE, tmp_path / "out"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

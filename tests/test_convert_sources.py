@@ -371,7 +371,7 @@ def convert_or_refuse(target, draft, out):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "name",
-    cases(["model", "mtp, moe", "mtp, nemotron", "assistant", "dflash", "eagle3", "speech"], ["model", "mtp, moe"]),
+    cases(["model", "mtp, moe", "mtp, nemotron", "assistant", "dflash", "eagle3", "speech"], ["model"]),
 )
 def test_any_change_to_a_config_converts_or_is_refused(pair, tmp_path, name):
     target, draft = tiny.clone(pair(name).target, tmp_path / "target"), pair(name).draft

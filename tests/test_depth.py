@@ -100,7 +100,7 @@ def schedule(monkeypatch):
 DRAFTERS = ["model", "mtp", "ngram", "assistant", "dflash", "eagle3", "speech", "recurrent model", "trained head"]
 
 
-@pytest.mark.parametrize("name", cases(DRAFTERS, DRAFTERS[:2]))
+@pytest.mark.parametrize("name", cases(DRAFTERS, DRAFTERS[:1]))
 def test_any_run_of_depths_gives_plain_decoding(pair, schedule, name):
     prompts, options = [tiny.prompt(20), [5, 6, 7] * 7, tiny.prompt(1)], {"max_tokens": 50, "seed": 1, "logprobs": 2}
     expected = pair(name).engine(None, **AUTO).generate(prompts, **options)

@@ -21,7 +21,7 @@ from tests.conftest import cases
 pytestmark = pytest.mark.quick_codegen
 WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "eagle3")]
 ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3", "speech"]
-SAMPLE = [*ONE_OF_EACH, "mtp, mimo, three steps", "eagle3, original", "speculators dflash-sliding", "trained head"]
+SAMPLE = [*ONE_OF_EACH, "mtp, mimo, three steps"]
 
 
 class Call(NamedTuple):
@@ -144,7 +144,7 @@ SHARDED = [*REUSING, "mtp, moe", "mtp, nemotron, latent, two long steps", "assis
 SHARDED += ["assistant, 31b, no centroids"]
 
 
-@pytest.mark.parametrize("name", cases(SHARDED, ["mtp, moe", "speech"]))
+@pytest.mark.parametrize("name", cases(SHARDED, ["model"]))
 def test_tokens_and_draft_logits_on_several_devices(monkeypatch, pair, name):
     has_two_or_six_heads = any(word in name for word in ("speculators", "speech", "nemotron"))
     check_draft_logits(monkeypatch, pair(name), tensor_parallel=2 if has_two_or_six_heads else 4)
@@ -168,6 +168,7 @@ def test_the_comparison_fails_for_a_draft_that_reads_other_layers(monkeypatch, t
         check_draft_logits(monkeypatch, pair)
 
 
+@pytest.mark.exhaustive
 def test_the_comparison_fails_for_a_draft_that_gets_placeholders_in_place_of_audio(monkeypatch, pair):
     monkeypatch.setattr("jaxspec.step.Verified", lambda *args, proposed, **audio: Verified(*args, proposed))
     with pytest.raises(AssertionError, match="Not equal to tolerance"):

@@ -179,6 +179,7 @@ def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_
 
 
 @pytest.mark.parametrize("program", cases(PROGRAMS, ["decode"]))
+@pytest.mark.exhaustive
 def test_qwen3_5_27b_with_its_head_compiles_for_four_h100s(tmp_path, program):
     mesh = jax.sharding.Mesh(absent_devices("NVIDIA H100", 4), (AXIS,))
 

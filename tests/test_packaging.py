@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.packaging
+pytestmark = pytest.mark.exhaustive  # CI installs the wheel in `make test-newest`.
 ROOT = Path(__file__).parent.parent
 REPORT = """
 import importlib.util, json, sys, jaxspec
@@ -73,7 +73,6 @@ def test_from_a_wheel(repository, home, target, install_and_generate):
     assert "[3 tokens" in run(home / "env/bin/jaxspec", "generate", target, "hi", "--max-tokens", "3", cwd=home).stderr
 
 
-@pytest.mark.exhaustive
 def test_from_a_git_url(repository, install_and_generate):
     kernel, complaints = install_and_generate(f"git+{repository.as_uri()}")
     assert (kernel[:4], complaints) == ("cpu-", "")

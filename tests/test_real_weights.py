@@ -8,6 +8,7 @@ from huggingface_hub import hf_hub_download
 
 import jaxspec
 from tests import tiny
+from tests.conftest import cases
 from tests.oracles.targets import reference
 
 pytestmark = pytest.mark.real_weights
@@ -17,6 +18,7 @@ QUESTIONS = [
     "Write a Python function that reverses a string.",
     "Summarise: " + " ".join(f"On day {day} the ship sailed {7 * day} miles north." for day in range(1, 16)),
 ]
+NAMES = ["short", "code", "longer than a chunk"]
 CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
 
 
@@ -25,8 +27,9 @@ def speculative():
     return jaxspec.Engine(TARGET, DRAFT, max_batch=1)
 
 
-@pytest.mark.parametrize("chat", CHATS, ids=["short", "code", "longer than a chunk"])
-def test_greedy_tokens_and_logprobs_are_transformers(speculative, chat):
+@pytest.mark.parametrize("name", cases(NAMES, NAMES[-1:]))
+def test_greedy_tokens_and_logprobs_are_transformers(speculative, name):
+    chat = CHATS[NAMES.index(name)]
     prompt = speculative.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     folder = Path(hf_hub_download(TARGET, "config.json")).parent
     expected = reference(folder).generate(torch.tensor([prompt]), max_new_tokens=48, do_sample=False)

@@ -85,6 +85,7 @@ def test_a_shared_page_is_never_written_again(pair):
 
 
 @pytest.mark.parametrize("name", cases(["mtp", "assistant"], ["mtp"]))
+@pytest.mark.exhaustive
 def test_snapshots_serve_a_full_batch_of_samples_and_a_shared_beginning(pair, name):
     """The second prompt shows where they part ways, and leaves a snapshot there for the rest."""
     engine, cold = (pair(name).engine(chunk_tokens=16, max_batch=2, reuse_prefixes=on) for on in (True, False))
@@ -108,6 +109,7 @@ def test_a_request_that_meets_a_nan_spoils_no_shared_page(tmp_path, target, engi
     tiny.assert_same(outs[1], engine().generate(stem, max_tokens=5, logprobs=1))
 
 
+@pytest.mark.exhaustive
 def test_warmup_covers_snapshots_and_audio(pair, compilations):
     speech = pair("speech").engine(chunk_tokens=16, max_batch=1)
     speech.warmup()

@@ -59,6 +59,7 @@ def test_joint_frequencies_fit_the_target(six_tokens, options):
     assert joint_fit(six_tokens, **options) > 0.01
 
 
+@pytest.mark.exhaustive
 def test_a_planted_bias_fails_that_fit(six_tokens):
     assert joint_fit(six_tokens, planted={0: 0.3}, temperature=1.0) < 1e-4
 

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.quick_codegen
 ALONE = {"chunk_tokens": 16, "max_batch": 1, "depth": 4}
 
 
-@pytest.mark.parametrize("devices", [2, 4])
+@pytest.mark.parametrize("devices", cases([2, 4], [4]))
 @pytest.mark.parametrize("kernels", cases(["auto", "xla", "pallas-interpret"], ["auto"]))
 def test_tokens_logprobs_and_acceptance_are_those_of_one_device(engine, devices, kernels):
     """Four devices hold copies of the two KV heads, and the last has padding after its part of the vocabulary."""
@@ -39,6 +39,7 @@ def test_tokens_logprobs_and_acceptance_are_those_of_one_device(engine, devices,
         assert [out.stats.accepted for out in outs] == [out.stats.accepted for out in alone]
 
 
+@pytest.mark.exhaustive
 def test_the_pallas_kernels_run_on_a_batch_in_a_tight_pool(engine):
     sharded = engine("ngram", tensor_parallel=2, kernels="pallas-interpret", max_batch=2, cache_tokens=80)
     check_against_solo_plain(sharded, engine(max_batch=1), PROMPTS, FUSED, max_tokens=30)
@@ -104,6 +105,7 @@ def test_no_collective_carries_a_vocabulary_wide_array(wide):
     assert largest_exchange(wide, logprobs=5, top_p=0.5, top_k=9) == 4 * 3 * 32  # Each shard's likeliest.
 
 
+@pytest.mark.exhaustive
 def test_that_reading_finds_a_planted_one(wide, monkeypatch):
     def gather_logits(head, hidden, vocab_size, temperatures, keys):
         return noisy_argmax(head.shards.max(head.own_logits(hidden, vocab_size)), temperatures, keys)
@@ -173,6 +175,7 @@ print(json.dumps([[out.token_ids, out.logprobs] for out in outs]))
 """
 
 
+@pytest.mark.exhaustive
 def test_two_processes_on_loopback(engine, target, draft):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -57,7 +57,7 @@ def assert_matches_oracle(folder, prompt, clips, out):
     np.testing.assert_allclose(out.logprobs, expected.max(-1), atol=1e-3)
 
 
-@pytest.mark.parametrize("name", cases(EXPORTS, ["A", "B", "C, qwen3"]))
+@pytest.mark.parametrize("name", cases(EXPORTS, ["A"]))
 def test_text_and_several_clips_in_one_batch(export, speaker, name):
     """A clip begins one prompt and ends it; the longer one spans chunks and encoder windows."""
     engine, at = speaker(name), speech.locator(export(name))

@@ -58,7 +58,7 @@ def training_forward(pair):
     return oracle
 
 
-@pytest.mark.parametrize("name", cases(HEADS, ["trained head", "mtp, mimo, three steps"]))
+@pytest.mark.parametrize("name", cases(HEADS, ["trained head"]))
 def test_the_training_forward_gives_the_drafters_logits_at_each_depth(monkeypatch, pair, name):
     check_draft_logits(monkeypatch, pair(name)._replace(oracle=training_forward(pair(name))), DEPTH)
 
@@ -123,6 +123,7 @@ def test_a_new_head_for_other_families_and_a_second_run_from_it(pair, tmp_path, 
     assert ours.stats.accepted[0]
 
 
+@pytest.mark.exhaustive
 def test_the_draft_vocabulary_is_the_most_frequent_tokens_and_features_stay_in_bounds(target, tmp_path):
     """The data has no end, and the steps need several times what the file can hold."""
     common, generator = [250, 9, 131], np.random.default_rng(0)

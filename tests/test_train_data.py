@@ -150,6 +150,7 @@ def test_a_budget_in_minutes_is_split_between_data_and_steps():
     assert progress == sorted(progress)
 
 
+@pytest.mark.exhaustive
 def test_the_command_trains_on_a_file_for_a_time(target, tmp_path, capsys):
     (tmp_path / "data.jsonl").write_bytes(FILES["windows.JSONL"] * 3)
     flags = ["--data", str(tmp_path / "data.jsonl"), "--minutes", "0.01", "--depth", "1", "--batch-size", "1"]

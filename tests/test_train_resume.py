@@ -82,6 +82,7 @@ def test_a_killed_process_resumes_to_the_same_weights(target, tmp_path):
     np.testing.assert_equal(read_weights(tmp_path / "broken"), read_weights(tmp_path / "whole"))
 
 
+@pytest.mark.exhaustive
 def test_two_devices_match_one(target, tmp_path, monkeypatch, unbroken):
     """The unbroken run has four devices, of which its two rows use two."""
     devices, init, meshes = jax.local_devices(), learner.Learner.__init__, []
@@ -98,6 +99,7 @@ def test_two_devices_match_one(target, tmp_path, monkeypatch, unbroken):
         np.testing.assert_allclose(alone[name], weight, atol=1e-4, err_msg=name)
 
 
+@pytest.mark.exhaustive
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(target, tmp_path, monkeypatch, unbroken):
     rate = optimiser.rate
     with monkeypatch.context() as patch:
