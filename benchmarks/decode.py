@@ -14,6 +14,7 @@ from pathlib import Path
 import llama_server
 
 import jaxspec
+from jaxspec.bench.timing import as_if_warm
 
 CATEGORIES = ("coding", "translation", "summarization", "qa", "math_reasoning", "rag")
 QUESTIONS = (
@@ -66,8 +67,7 @@ def main() -> None:
 
     load = functools.partial(jaxspec.Engine, args.model, reuse_prefixes=False)
     engines = {"plain": load(None), "n-gram, depth 4": load("ngram", depth=4)}
-    auto = engines["draft model, depth auto"] = load(args.draft)
-    auto._dispatcher.depths.all_are_ready = True
+    auto = engines["draft model, depth auto"] = as_if_warm(load(args.draft))
     engines |= {f"draft model, depth {depth}": auto._at_depth(depth) for depth in args.depths}
     chats = [[{"role": "user", "content": question}] for question in read_questions(args.questions)]
     tokenizer = engines["plain"].tokenizer

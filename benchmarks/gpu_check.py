@@ -26,7 +26,7 @@ def main() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The tests and transformers need the same card.
     fields = shapes.qwen3(1, 64, 128, 4, 2, 16, vocab_size=1024) if args.rehearse else shapes.TARGETS["Qwen3-8B"]
     if args.rehearse:
-        gpu_audit.report(fields)
+        gpu_audit.report(shapes.TARGETS["Qwen3-8B"] | {"num_hidden_layers": 1})  # Only its shapes are needed.
         trial = gpu_timing.Trial(fields, pallas_kernels(interpret=True), prompt_tokens=8, repeats=1, most_tilings=2)
     elif jax.default_backend() == "gpu":
         tests = [sys.executable, "-m", "pytest", "-q", "-m", "not exhaustive", "tests/test_kernels.py"]

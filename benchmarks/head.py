@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxspec
+from jaxspec.bench.timing import as_if_warm
 
 
 def depth_flag(text: str) -> int | str:
@@ -30,9 +31,9 @@ def main() -> None:
 
     load = functools.partial(jaxspec.Engine, args.model, reuse_prefixes=False, max_batch=1, max_context=4096)
     engines = {"Plain": load(None)}
-    engines |= {f"{head}, depth {depth}": load(head, depth=depth) for head in args.heads for depth in args.depths}
-    for engine in engines.values():
-        engine._dispatcher.depths.all_are_ready = True  # As in an engine that has run for long.
+    engines |= {
+        f"{head}, depth {depth}": as_if_warm(load(head, depth=depth)) for head in args.heads for depth in args.depths
+    }
     rows = [json.loads(line) for line in args.questions.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
     runs = collections.defaultdict(list)
     for row in rows[:: args.every]:

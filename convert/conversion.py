@@ -53,7 +53,7 @@ def convert_checkpoint(
     verify, dry_run = checks.boolean("verify", verify), checks.boolean("dry_run", dry_run)
     overwrite = checks.boolean("overwrite", overwrite)
     wanted, path = weights.parse_dtype(dtype), staging.output_path(out)
-    progress = None if progress is None else checks.boolean("progress", progress)
+    progress = checks.boolean_or_none("progress", progress)
     if verify and dry_run:
         raise OptionError("verify needs the weights, which dry_run does not read. Choose one of them.")
     if verify:

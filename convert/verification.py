@@ -23,6 +23,7 @@ from jaxspec.devices import Devices
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.weights import SHAPES_ONLY
 from jaxspec.ops.kernels import choose_kernels
+from jaxspec.progress import notice
 
 TOKENS = 48
 TOLERANCE = 2e-3  # Of a position's largest value. Both sides compute in float32, and usually agree to 1e-5.
@@ -34,7 +35,8 @@ def verify(folder: Path, original: Checkpoint | DraftCheckpoint, contents: Conte
     if isinstance(original, Checkpoint):
         count = min(TOKENS, original.max_context)
         tokens = np.random.default_rng(0).integers(0, original.config.vocab_size, count, np.int32)
-        expected, actual = _reference(original, contents, tokens), _ours(open_model(converted), tokens)
+        with notice("Comparing with transformers"):
+            expected, actual = _reference(original, contents, tokens), _ours(open_model(converted), tokens)
         layers = [f"layer {index}" for index in range(len(actual) - 3)]
         places = ["the embedding", *layers, f"layer {len(layers)} or the final norm", "the logits"]
         for place, ours, theirs in zip(places, actual, expected, strict=True):

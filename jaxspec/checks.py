@@ -40,6 +40,10 @@ def boolean(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def boolean_or_none(name: str, value: Any) -> bool | None:
+    return None if value is None else boolean(name, value)
+
+
 def known_names(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:

@@ -178,7 +178,7 @@ class Engine:
 
         `progress` shows or hides a bar. By default, a long batch gets one in a terminal or a notebook.
         """
-        progress = None if progress is None else checks.boolean("progress", progress)
+        progress = checks.boolean_or_none("progress", progress)
         groups = self._intake.requests(prompt, params, audio, options)
         try:
             self._finish([request for group in groups for request in group], progress)

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from jaxspec import JaxspecError, cli, records
+from jaxspec import JaxspecError, cli, data_files
 from jaxspec.records import Data
 from jaxspec.train import ledger, tasks
 from tests import tiny
@@ -49,10 +49,10 @@ def contents(given):
     return [(bare(record.content), record.is_prompt) for record in Data(given)]
 
 
-@pytest.mark.parametrize("piece", [16, records.PIECE])
+@pytest.mark.parametrize("piece", [16, data_files.PIECE])
 @pytest.mark.parametrize("name", FILES)
 def test_each_way_of_saving_gives_the_same_records(tmp_path, monkeypatch, name, piece):
-    monkeypatch.setattr(records, "PIECE", piece)
+    monkeypatch.setattr(data_files, "PIECE", piece)
     (tmp_path / name).write_bytes(FILES[name])
     assert contents(tmp_path / name) == contents(iter(VALUES)) == [kind[1:] for kind in KINDS]
 

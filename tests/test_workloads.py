@@ -33,7 +33,7 @@ def press_ctrl_c(*args):
 def batch_sizes(monkeypatch):
     """The number of requests in each step."""
     sizes, decode = [], Dispatcher.decode
-    monkeypatch.setattr(Dispatcher, "decode", lambda self, seats: (sizes.append(len(seats)), decode(self, seats))[1])
+    monkeypatch.setattr(Dispatcher, "decode", lambda *args: (sizes.append(len(args[1])), decode(*args))[1])
     return sizes
 
 
@@ -314,10 +314,10 @@ def test_an_engine_keeps_nothing_of_finished_requests(engine):
 
 def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_needed(tmp_path, target, assert_refused):
     folder = tiny.clone(target, tmp_path)
-    tiny.edit_json(folder / "config.json", intermediate_size=10**10)
+    tiny.edit_json(folder / "config.json", intermediate_size=10**7, num_hidden_layers=200)
     (folder / "model.safetensors").unlink()
-    assert_refused(folder, r"take at least 5760\.00 GB, but [\d.]+ GB is free")
-    assert_refused(folder, r"take at least 5760\.00 GB on each of 2 devices", tensor_parallel=2, dtype="float32")
+    assert_refused(folder, r"take at least 576\.00 GB, but [\d.]+ GB is free")
+    assert_refused(folder, r"take at least 576\.00 GB on each of 2 devices", tensor_parallel=2, dtype="float32")
 
 
 def test_a_second_process_finds_its_programs_in_the_persistent_cache(tmp_path, target):

@@ -13,6 +13,8 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxspec.progress import notice
+
 SMALL_BUCKETS = (64, 128)
 
 
@@ -33,7 +35,8 @@ class Stages:
         if key not in self._compiled:
             jax.block_until_ready(args)  # Work that ran during compilation would vanish from the clock.
             start = time.perf_counter()
-            self._compiled[key] = program.lower(weights, *args).compile()
+            with notice("Compiling the audio encoder"):
+                self._compiled[key] = program.lower(weights, *args).compile()
             self.compile_seconds += time.perf_counter() - start
         return self._compiled[key](weights, *args)
 

@@ -8,7 +8,7 @@ from jaxspec import checks
 from jaxspec.bench.bandwidth import Probe, plain_step_bytes
 from jaxspec.bench.questions import encode, read_questions
 from jaxspec.bench.result import Benchmark, Figures, Round
-from jaxspec.bench.timing import require_steps, timed_round
+from jaxspec.bench.timing import as_if_warm, require_steps, timed_round
 from jaxspec.engine import ENGINE_OPTIONS, Engine
 from jaxspec.errors import OptionError
 from jaxspec.params import OPTION_NAMES, SamplingParams
@@ -37,7 +37,7 @@ def benchmark(
             `max_batch` prompts run together, and are repeated to fill the last batch.
     """
     checks.known_names(options, (*ENGINE_OPTIONS, *OPTION_NAMES))
-    progress = None if progress is None else checks.boolean("progress", progress)
+    progress = checks.boolean_or_none("progress", progress)
     options = {name: value for name, value in options.items() if value is not None or name in ENGINE_OPTIONS}
     options = USUAL | ({} if options.keys() & ASK_FOR_SAMPLING else {"temperature": 0}) | options
     params = SamplingParams(**{name: options.pop(name) for name in OPTION_NAMES if name in options})
@@ -45,8 +45,7 @@ def benchmark(
         raise OptionError("A benchmark needs n of 1 and max_tokens of at least 2. For a batch, set max_batch.")
     questions = read_questions(prompts, None if limit is None else checks.integer("limit", limit, 1))
 
-    engine = Engine(model, **options)
-    engine._dispatcher.depths.all_are_ready = True  # As in an engine that has run for long.
+    engine = as_if_warm(Engine(model, **options))
     tokens, size = [encode(engine, question, params) for question in questions], engine.max_batch
     batches = [[tokens[(first + row) % len(tokens)] for row in range(size)] for first in range(0, len(tokens), size)]
     plain, device = engine._at_depth(0), engine._devices.local[0]

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxspec.data_files import TEXT_SUFFIXES, are_paths
 from jaxspec.engine import Engine
 from jaxspec.errors import PromptError
 from jaxspec.params import SamplingParams
-from jaxspec.records import TEXT_SUFFIXES, Data, are_paths, as_prompt
+from jaxspec.records import Data, as_prompt
 
 NOTICE = (
     "The town library will close for repairs from 3 March until 21 April. A storm in January damaged the roof above "

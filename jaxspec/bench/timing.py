@@ -9,6 +9,12 @@ from jaxspec.errors import PromptError
 from jaxspec.params import SamplingParams
 
 
+def as_if_warm(engine: Engine) -> Engine:
+    """It then chooses its depths as after a long run, with no thought of what compiling them costs."""
+    engine._dispatcher.depths.all_are_ready = True
+    return engine
+
+
 def timed_round(engine: Engine, batch: list[list[int]], params: SamplingParams) -> Round:
     began = engine._runner.clock()
     completions = engine.generate(batch, params, progress=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxspec import checks
 from jaxspec.bench.questions import Question, encode, read_questions
-from jaxspec.bench.timing import require_steps, timed_round
+from jaxspec.bench.timing import as_if_warm, require_steps, timed_round
 from jaxspec.completion import Completion
 from jaxspec.diagnosis.agreement import compare
 from jaxspec.diagnosis.causes import Case, Score, find_causes
@@ -44,7 +44,7 @@ def check(
         options: Those of `Engine`. Prompts run one at a time.
     """
     checks.known_names(options, ENGINE_OPTIONS)
-    progress = None if progress is None else checks.boolean("progress", progress)
+    progress = checks.boolean_or_none("progress", progress)
     max_tokens = checks.integer("max_tokens", max_tokens, 3)
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature or 0, seed=seed or 0, **UNFILTERED)
     if options.get("draft", "auto") is None or options.get("depth") == 0:
@@ -55,8 +55,7 @@ def check(
         questions = [*map(_without_template, questions)]
 
     options = {"max_batch": 1, "reuse_prefixes": False} | options
-    engine = Engine(model, **options)
-    engine._dispatcher.depths.all_are_ready = True  # As in an engine that has run for long.
+    engine = as_if_warm(Engine(model, **options))
     if not (deepest := engine._dispatcher.depths.deepest):
         raise OptionError(f'{model} has no default draft. Name one, such as draft="ngram".')
     tokens = [encode(engine, question, params) for question in questions]

@@ -131,7 +131,7 @@ def _rope_bases(module: nnx.Module) -> list[float]:
 def _with_shifted_taps(case: Case) -> Iterator[Trial]:
     for shift, verb in ((-1, "Lower"), (1, "Raise")):
         taps = tuple(tap + shift for tap in case.drafter.taps)
-        if taps and min(taps) >= 0 and max(taps) <= len(case.target.layers):
+        if taps and min(taps) >= 0 and max(taps) < len(case.target.layers):
             drafter = nnx.clone(case.drafter)
             drafter.taps = taps
             advice = (

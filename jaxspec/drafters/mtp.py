@@ -1,4 +1,4 @@
-"""The multi-token prediction head that a target's own checkpoint holds."""
+"""A multi-token prediction head: a checkpoint's own, or one that was trained for it."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -80,7 +80,7 @@ def train_head(
     began, path, resume = time.monotonic(), staging.output_path(out), checks.boolean("resume", resume)
     minutes = None if minutes is None else checks.real("minutes", minutes, 0, 1e7, above=True)
     steps = None if steps is None else checks.integer("steps", steps, 1)
-    progress = None if progress is None else checks.boolean("progress", progress)
+    progress = checks.boolean_or_none("progress", progress)
     usual_batch = 4 if jax.default_backend() == "cpu" else 16 * jax.local_device_count()
     settings: dict[str, Any] = {
         "depth": checks.integer("depth", depth, 1, 8),

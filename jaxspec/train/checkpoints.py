@@ -47,10 +47,9 @@ class Checkpoints:
         return self._restore("arrays", self._ocp.args.PyTreeRestore())
 
     def _restore(self, item: str, how: Any) -> Any:
+        args = self._ocp.args.Composite(**{item: how})
         try:
-            return self._manager.restore(self._manager.latest_step(), args=self._ocp.args.Composite(**{item: how}))[
-                item
-            ]
+            return self._manager.restore(self._manager.latest_step(), args=args)[item]
         except (OSError, ValueError, KeyError) as error:
             raise TrainingError(
                 f"The checkpoint in {self._folder} is damaged ({error!s:.200}). Start a new run, with --init to "

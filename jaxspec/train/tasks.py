@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxspec import prompts
+from jaxspec.data_files import PIECE
 from jaxspec.errors import PromptError, TrainingError
-from jaxspec.records import PIECE, Record, as_prompt
+from jaxspec.records import Record, as_prompt
 from jaxspec.train.openings import opening
 from jaxspec.train.teacher import Task
 
