@@ -16,7 +16,7 @@ from tests.oracles import perception
 pytestmark = pytest.mark.quick_codegen
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SMALLER = {"--minutes 60": "--steps 2 --depth 1", "--prompts prompts.jsonl": "--prompts prompts.jsonl --depth 1"}
+SMALLER = {r"--minutes \d+": "--steps 2 --depth 1", r"--prompts \S+": r"\g<0> --depth 1"}
 
 
 def examples(page):
@@ -51,7 +51,7 @@ def test_the_examples_run(page, model, pair, tmp_path, monkeypatch):
             exec(compile(code, page.name, "exec"), names)
             continue
         for large, small in SMALLER.items():
-            code = code.replace(large, small)
+            code = re.sub(large, small, code)
         assert cli.main(shlex.split(code, comments=True)[1:]) == 0, code
 
 
