@@ -76,7 +76,8 @@ def main() -> None:
             seconds, peak = run(*convert)
             times["Convert, flushed to disk"].append(seconds)
             peaks.append(peak)
-            for name, model in [("Load the source", source), ("Load the result", out)]:
+            loads = {"Load the result, at its first reading": out, "Load the source": source, "Load the result": out}
+            for name, model in loads.items():
                 times[name].append(float(subprocess.check_output([sys.executable, "-c", LOAD, model])))
             shutil.rmtree(out)
 

@@ -4,10 +4,12 @@ Orbax saves and restores a tree at once. To hold one tensor at a time, only the 
 here, and the arrays go straight through TensorStore, which is what Orbax keeps them in.
 """
 
+import collections
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +28,7 @@ CHUNK_BYTES = 2**24  # A shard of rows then reads little that is not its own.
 def write(folder: Path, headers: Mapping[str, Header], written: Callable[[int], Any] = lambda size: None) -> Listing:
     """`written` is told each tensor's bytes."""
     _describe(folder / FOLDER, headers)
-    for name, header in headers.items():
-        array = header.read().astype(TYPES[header.dtype], copy=False)
+    for name, array in zip(headers, _read_ahead(headers.values()), strict=True):
         metadata = {
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": _chunk_shape(array)}},
             "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
@@ -41,6 +42,17 @@ def write(folder: Path, headers: Mapping[str, Header], written: Callable[[int], 
             raise OSError(_reason(error)) from error
         written(array.nbytes)
     return {name: (header.shape, header.dtype) for name, header in headers.items()}
+
+
+def _read_ahead(headers: Iterable[Header]) -> Iterator[np.ndarray]:
+    """Each tensor is read while the one before it is written."""
+    with ThreadPoolExecutor(1) as pool:
+        reads: collections.deque[Future[np.ndarray]] = collections.deque()
+        for header in headers:
+            reads.append(pool.submit(lambda one: one.read().astype(TYPES[one.dtype], copy=False), header))
+            if len(reads) > 1:
+                yield reads.popleft().result()
+        yield from (last.result() for last in reads)
 
 
 def read_headers(source: Source, listing: Listing) -> dict[str, Header]:

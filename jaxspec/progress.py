@@ -20,7 +20,8 @@ def progress_bar(total: int, unit: str, show: bool | None, **style: Any) -> tqdm
     """With `show=None` it appears in a terminal or a notebook, once the work has proved long."""
     hidden = not (_in_terminal() or _in_notebook()) if show is None else not show
     delay = 0 if show else QUIET_SECONDS
-    return tqdm(total=total, unit=unit, disable=hidden, delay=delay, miniters=0, smoothing=0, **style)
+    # The hub leaves its bars open, and tqdm would draw this one below them.
+    return tqdm(total=total, unit=unit, disable=hidden, delay=delay, miniters=0, smoothing=0, position=0, **style)
 
 
 class DownloadBar(hub_tqdm):

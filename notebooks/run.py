@@ -1,7 +1,6 @@
-"""Runs notebooks and saves them with their outputs, but without progress bars or anything else that passes."""
+"""Runs notebooks and saves them with their outputs, but without progress bars or this machine's paths."""
 
 import argparse
-import re
 from pathlib import Path
 
 import nbclient
@@ -16,16 +15,23 @@ def execute(path: Path, folder: Path, **parameters: object) -> nbformat.Notebook
             cell.source += "".join(f"\n{name} = {value!r}" for name, value in parameters.items())
     options = {"timeout": None, "record_timing": False, "coalesce_streams": True, "store_widget_state": False}
     nbclient.NotebookClient(notebook, **options).execute(cwd=str(folder))
-    for cell in notebook.cells:
-        if cell.cell_type == "code":
-            cell.outputs = [output for output in cell.outputs if _lasts(output)]
+    tidy(notebook, folder)
     return notebook
+
+
+def tidy(notebook: nbformat.NotebookNode, folder: Path) -> None:
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        for output in (output for output in cell.outputs if output.output_type == "stream"):
+            output.text = output.text.replace(f"{folder.resolve()}/", "")
+            if output.name == "stderr":
+                lines = output.text.replace("\x1b[A", "").splitlines()
+                output.text = "".join(f"{line}\n" for line in lines if line.strip() and "%|" not in line)
+        cell.outputs = [output for output in cell.outputs if _lasts(output)]
 
 
 def _lasts(output: nbformat.NotebookNode) -> bool:
     if output.output_type == "stream":
-        output.text = re.sub(r"(?m)^.*\d%\|.*\n?", "", output.text)
-        return bool(output.text.strip())
+        return bool(output.text)
     return bool(output.data.get("text/plain")) and not any("widget" in kind for kind in output.data)
 
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import nbformat
 import pytest
 
 from notebooks.run import execute
@@ -22,3 +23,10 @@ def test_it_runs_without_warnings_and_its_claims_hold(path, tmp_path, monkeypatc
     assert outputs
     assert "Warning" not in printed
     assert ": False" not in printed
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_is_saved_after_a_whole_run(path):
+    cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == [*range(1, len(cells) + 1)]
+    assert any(cell.outputs for cell in cells)
