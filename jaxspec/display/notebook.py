@@ -16,6 +16,7 @@ STYLES: dict[Mark, tuple[str, str]] = {
     "bonus": ("i", "rgba(60, 130, 255, 0.3)"),
     "plain": ("span", "transparent"),
 }
+BLOCK_STYLE = "white-space: pre-wrap; word-break: normal; font-family: monospace; line-height: 1.6"
 
 
 def completion(spans: Sequence[Span], token_ids: Sequence[int], logprobs: Sequence[float] | None, summary: str) -> str:
@@ -34,7 +35,7 @@ def report(text: str, png: bytes | None) -> str:
 
 
 def _block(content: str) -> str:
-    return f'<pre style="white-space: pre-wrap; line-height: 1.6">{content}</pre>'  # MathJax leaves a <pre> alone.
+    return f'<pre style="{BLOCK_STYLE}">{content}</pre>'  # MathJax leaves a <pre> alone.
 
 
 def _token(text: str, mark: Mark, hint: str) -> str:
