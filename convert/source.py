@@ -13,7 +13,7 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from jaxspec.convert.limits import check_sizes
 from jaxspec.errors import CheckpointError, OptionError
-from jaxspec.progress import DownloadBar
+from jaxspec.progress import download_bars
 
 SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 LFS_POINTER = b"version https://git-lfs"
@@ -58,9 +58,9 @@ class Source:
 
     def fetch(self, patterns: Sequence[str]) -> None:
         if self.on_hub:
-            with self._asking_the_hub():
+            with self._asking_the_hub(), download_bars() as bar:
                 folder = huggingface_hub.snapshot_download(
-                    self.name, revision=self._revision, allow_patterns=[*patterns], tqdm_class=DownloadBar
+                    self.name, revision=self._revision, allow_patterns=[*patterns], tqdm_class=bar
                 )
             self.folder = Path(folder)
 

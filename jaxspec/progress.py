@@ -20,19 +20,24 @@ def progress_bar(total: int, unit: str, show: bool | None, **style: Any) -> tqdm
     """With `show=None` it appears in a terminal or a notebook, once the work has proved long."""
     hidden = not (_in_terminal() or _in_notebook()) if show is None else not show
     delay = 0 if show else QUIET_SECONDS
-    # The hub leaves its bars open, and tqdm would draw this one below them.
-    return tqdm(total=total, unit=unit, disable=hidden, delay=delay, miniters=0, smoothing=0, position=0, **style)
+    return tqdm(total=total, unit=unit, disable=hidden, delay=delay, miniters=0, smoothing=0, **style)
 
 
-class DownloadBar(hub_tqdm):
-    """The hub's own, but silent about files that are in the cache already."""
+@contextlib.contextmanager
+def download_bars() -> Iterator[type]:
+    """The hub's own class of bar, but silent about cached files, and closed in time: the hub leaves some open."""
+    with contextlib.ExitStack() as opened:
 
-    def __init__(self, *args: Any, **style: Any):
-        super().__init__(*args, **style | {"delay": QUIET_SECONDS})
+        class Bar(hub_tqdm):
+            def __init__(self, *args: Any, **style: Any):
+                super().__init__(*args, **style | {"delay": QUIET_SECONDS})
+                opened.callback(self.close)
 
-    def refresh(self, *args: Any, **options: Any) -> None:
-        if not self.disable and time.time() >= self.start_t + self.delay:  # tqdm's own ignores the delay.
-            super().refresh(*args, **options)
+            def refresh(self, *args: Any, **options: Any) -> None:
+                if not self.disable and time.time() >= self.start_t + self.delay:  # tqdm's own ignores the delay.
+                    super().refresh(*args, **options)
+
+        yield Bar
 
 
 @contextlib.contextmanager

@@ -108,11 +108,12 @@ def test_loading_and_compiling_show_only_in_a_terminal_and_are_cleared(target, c
 
 
 def test_a_download_shows_only_once_it_proves_long(capsys):
-    with progress.DownloadBar(total=2, desc="Fetching") as bar:
-        bar.set_description("Fetched")
+    with progress.download_bars() as new_bar:
+        (bar := new_bar(total=2, desc="Fetching")).set_description("Fetched")
         bar.update(2)
     assert capsys.readouterr().err == ""
-    with progress.DownloadBar(total=2, desc="Fetching") as bar:
-        bar.start_t = time.time() - progress.QUIET_SECONDS
+    assert bar.disable  # As tqdm marks a closed bar.
+    with progress.download_bars() as new_bar:
+        (bar := new_bar(total=2, desc="Fetching")).start_t = time.time() - progress.QUIET_SECONDS
         bar.refresh()
     assert "Fetching" in capsys.readouterr().err
