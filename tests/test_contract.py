@@ -57,7 +57,7 @@ class Contender:
         self.least_hits = int(pair.draft != "ngram")  # With the target's noise, even random weights guess some tokens.
 
 
-@pytest.fixture(scope="module", params=cases(DRAFTERS, ["ngram", "model", "mtp", "dflash"]))
+@pytest.fixture(scope="module", params=cases(DRAFTERS, ["model", "mtp"]))
 def drafter(request, pair):
     yield Contender(pair(request.param))
     jax.clear_caches()

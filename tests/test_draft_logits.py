@@ -21,7 +21,7 @@ from tests.conftest import cases
 pytestmark = pytest.mark.quick_codegen
 WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "eagle3")]
 ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3", "speech"]
-SAMPLE = [*ONE_OF_EACH, "mtp, mimo, three steps"]
+SAMPLE = ONE_OF_EACH[:5]
 
 
 class Call(NamedTuple):

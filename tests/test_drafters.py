@@ -13,6 +13,7 @@ from jaxspec.drafters.base import Context
 from jaxspec.drafters.ngram import NGram
 from jaxspec.sequences import Sequences
 from tests import tiny
+from tests.conftest import cases
 from tests.oracles.targets import reference
 
 
@@ -23,7 +24,7 @@ def resized(model, vocab_size):
     return model
 
 
-@pytest.mark.parametrize("logprobs", [None, 1])
+@pytest.mark.parametrize("logprobs", cases([None, 1], [None]))
 @pytest.mark.parametrize(("vocab_size", "least_acceptance"), [(320, 1), (258, 0.4)])
 def test_padded_vocabularies_of_different_size(tmp_path, engine, vocab_size, least_acceptance, logprobs):
     options = {"max_tokens": 100, "temperature": 1, "seed": 0, "logprobs": logprobs}

@@ -171,6 +171,7 @@ def test_without_native_kernels_xla_runs_after_one_warning(engine, target, monke
         jaxspec.Engine(target, kernels="cpu")
 
 
+@pytest.mark.exhaustive
 def test_nothing_compiles_after_warmup(target, draft, compilations):
     engine = jaxspec.Engine(target, draft, depth=3, max_batch=2, chunk_tokens=9)
     stream = engine.stream([1, 2], max_tokens=30, logprobs=1)

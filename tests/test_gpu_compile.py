@@ -42,7 +42,7 @@ def array(dtype, *shape):
 
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("dim", cases([64, 96, 128, 256, 512], [96, 512]))
+@pytest.mark.parametrize("dim", cases([64, 96, 128, 256, 512], [96]))
 @pytest.mark.parametrize(
     ("width", "options"),
     [(5, {}), (16, {"causal": False, "window": 1024}), (512, {})],

@@ -54,7 +54,11 @@ def joint_fit(six_tokens, planted=None, **options):
     return stats.chisquare(*([*column[~rare], column[rare].sum()] for column in (observed, expected))).pvalue
 
 
-@pytest.mark.parametrize("options", [{"temperature": 0.7, "top_k": 3}, {"temperature": 1.0}], ids=["top-k", "fused"])
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param({"temperature": 0.7, "top_k": 3}, marks=pytest.mark.exhaustive), {"temperature": 1.0}],
+    ids=["top-k", "fused"],
+)
 def test_joint_frequencies_fit_the_target(six_tokens, options):
     assert joint_fit(six_tokens, **options) > 0.01
 

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 import jaxspec
 from jaxspec.text import OutputText
 from tests import tiny
+from tests.conftest import cases
 
 DEPTH = 4
 PROMPT = tiny.prompt(13, seed=1)
@@ -44,8 +45,8 @@ def test_max_tokens(target, plain_tokens, right_for):
         assert (out.token_ids, out.finish_reason) == (plain_tokens[:count], "length")
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "model", "oracle"])
-@pytest.mark.parametrize("limit", [48, 50])
+@pytest.mark.parametrize("drafter", cases(["ngram", "model", "oracle"], ["model"]))
+@pytest.mark.parametrize("limit", cases([48, 50], [48]))
 def test_the_context_limit_spares_the_neighbour(engine, target, drafter, limit):
     neighbour = engine().generate(PROMPT, max_tokens=limit - len(PROMPT), logprobs=1)
     for room in range(1, DEPTH + 2):
@@ -127,7 +128,7 @@ def poisoned(folder, tmp_path, tensor, index):
     return copy
 
 
-@pytest.mark.parametrize("kernels", ["auto", "xla", "pallas-interpret"])
+@pytest.mark.parametrize("kernels", cases(["auto", "xla", "pallas-interpret"], ["auto"]))
 @pytest.mark.parametrize("options", [{}, {"logprobs": 1, "temperature": 1e-4, "top_p": 0.9}], ids=["fused", "full"])
 def test_nan_logits_end_only_that_request(tmp_path, engine, target, plain_tokens, kernels, options):
     folder = poisoned(target, tmp_path, "model.embed_tokens.weight", plain_tokens[2])

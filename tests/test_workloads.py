@@ -320,6 +320,7 @@ def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_needed(t
     assert_refused(folder, r"take at least 576\.00 GB on each of 2 devices", tensor_parallel=2, dtype="float32")
 
 
+@pytest.mark.exhaustive
 def test_a_second_process_finds_its_programs_in_the_persistent_cache(tmp_path, target):
     script = f"""
 import jax, jaxspec
