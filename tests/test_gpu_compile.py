@@ -1,7 +1,6 @@
 """The Pallas kernels, and the whole step at a real model's size, compile for real cards. Nothing here runs."""
 
 import functools
-import itertools
 import math
 import os
 import re
@@ -137,14 +136,8 @@ STEPS = [
 PROGRAMS = ["decode", "decode with full logits", "prefill"]
 
 
-def whole_steps():
-    """CI compiles only the first pair's step."""
-    for (target, draft, depth), program in itertools.product(STEPS, PROGRAMS):
-        sampled = depth == 4 and program == "decode"
-        yield pytest.param(target, draft, depth, program, marks=() if sampled else pytest.mark.exhaustive)
-
-
-@pytest.mark.parametrize(("target", "draft", "depth", "program"), list(whole_steps()))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("target", "draft", "depth", "program"), [(*one, name) for one in STEPS for name in PROGRAMS])
 def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_path, target, draft, depth, program):
     models, layout = abstract_models(target, draft), Layout(pages=8192, slots=8, max_context=40960, longest_write=512)
     rows, top_logprobs = (8 if draft in shapes.TARGETS else 2, 32) if "full logits" in program else (1, None)

@@ -78,6 +78,7 @@ def acceptance(target, head):
     return np.sum([out.stats.accepted for out in outs], 0) / np.sum([out.stats.drafted for out in outs], 0)
 
 
+@pytest.mark.exhaustive
 def test_acceptance_rises_in_real_decoding(tmp_path, capsys):
     model = tiny.model(num_hidden_layers=1)
     model.model.layers[0].self_attn.o_proj.weight.data *= 0.02  # Or its next token is chaos, which no head can learn.
