@@ -51,46 +51,51 @@ class Shape(NamedTuple):
     top_logprobs: int | None
 
 
-class Acceptance:
-    """For each position, how often a draft is accepted when those before it were.
+class Reach:
+    """How far a row's drafts get, from each position's rate of being passed when those before it were.
 
-    Evidence fades, so a drafter that has been resting for some time is tried again.
+    Evidence fades towards `hope`, so a drafter that has been resting for some time is tried again.
     """
 
-    def __init__(self, deepest: int):
-        self._tried, self._hits = np.zeros(deepest), np.zeros(deepest)
+    def __init__(self, deepest: int, hope: float):
+        self._tried, self._hits, self._hope = np.zeros(deepest), np.zeros(deepest), hope
 
-    def record(self, drafted: np.ndarray, accepted: np.ndarray) -> None:
-        """Both are [rows]."""
+    def record(self, depth: int, reached: np.ndarray) -> None:
+        """Takes [rows] counts out of `depth`."""
         positions = np.arange(len(self._tried))
-        tried = (positions < np.minimum(drafted, accepted + 1)[:, None]).sum(axis=0)
+        tried = (positions < np.minimum(depth, reached + 1)[:, None]).sum(axis=0)
         kept = 1 - 1 / np.where(tried, MEMORY, FADING)
         self._tried = kept * self._tried + tried
-        self._hits = kept * self._hits + (positions < accepted[:, None]).sum(axis=0)
+        self._hits = kept * self._hits + (positions < reached[:, None]).sum(axis=0)
 
-    def tokens_per_step(self) -> np.ndarray:
-        """[deepest + 1]. Few steps reach a late position, so it leans on the one before."""
-        rates = [HOPE]
+    def expected(self) -> np.ndarray:
+        """[deepest + 1], by depth. Few steps reach a late position, so it leans on the one before."""
+        rates = [self._hope]
         for position, (hits, tried) in enumerate(zip(self._hits.tolist(), self._tried.tolist(), strict=True)):
             weight = 4 if position else 1
             rates.append((hits + weight * rates[-1]) / (tried + weight))
-        return np.cumsum(np.cumprod([1, *rates[1:]]))
+        return np.cumprod([1, *rates[1:]]).cumsum() - 1
 
 
 class Costs:
-    """What a step of one shape takes on each rung of the ladder.
+    """What a step of one shape takes with all the drafts of each rung of the ladder.
 
     Context and load change all the times together. So the first steps after a change of depth measure that depth, and
     later ones measure a pace that the depths share.
     """
 
-    def __init__(self, passes: np.ndarray, drafts: np.ndarray):
-        """Guesses [rungs], whose product is the cost."""
-        self._guesses, self._drafts = GUESSED_SECONDS * passes * drafts, drafts
+    def __init__(self, ladder: np.ndarray, passes: np.ndarray):
+        """`passes` [rungs] is a guess at the target's time, as a multiple of a pass over one row."""
+        self._ladder, self._drafts = ladder, 1 + GUESSED_DRAFT_COST * ladder
+        self._guesses = GUESSED_SECONDS * passes * self._drafts
         self._paces, self._rung, self._streak = collections.deque([1.0] * SAMPLES, SAMPLES), -1, 0
         self._samples: dict[int, collections.deque[float]] = {}
 
-    def record(self, rung: int, seconds: float) -> None:
+    def record(self, drafts: float, seconds: float) -> None:
+        """A step whose mean count of drafts lies between two rungs is scaled up to the higher."""
+        if self._ladder[rung := int(self._ladder.searchsorted(drafts))] > drafts:
+            known = self.seconds()
+            seconds *= known[rung] / np.interp(drafts, self._ladder, known)
         self._rung, self._streak = rung, self._streak + 1 if rung == self._rung else 1
         if self._streak <= SAMPLES:
             samples = self._samples.setdefault(rung, collections.deque(maxlen=SAMPLES))
@@ -125,7 +130,7 @@ class Depths:
         self.ladder, self.deepest, self._padding_is_free = tuple(ladder), ladder[-1], padding_is_free
         self._free_rows = 5 if platform == "cpu" else 128  # About as many as a pass runs in the time of one.
         self.all_are_ready = False  # Whether compiling is done, or its time does not count.
-        self._acceptance = Acceptance(self.deepest)
+        self._accepted, self._drafted = Reach(self.deepest, HOPE), Reach(self.deepest, 1)
         self._programs: dict[Shape, Programs] = {}
 
     def choose(self, shape: Shape, compile_seconds: float, backlog: int) -> int:
@@ -135,14 +140,15 @@ class Depths:
         """
         if len(self.ladder) == 1:
             return self.deepest
-        programs = self._of(shape)
-        seconds = programs.costs.seconds()
+        programs, depths = self._of(shape), [*self.ladder]
+        full = programs.costs.seconds()
+        seconds = np.interp(self._drafted.expected()[depths], depths, full)
         if backlog:
-            each_draft = ((seconds[1:] - seconds[0]) / self.ladder[1:]).min()
+            each_draft = ((full[1:] - full[0]) / depths[1:]).min()
             each_step = each_draft * min(shape.rows / self._free_rows, 1)  # At most.
             excess = max(each_step - CATCH_UP_SHARE * seconds[0], 0) * backlog / shape.rows
-            seconds = seconds + np.sign(self.ladder) * excess / CATCH_UP_STEPS
-        speeds = self._acceptance.tokens_per_step()[[*self.ladder]] / seconds * (1 + programs.ages / PATIENCE)
+            seconds = seconds + np.sign(depths) * excess / CATCH_UP_STEPS
+        speeds = (1 + self._accepted.expected()[depths]) / seconds * (1 + programs.ages / PATIENCE)
         best, ready = speeds.argmax(), np.where(programs.is_compiled, speeds, 0).argmax()
         programs.missed_seconds[best] += seconds[ready] * (1 - speeds[ready] / speeds[best])
         if self.all_are_ready or not programs.is_compiled.any() or programs.missed_seconds[best] >= compile_seconds:
@@ -158,17 +164,18 @@ class Depths:
         programs, rung = self._of(shape), self.ladder.index(depth)
         if not self._padding_is_free:  # A missing draft then costs as much as a wrong one.
             drafted = np.full_like(drafted, depth)
-        self._acceptance.record(drafted, accepted)
+        self._accepted.record(depth, accepted[drafted > 0])
+        self._drafted.record(depth, drafted[drafted > 0])
         programs.ages += 1
         # Otherwise a step with nothing to verify, as n-grams often give, says nothing about its depth.
         if not depth or drafted.any():
             programs.ages[rung] = 0
-        if seconds and len(drafted) and 2 * drafted.mean() >= depth:
-            programs.costs.record(rung, seconds)
+            if seconds and len(drafted):
+                programs.costs.record(drafted.mean(), seconds)
 
     def _of(self, shape: Shape) -> Programs:
         if shape not in self._programs:
             depths = np.array(self.ladder)
             passes = np.maximum(shape.rows * (depths + 1) / self._free_rows, 1)
-            self._programs[shape] = Programs(Costs(passes, 1 + GUESSED_DRAFT_COST * depths), len(depths))
+            self._programs[shape] = Programs(Costs(depths, passes), len(depths))
         return self._programs[shape]

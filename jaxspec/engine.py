@@ -19,8 +19,8 @@ from jaxspec.convert.source import Source
 from jaxspec.depth import Depths, ladder_for, parse_depth
 from jaxspec.devices import Devices
 from jaxspec.dispatcher import Dispatcher
+from jaxspec.drafters.adaptive import adapt
 from jaxspec.drafters.base import Drafter
-from jaxspec.drafters.mixed import Mixed
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.errors import JaxspecWarning, OptionError, PromptError
 from jaxspec.intake import Intake, Params, params_of_each
@@ -46,8 +46,8 @@ class Engine:
         draft: None for plain decoding; "mtp" for the head inside the checkpoint; "ngram"; a `Drafter`; or the hub id or
             folder of a DFlash or EAGLE-3 draft, a Gemma 4 assistant or a smaller model with the same tokenizer.
             "auto" is a converted folder's default draft; else "mtp" if there is a head; else "ngram".
-        depth: Draft tokens per step. "auto" goes by measured costs and acceptance, down to 0, and lets n-grams overrule
-            a head where they guess better.
+        depth: Draft tokens per step. "auto" goes by measured costs and acceptance, down to 0. It may also stop an
+            unsure draft model early, and let n-grams overrule a head where they guess better.
         dtype: Of the weights: "auto" keeps them as stored; "float32"; "bfloat16". A CPU computes in float32 anyway.
         quantize: "auto" gives a 16-bit drafter int8 weights and a trimmed head where that is faster, which cannot
             change the output. "none" keeps every weight. "int8" quantises the target too, which does change it.
@@ -139,8 +139,8 @@ class Engine:
         depths = Depths(ladder, self._devices.local[0].platform, padding_is_free=self._has_native_kernels)
         self._loaded = models
         self.depth: int | str = "auto" if len(ladder) > 1 else depths.deepest
-        if self.depth == "auto" and models.drafter.may_be_overruled:
-            models = models._replace(drafter=Mixed(models.drafter))
+        if self.depth == "auto":
+            models = models._replace(drafter=adapt(models.drafter, padding_is_free=self._has_native_kernels))
         layout = Layout(0, self.max_batch, self.max_context, longest_write=max(self._chunk_tokens, depths.deepest + 1))
         reuse = Reuse.of(models, layout) if self._reuse_prefixes else None
         if reuse and reuse.needs_snapshot:

@@ -4,7 +4,8 @@ Apply bias and penalties, filter, add temperature times Gumbel noise, and take t
 the request, the position and the token, so a choice is the same in whichever step it is made.
 """
 
-from typing import NamedTuple
+import copy
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax import lax
 from jaxspec import noise
 from jaxspec.layers.token_table import Head
 from jaxspec.layers.trimmed_head import RECENT_TOKENS, TrimmedHead
-from jaxspec.ops.argmax import noisy_argmax
+from jaxspec.ops.kernels import XLA, Kernels
 from jaxspec.sequences import Sequences
 from jaxspec.sharding import Shards
 
@@ -21,7 +22,9 @@ from jaxspec.sharding import Shards
 class Choice(NamedTuple):
     tokens: jax.Array  # [batch, width]
     failed: jax.Array  # bool [batch, width]: the logits held a NaN, or left no token to choose
-    logits: jax.Array | None  # [batch, width, vocab], this shard's own before any edit; None if never stored
+    # Only where the logits were stored:
+    logits: jax.Array | None = None  # [batch, width, vocab], this shard's own before any edit
+    confidence: jax.Array | None = None  # [batch, width]: the sigmoid of the winner's lead over the next score
 
 
 class Logprobs(NamedTuple):
@@ -46,9 +49,14 @@ class Logprobs(NamedTuple):
 class Sampler:
     """The rule for one batch in one step. Without `full_logits`, no row may need more than a temperature."""
 
-    def __init__(self, rows: Sequences, full_logits: bool):
-        self.rows, self.full_logits = rows, full_logits
+    def __init__(self, rows: Sequences, full_logits: bool, kernels: Kernels = XLA):
+        self.rows, self.full_logits, self._stores_logits, self._kernels = rows, full_logits, full_logits, kernels
         self.vocab_size = rows.logit_bias.shape[1]
+
+    def with_confidence(self) -> Self:
+        other = copy.copy(self)
+        other._stores_logits = True
+        return other
 
     def choose(self, head: Head, hidden: jax.Array, drafts: jax.Array, first: jax.Array | int = 0) -> Choice:
         """Entry i of hidden [batch, width, hidden] chooses what follows `first + i` of the drafts [batch, depth]."""
@@ -60,20 +68,26 @@ class Sampler:
         drafts_seen = first + jnp.arange(hidden.shape[1])
         positions = rows.length[:, None] + drafts_seen
         temperatures, keys = rows.temperature[:, None], noise.position_keys(rows.key, positions)
-        if not self.full_logits:
+        if not self._stores_logits:
             tokens, scores = head.argmax(hidden, self.vocab_size, temperatures, keys)
-            return Choice(tokens, ~jnp.isfinite(scores), None)
+            return Choice(tokens, ~jnp.isfinite(scores))
 
         logits = head.own_logits(hidden, self.vocab_size)
-        too_early = (positions < rows.min_length[:, None])[..., None] & rows.is_held_back[:, None]
-        edited = logits + rows.logit_bias[:, None] + jnp.where(too_early, -jnp.inf, 0)
-        # The costly stages run only if some row asks. They leave the other rows exactly as they are.
-        penalised = (rows.repetition_penalty != 1) | (rows.presence_penalty != 0) | (rows.frequency_penalty != 0)
-        edited = lax.cond(penalised.any(), lambda x: _penalise(x, rows, drafts, drafts_seen), lambda x: x, edited)
-        filtered = (rows.top_k > 0) | (rows.top_p < 1) | (rows.min_p > 0)
-        edited = lax.cond(filtered.any(), lambda x: _filter(x, rows, head.shards), lambda x: x, edited)
-        tokens, scores = head.shards.best(*noisy_argmax(edited, temperatures, keys))
-        return Choice(tokens, ~jnp.isfinite(scores), logits)
+        edited = _edit(logits, rows, drafts, drafts_seen, head.shards) if self.full_logits else logits
+        own_tokens, own_scores, runners_up = self._kernels.top_two(edited, temperatures, keys)
+        tokens, scores = head.shards.best(own_tokens, own_scores)
+        lead = scores - head.shards.max(jnp.where(own_tokens == tokens, runners_up, own_scores))
+        return Choice(tokens, ~jnp.isfinite(scores), logits, jax.nn.sigmoid(lead))
+
+
+def _edit(logits: jax.Array, rows: Sequences, drafts: jax.Array, drafts_seen: jax.Array, shards: Shards) -> jax.Array:
+    too_early = (rows.length[:, None] + drafts_seen < rows.min_length[:, None])[..., None] & rows.is_held_back[:, None]
+    edited = logits + rows.logit_bias[:, None] + jnp.where(too_early, -jnp.inf, 0)
+    # The costly stages run only if some row asks. They leave the other rows exactly as they are.
+    penalised = (rows.repetition_penalty != 1) | (rows.presence_penalty != 0) | (rows.frequency_penalty != 0)
+    edited = lax.cond(penalised.any(), lambda x: _penalise(x, rows, drafts, drafts_seen), lambda x: x, edited)
+    filtered = (rows.top_k > 0) | (rows.top_p < 1) | (rows.min_p > 0)
+    return lax.cond(filtered.any(), lambda x: _filter(x, rows, shards), lambda x: x, edited)
 
 
 def _per_row(option: jax.Array) -> jax.Array:

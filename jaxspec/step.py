@@ -145,7 +145,7 @@ def copy_slot(models: Models, state: State, source: jax.Array, destination: jax.
 
 def _context(target: Target, state: State, batch: Batch, bucket: Bucket) -> Context:
     rows = state.sequences.gather(batch.slots)
-    sampler = Sampler(rows, full_logits=bucket.top_logprobs is not None)
+    sampler = Sampler(rows, bucket.top_logprobs is not None, target.head.compute.kernels)
     return Context(target, state.cache, rows, batch.slots, batch.page_table, sampler, bucket.deepest)
 
 

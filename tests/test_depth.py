@@ -5,9 +5,12 @@ import itertools
 
 import numpy as np
 import pytest
+from scipy.special import expit
 
 import jaxspec
+from jaxspec import noise
 from jaxspec.depth import LADDER, Depths, Shape
+from jaxspec.drafters import adaptive
 from jaxspec.drafters.mixed import Mixed
 from jaxspec.drafters.scripted import Scripted
 from tests import tiny
@@ -61,6 +64,27 @@ def test_it_comes_close_to_the_best_fixed_depth(machine, acceptance):
     assert Machine(**machine).share_of_best(acceptance, 2000) > 0.95
 
 
+@pytest.mark.parametrize("rows", [1, 2, 4, 32])
+def test_it_comes_close_to_the_best_depth_for_a_drafter_that_stops_when_unsure(rows):
+    machine, random, steps = Machine(rows), np.random.default_rng(0), 1500
+    confidence = random.beta(0.9, 0.3, (steps, rows, 7))
+    drafted = 1 + (confidence.cumprod(2) >= 0.3).sum(2)
+    accepted = np.minimum((random.random(confidence.shape) < confidence).cumprod(2).sum(2), drafted)
+
+    def cost(step, depth):
+        counts = np.minimum(drafted[step], depth)
+        return max((counts + 1).sum() / 5, 1) + 0.06 * max(counts.max(), counts.sum() / 5)
+
+    def speed(depths):
+        return (1 + np.minimum(accepted, np.c_[depths])).sum() / sum(map(cost, range(steps), depths))
+
+    for step in range(steps):
+        machine.chosen.append(depth := machine.depths.choose(machine.shape, 0, 0))
+        counts = np.minimum(drafted[step], depth), np.minimum(accepted[step], depth)
+        machine.depths.record(machine.shape, depth, *counts, cost(step, depth) * random.lognormal(0, 0.05))
+    assert speed(machine.chosen) > 0.95 * max(speed([depth] * steps) for depth in range(8))
+
+
 def test_a_useless_drafter_rests_and_is_taken_up_again_when_it_turns_good():
     machine = Machine(draft_cost=0.15)
     for acceptance in 0.8, 0, 0.8:
@@ -97,6 +121,11 @@ def schedule(monkeypatch):
     return follow
 
 
+@pytest.fixture
+def never_unsure(monkeypatch):
+    monkeypatch.setattr(adaptive, "LEAST_CONFIDENCE", 0)
+
+
 DRAFTERS = ["model", "mtp", "ngram", "assistant", "dflash", "eagle3", "speech", "recurrent model", "trained head"]
 
 
@@ -113,7 +142,7 @@ def test_any_run_of_depths_gives_plain_decoding(pair, schedule, name):
 
 
 @pytest.mark.parametrize("name", cases(["model", "assistant", "recurrent model"], ["model"]))
-def test_a_draft_model_catches_up_exactly_and_leaves_no_page_with_a_gap(pair, schedule, name):
+def test_a_draft_model_catches_up_exactly_and_leaves_no_page_with_a_gap(pair, schedule, never_unsure, name):
     """The target is its own draft, so any rejection is a fault. These have full, sliding and recurrent layers."""
     engine, prompt = pair(name).engine(pair(name).target, **AUTO), tiny.prompt(20)
     schedule(7, 1, *[0] * 37, 7, 7, 0, 1, *[0] * 99)
@@ -123,6 +152,46 @@ def test_a_draft_model_catches_up_exactly_and_leaves_no_page_with_a_gap(pair, sc
     assert first.stats.accepted == first.stats.drafted == [5, *[3] * 6]
     assert second.stats.tokens_by_step == [8, 8]
     assert second.stats.reused_tokens == (80 if name == "model" else 0)
+
+
+def rounds_by_transformers(draft, prompt, output, temperature, seed):
+    """How many drafts each step makes, and how many tokens it returns."""
+    written = 1
+    while written < len(output):
+        drafts, confidence = [], 1
+        while len(drafts) < min(7, len(output) - written - 1) and confidence >= adaptive.LEAST_CONFIDENCE:
+            tokens = prompt + output[:written] + drafts
+            (key,) = noise.position_keys(noise.request_key(seed, 0)[None], np.array([[len(tokens)]]))[0]
+            gumbel = np.asarray(noise.gumbel(*key, np.arange(tiny.VOCAB)))
+            scores = np.asarray(tiny.reference_logits(draft, tokens)[-1]) + temperature * gumbel
+            drafts.append(int(scores.argmax()))
+            confidence *= expit(np.ptp(np.sort(scores)[-2:]))
+        returned = 1 + np.equal(drafts, output[written:][: len(drafts)]).cumprod().sum()
+        written += returned
+        yield len(drafts), returned
+
+
+UNSURE = {"attention": ("model", 1), "recurrent": ("recurrent model", 1), "sharded": ("model", 2)}
+
+
+@pytest.mark.parametrize("case", cases(UNSURE, ["attention"]))
+def test_a_draft_model_stops_where_transformers_says_that_it_is_unsure(pair, schedule, monkeypatch, case):
+    (name, devices), prompts, temperatures = UNSURE[case], [tiny.prompt(20), tiny.prompt(3, seed=1)], [0, 1.5]
+    monkeypatch.setattr(adaptive, "LEAST_CONFIDENCE", 0.2)
+    params = [jaxspec.SamplingParams(max_tokens=90, temperature=one, seed=1) for one in temperatures]
+    expected = pair(name).engine(None, **AUTO).generate(prompts, params)
+    engine = pair(name).engine(**AUTO | {"max_batch": 2, "tensor_parallel": devices})
+    engine._dispatcher.fewest_rows = 2
+    schedule(7)
+    outs, early_stops = engine.generate(prompts, params), set()
+    for prompt, temperature, out, plain in zip(prompts, temperatures, outs, expected, strict=True):
+        tiny.assert_same(out, plain)
+        rounds = rounds_by_transformers(pair(name).draft, prompt, plain.token_ids, temperature, seed=1)
+        counts, returned = zip(*rounds, strict=True)
+        assert out.stats.tokens_by_step == [*returned]
+        assert out.stats.drafted == [sum(count > position for count in counts) for position in range(7)]
+        early_stops |= set(counts[:-7]) - {7}
+    assert len(early_stops) >= 3
 
 
 def test_the_scheduler_reports_each_step_and_follows_the_choice(target, monkeypatch):
@@ -139,7 +208,7 @@ def test_the_scheduler_reports_each_step_and_follows_the_choice(target, monkeypa
     assert not any(accepted.any() for *_, accepted, _ in reports)
 
 
-def test_nothing_compiles_after_warmup_at_any_depth(target, draft, compilations, schedule):
+def test_nothing_compiles_after_warmup_at_any_depth(target, draft, compilations, schedule, never_unsure):
     engine = jaxspec.Engine(target, draft, **AUTO)
     engine.warmup()
     compilations.clear()
@@ -163,3 +232,10 @@ def test_only_auto_mixes_in_ngrams_and_only_beside_a_head(pair):
         return isinstance(pair(name).engine(depth=depth)._runner.models().drafter, Mixed)
 
     assert [is_mixed("mtp", "auto"), is_mixed("mtp", 4), is_mixed("model", "auto")] == [True, False, False]
+
+
+def test_only_auto_stops_early_and_only_where_missing_drafts_are_free(pair):
+    def stops(**options):
+        return pair("model").engine(**options)._runner.models().drafter.least_confidence > 0
+
+    assert [stops(depth="auto"), stops(depth=4), stops(depth="auto", kernels="xla")] == [True, False, False]

@@ -307,6 +307,21 @@ def test_pallas_local_argmax_in_bfloat16(rows, hidden):
     np.testing.assert_allclose(actual[1], expected[1], rtol=1e-5)
 
 
+@each(XLA, *NATIVE)
+@pytest.mark.parametrize("size", [1, 1003])
+def test_top_two(kernels, size):
+    rng, temperatures = np.random.default_rng(0), np.float32([0, 0, 0.7, 3, 0, 0.7, 1, 1])
+    logits, keys = rng.normal(size=(8, size)).astype("f4"), rng.integers(0, 2**32, (8, 2), np.uint32)
+    logits[1] = logits[1].round()  # Ties.
+    logits[4:6, :-1], logits[6], logits[7, size // 2] = -np.inf, -np.inf, np.nan
+    scores = logits + temperatures[:, None] * np.asarray(noise.gumbel(keys[:, :1], keys[:, 1:], np.arange(size)))
+    ranked = np.sort(np.pad(scores[:6], ((0, 0), (1, 0)), constant_values=-np.inf))
+    winners, best, runners_up = map(np.asarray, jax.jit(kernels.top_two)(logits, temperatures, keys))
+    np.testing.assert_array_equal(winners, [*scores[:6].argmax(1), 0, 0])
+    np.testing.assert_allclose(best, [*ranked[:, -1], -np.inf, np.nan], atol=1e-5)
+    np.testing.assert_allclose(runners_up[:6], ranked[:, -2], atol=1e-5)
+
+
 def argmax_of(kernels, logits, **options):
     """The winner among given logits, and its score."""
     weight = np.pad(np.asarray(logits, np.float32)[:, None], ((0, 0), (0, 15)))

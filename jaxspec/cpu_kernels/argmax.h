@@ -1,4 +1,4 @@
-// The LM head fused with its argmax. jaxspec/ops/argmax.py defines the result, and jaxspec/noise.py the noise.
+// The argmax, alone and fused with the LM head. jaxspec/ops/argmax.py defines it, and jaxspec/noise.py the noise.
 #pragma once
 
 #include <cmath>
@@ -27,18 +27,6 @@ inline Floats GumbelBound(Words bits) {
   return 0.7f * __builtin_convertvector(32 - exponent, Floats);
 }
 
-struct Best {
-  float score = -std::numeric_limits<float>::infinity();
-  int32_t id = std::numeric_limits<int32_t>::max();
-
-  void Offer(float other_score, int32_t other_id) {
-    if (other_score > score || (other_score == score && other_id < id) || std::isnan(other_score)) {
-      score = other_score;
-      id = other_id;
-    }
-  }
-};
-
 struct ArgmaxOptions {
   const float* temperatures;  // [rows]
   const uint32_t* keys;       // [rows, 2]
@@ -47,36 +35,57 @@ struct ArgmaxOptions {
   float soft_cap;  // 0 for none
 };
 
+struct Best {
+  static constexpr float kNothing = -std::numeric_limits<float>::infinity();
+  float score = kNothing, runner_up = kNothing;
+  int32_t id = std::numeric_limits<int32_t>::max();
+
+  int32_t Winner() const { return score > kNothing ? id : 0; }
+
+  void Offer(float other_score, int32_t other_id) {
+    runner_up = std::max(runner_up, std::min(score, other_score));
+    if (other_score > score || (other_score == score && other_id < id) || std::isnan(other_score)) {
+      score = other_score;
+      id = other_id;
+    }
+  }
+
+  // Offers a row's outputs [first, first + count).
+  ALWAYS_INLINE void Scan(const ArgmaxOptions& options, int64_t row, int64_t first, const float* sums, int count) {
+    const auto [temperatures, keys, token_ids, vocab_size, cap] = options;
+    const float temperature = temperatures[row];
+    for (int at = 0; at < count; at += kLanes) {
+      const int lanes = std::min(kLanes, count - at);
+      const Floats products = Load(sums + at, lanes), logits = cap ? cap * Tanh(products / cap) : products;
+      Ints candidates = kLaneIndices + static_cast<int32_t>(first + at);
+      if (token_ids && lanes == kLanes) candidates = Load<Ints>(token_ids + first + at);
+      if (token_ids && lanes < kLanes) std::memcpy(&candidates, token_ids + first + at, lanes * sizeof(int32_t));
+      const Words bits = temperature > 0 ? RandomBits(keys + 2 * row, candidates) : Words{};
+      const Floats bounds = temperature > 0 ? logits + temperature * GumbelBound(bits) : logits;
+      if (All((bounds < runner_up) | ((bounds == runner_up) & (candidates > id)))) continue;
+      for (int i = 0; i < lanes; ++i) {
+        if (candidates[i] >= vocab_size || bounds[i] < runner_up) continue;
+        Offer(temperature > 0 ? logits[i] + temperature * Gumbel(bits[i]) : logits[i], candidates[i]);
+      }
+    }
+  }
+};
+
 template <typename Weight>
 void Argmax(Threads& threads, const RowTiles& x, const Packed<Weight>& weights, const ArgmaxOptions& options,
             int32_t* ids, float* scores) {
   const int64_t rows = x.live_rows.size() + x.zero_rows.size(), tasks = CountTasks(threads, x, weights.outputs);
   std::vector<Best> winners(tasks * rows);
   Multiply(threads, x, weights, [&](int64_t task, int64_t row, int64_t first, const float* sums, int count) {
-    const auto [temperatures, keys, token_ids, vocab_size, cap] = options;
-    const float temperature = temperatures[row];
     Best best = winners[task * rows + row];
-    for (int at = 0; at < count; at += kLanes) {
-      const int lanes = std::min(kLanes, count - at);
-      const Floats logits = cap ? cap * Tanh(Load(sums + at) / cap) : Load(sums + at);
-      Ints candidates = kLaneIndices + static_cast<int32_t>(first + at);
-      if (token_ids && lanes == kLanes) candidates = Load<Ints>(token_ids + first + at);
-      if (token_ids && lanes < kLanes) std::memcpy(&candidates, token_ids + first + at, lanes * sizeof(int32_t));
-      const Words bits = temperature > 0 ? RandomBits(keys + 2 * row, candidates) : Words{};
-      const Floats bounds = temperature > 0 ? logits + temperature * GumbelBound(bits) : logits;
-      if (All((bounds < best.score) | ((bounds == best.score) & (candidates > best.id)))) continue;
-      for (int i = 0; i < lanes; ++i) {
-        if (candidates[i] >= vocab_size || bounds[i] < best.score) continue;
-        best.Offer(temperature > 0 ? logits[i] + temperature * Gumbel(bits[i]) : logits[i], candidates[i]);
-      }
-    }
+    best.Scan(options, row, first, sums, count);
     winners[task * rows + row] = best;
   });
   for (int64_t row = 0; row < rows; ++row) {
     Best best;
     for (int64_t task = 0; task < tasks; ++task) best.Offer(winners[task * rows + row].score, winners[task * rows + row].id);
     scores[row] = best.score;
-    ids[row] = best.score > -std::numeric_limits<float>::infinity() ? best.id : 0;
+    ids[row] = best.Winner();
   }
 }
 

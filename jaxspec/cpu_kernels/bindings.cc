@@ -103,6 +103,20 @@ ffi::Error ArgmaxHandler(Matrix x, ffi::AnyBuffer weights, F32 scales, F32 tempe
   });
 }
 
+ffi::Error TopTwoHandler(F32 logits, F32 temperatures, U32 keys, ffi::Result<S32> ids, ffi::Result<F32> scores,
+                         ffi::Result<F32> runners_up) {
+  const int64_t size = logits.dimensions().back();
+  const ArgmaxOptions options{temperatures.typed_data(), keys.typed_data(), nullptr, size, 0};
+  ForRows(SharedThreads(), CountRows(logits), size, [&](int64_t row) {
+    Best best;
+    best.Scan(options, row, 0, logits.typed_data() + row * size, size);
+    ids->typed_data()[row] = best.Winner();
+    scores->typed_data()[row] = best.score;
+    runners_up->typed_data()[row] = best.runner_up;
+  });
+  return ffi::Error::Success();
+}
+
 ffi::Error AttentionHandler(F32 queries, F32 pages, S32 page_table, S32 starts, S32 counts, S32 anchors,
                             ffi::Result<F32> out, float scale, int64_t window, bool causal) {
   const auto q = queries.dimensions(), kv = pages.dimensions();
@@ -170,6 +184,7 @@ HANDLER(matmul, MatmulHandler, .Arg<Matrix>().WEIGHTS.Ret<F32>());
 HANDLER(expert_matmul, ExpertMatmulHandler, .Arg<Matrix>().WEIGHTS.Arg<S32>().Ret<F32>());
 HANDLER(argmax, ArgmaxHandler, .Arg<Matrix>().WEIGHTS.Arg<F32>().Arg<U32>().Arg<S32>().Ret<S32>().Ret<F32>()
                                .Attr<int64_t>("outputs").Attr<int64_t>("vocab_size").Attr<float>("soft_cap"));
+HANDLER(top_two, TopTwoHandler, .Arg<F32>().Arg<F32>().Arg<U32>().Ret<S32>().Ret<F32>().Ret<F32>());
 HANDLER(attention, AttentionHandler, .Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>()
                                      .Attr<float>("scale").Attr<int64_t>("window").Attr<bool>("causal"));
 HANDLER(write_pages, WritePagesHandler, .Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Ret<F32>());

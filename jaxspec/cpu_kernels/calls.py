@@ -76,6 +76,15 @@ def local_argmax(
     return ids, scores
 
 
+def top_two(
+    logits: jax.Array, temperatures: jax.Array, keys: jax.Array, *, instruction_set: str
+) -> tuple[jax.Array, ...]:
+    shape = logits.shape[:-1]
+    results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32)]
+    call = jax.ffi.ffi_call(library.handler_name("top_two", instruction_set), results)
+    return tuple(call(logits, jnp.broadcast_to(temperatures, shape), jnp.broadcast_to(keys, (*shape, 2))))
+
+
 def paged_attention(
     queries: jax.Array,
     pages: jax.Array,

@@ -19,6 +19,7 @@ HANDLERS = (
     "matmul",
     "expert_matmul",
     "argmax",
+    "top_two",
     "attention",
     "write_pages",
     "normalise",

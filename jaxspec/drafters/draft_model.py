@@ -16,38 +16,60 @@ class DraftModelState(NamedTuple):
     seen: jax.Array  # [slots]: how many of a request's tokens are in that cache
 
 
+class Drafting(NamedTuple):
+    """A round of drafts in progress."""
+
+    made: jax.Array  # []: forwards so far
+    cache: Cache
+    seen: jax.Array  # [batch]
+    proposal: Proposal  # Its counts are where each row will stop.
+    confidence: jax.Array  # [batch]: in all of a row's drafts so far
+
+
 class DraftModel(Drafter):
-    """Attention rolls back by length alone. Recurrent state cannot, so it takes in only tokens that the target kept."""
+    """Attention rolls back by length alone. Recurrent state cannot, so it takes in only tokens that the target kept.
+
+    A row stops early once the product of its drafts' confidences is below `least_confidence`.
+    """
 
     lookahead = 0
     lag = 2  # A step's last draft is never fed back, and a request's last step may draft nothing.
     rests = True
 
-    def __init__(self, model: Target):
-        self.model = model
+    def __init__(self, model: Target, least_confidence: float = 0):
+        self.model, self.least_confidence = model, least_confidence
 
     def init_state(self, layout: Layout) -> DraftModelState:
         return DraftModelState(self.model.init_cache(layout), jnp.zeros(layout.slots, jnp.int32))
 
     def propose(self, state: DraftModelState, context: Context, depth: int) -> tuple[Proposal, DraftModelState]:
-        rows, wanted = context.rows, context.wanted(depth)
+        rows, may_stop = context.rows, self.least_confidence > 0 and depth > 1
+        sampler = context.sampler.with_confidence() if may_stop else context.sampler
         # Every forward has room for the most tokens that can be unseen, which lets one loop body serve all depths.
         # The last draft of a step is never fed back, so after a full acceptance that is at least two.
         width = max(depth, context.deepest) + 1 if self.model.recurrent else 2
 
-        def draft_one(index: jax.Array, carry: tuple) -> tuple:
-            cache, seen, drafts = carry
-            view = context.view(seen, jnp.where(index < wanted, rows.length + index - seen, 0))
+        def goes_on(so_far: Drafting) -> jax.Array:
+            return so_far.made < (so_far.proposal.counts.max() if may_stop else depth)  # A GPU wants a static count.
+
+        def draft_one(so_far: Drafting) -> Drafting:
+            index, cache, seen, (drafts, counts), confidence = so_far
+            view = context.view(seen, jnp.where(index < counts, rows.length + index - seen, 0))
             ahead = view.positions(width) - rows.length[:, None]
             tokens = jnp.where(ahead < 0, rows.read(seen, width), jnp.take_along_axis(drafts, ahead, 1, mode="clip"))
             kept = jnp.where(index > 0, 0, view.counts) if self.model.recurrent else view.counts
             hidden, cache = self._forward(tokens, cache, view, kept)
-            token = context.sampler.choose(self.model.head, view.newest(hidden), drafts, index).tokens
-            return cache, seen + kept, drafts.at[:, index].set(token[:, 0])
+            choice = sampler.choose(self.model.head, view.newest(hidden), drafts, index)
+            if may_stop and choice.confidence is not None:
+                confidence *= choice.confidence[:, 0]
+                counts = jnp.where(confidence < self.least_confidence, jnp.minimum(counts, index + 1), counts)
+            proposal = Proposal(drafts.at[:, index].set(choice.tokens[:, 0]), counts)
+            return Drafting(index + 1, cache, seen + kept, proposal, confidence)
 
-        start = state.cache, state.seen[context.slots], jnp.zeros((len(wanted), depth), jnp.int32)
-        cache, seen, drafts = lax.fori_loop(0, depth, draft_one, start)
-        return Proposal(drafts, wanted), DraftModelState(cache, state.seen.at[context.slots].set(seen, mode="drop"))
+        blank = Proposal(jnp.zeros((len(rows.length), depth), jnp.int32), context.wanted(depth))
+        start = Drafting(jnp.int32(0), state.cache, state.seen[context.slots], blank, jnp.ones(len(rows.length)))
+        end = lax.while_loop(goes_on, draft_one, start)
+        return end.proposal, DraftModelState(end.cache, state.seen.at[context.slots].set(end.seen, mode="drop"))
 
     def observe(self, state: DraftModelState, context: Context, verified: Verified) -> DraftModelState:
         cache, seen = state.cache, verified.view.starts + verified.view.counts

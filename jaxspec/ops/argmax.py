@@ -50,9 +50,18 @@ def noisy_argmax(logits: jax.Array, temperatures: jax.Array, keys: jax.Array) ->
     Takes logits [..., vocab], temperatures [...] and keys [..., 2]. The lowest id wins a tie. A row with a NaN, or
     with nothing above -inf, gives id 0 and a score that is not finite.
     """
-    gumbel = noise.gumbel(keys[..., :1], keys[..., 1:], jnp.arange(logits.shape[-1]))
-    scores = logits + temperatures[..., None] * gumbel
-    ids = jnp.argmax(scores, axis=-1).astype(jnp.int32)
+    ids = jnp.argmax(_add_noise(logits, temperatures, keys), axis=-1).astype(jnp.int32)
     best = jnp.take_along_axis(logits, ids[..., None], -1)[..., 0]
     best += temperatures * noise.gumbel(keys[..., 0], keys[..., 1], ids)
     return jnp.where(best > -jnp.inf, ids, 0), best
+
+
+def top_two(logits: jax.Array, temperatures: jax.Array, keys: jax.Array) -> tuple[jax.Array, ...]:
+    """`noisy_argmax`, and the best score of any other token. That is undefined where the winner's is not finite."""
+    ids, scores = noisy_argmax(logits, temperatures, keys)
+    is_other = jnp.arange(logits.shape[-1]) != ids[..., None]
+    return ids, scores, jnp.where(is_other, _add_noise(logits, temperatures, keys), -jnp.inf).max(axis=-1)
+
+
+def _add_noise(logits: jax.Array, temperatures: jax.Array, keys: jax.Array) -> jax.Array:
+    return logits + temperatures[..., None] * noise.gumbel(keys[..., :1], keys[..., 1:], jnp.arange(logits.shape[-1]))

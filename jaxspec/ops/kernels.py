@@ -31,6 +31,7 @@ class Kernels:
     matmul: Callable[[jax.Array, Weight, int], jax.Array] = matmul.matmul
     paged_attention: Callable[..., jax.Array] = attention.paged_attention
     local_argmax: Callable[..., tuple[jax.Array, jax.Array]] = argmax.local_argmax
+    top_two: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, ...]] = argmax.top_two
     write_pages: Callable[..., jax.Array] = attention.write_pages
     normalise: Callable[..., jax.Array] = rows.normalise
     gate: Callable[[jax.Array, rows.Activation], jax.Array] = rows.gate
