@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 import jaxspec
 from jaxspec import SamplingParams, cli
 from jaxspec.diagnosis.agreement import compare
+from jaxspec.diagnosis.causes import TRIALS, Case
 from jaxspec.diagnosis.result import break_even
 from jaxspec.drafters.scripted import Scripted
 from jaxspec.errors import JaxspecWarning
@@ -82,6 +83,17 @@ def test_the_rope_base(target, tmp_path):
     assert [*causes] == ["rope base"]
     assert "Set rope_theta to 10,000" in causes["rope base"].advice
     assert causes["rope base"].acceptance > 0.9
+
+
+def test_other_rope_bases_are_tried_on_dflash_as_if_its_config_said_so(pair, tmp_path):
+    def rotaries(drafter):
+        return [layer.mixer.config.rotary.frequencies for layer in drafter.layers]
+
+    mended = tiny.clone(pair("dflash").draft, tmp_path)
+    tiny.edit_json(mended / "config.json", rope_theta=10_000)
+    trial = next(TRIALS["rope base"](Case(pair("dflash").engine(), PROMPTS, [], SamplingParams())))
+    assert "is 300. Set rope_theta to 10,000" in trial.advice
+    np.testing.assert_allclose(rotaries(trial.drafter), rotaries(pair("dflash").engine(mended)._loaded.drafter), 1e-5)
 
 
 @pytest.mark.exhaustive

@@ -14,7 +14,7 @@ from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.ngram import NGram
 from jaxspec.engine import Engine
 from jaxspec.errors import PromptError
-from jaxspec.layers.attention import SelfAttention
+from jaxspec.layers.attention import Attention
 from jaxspec.params import SamplingParams
 
 LEAST_GAIN, STANDARD_ERRORS = 0.08, 2.5  # A change helps if its gain is above both.
@@ -120,8 +120,8 @@ def _with_other_rope_bases(case: Case) -> Iterator[Trial]:
             yield Trial(advice, drafter, case.prompts)
 
 
-def _attention_layers(module: nnx.Module) -> list[SelfAttention]:
-    return [node for _, node in nnx.iter_graph(module) if isinstance(node, SelfAttention)]
+def _attention_layers(module: nnx.Module) -> list[Attention]:
+    return [node for _, node in nnx.iter_graph(module) if isinstance(node, Attention)]
 
 
 def _rope_bases(module: nnx.Module) -> list[float]:
