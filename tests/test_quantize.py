@@ -6,9 +6,11 @@ import torch
 
 import jaxspec
 from jaxspec import loading
-from tests import tiny
+from tests import pairs, tiny
 from tests.conftest import cases
 from tests.oracles import qwen
+from tests.oracles.targets import target_logits
+from tests.test_draft_logits import check_draft_logits
 
 pytestmark = pytest.mark.quick_codegen
 ALONE = tiny.USUAL | {"max_batch": 1}
@@ -80,6 +82,21 @@ def test_an_int8_draft_changes_no_output_and_drafts_as_the_rounded_model(half, t
     assert (out.token_ids, out.logprobs) == (plain.token_ids, plain.logprobs)
     assert out.stats.tokens_by_step == expected.stats.tokens_by_step
     assert 0.5 < out.stats.acceptance[-1] < 1
+
+
+@pytest.mark.exhaustive
+def test_the_logits_of_a_default_int8_draft_model(half, tmp_path, monkeypatch):
+    oracle = rounded(half, tmp_path)
+    pair = pairs.Pair(half, half, lambda tokens, drafts: target_logits(oracle, tokens + drafts)[-1])
+    check_draft_logits(monkeypatch, pair, quantize="auto")
+
+
+@pytest.mark.exhaustive
+def test_the_logits_of_an_int8_head(tmp_path, monkeypatch):
+    """Weights that are rounded already survive quantising."""
+    folder = rounded(qwen.save_mimo(tmp_path / "whole"), tmp_path)
+    pair = pairs.Pair(folder, "mtp", lambda tokens, drafts: qwen.mtp_logits(folder, tokens, drafts)[-1])
+    check_draft_logits(monkeypatch, pair, quantize="int8")
 
 
 def test_a_head_gets_its_own_copy_of_the_targets_lm_head(tmp_path, monkeypatch):
