@@ -1,6 +1,6 @@
 """The Orbax checkpoint inside a converted folder: a flat dict of whole, unpacked arrays.
 
-Orbax saves and restores a tree at once. To hold one tensor at a time, only the tree's description goes through Orbax
+Orbax saves and restores a tree at once. To hold few tensors at a time, only the tree's description goes through Orbax
 here, and the arrays go straight through TensorStore, which is what Orbax keeps them in.
 """
 

@@ -110,6 +110,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "prompt_logprobs": partial(checks.integer, lowest=0),
 }
 OPTION_NAMES = tuple(_CHECKS)
+# Overrules a checkpoint's defaults, so that its logits and the noise alone decide each token.
+UNFILTERED: dict[str, Any] = {"top_k": 0, "top_p": 1, "min_p": 0, "min_tokens": 0, "logit_bias": {}}
+UNFILTERED |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 @dataclasses.dataclass(frozen=True)

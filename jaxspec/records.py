@@ -57,9 +57,11 @@ class Data:
 
 def as_prompt(content: Any, tokenizer: Any) -> Any:
     """A model with no chat template gets the messages' text."""
-    if isinstance(content[0], dict) and tokenizer is not None and not tokenizer.chat_template:
-        return "\n\n".join(str(message["content"]) for message in content)
-    return content
+    return without_template(content) if tokenizer is not None and not tokenizer.chat_template else content
+
+
+def without_template(content: Any) -> Any:
+    return "\n\n".join(str(message["content"]) for message in content) if isinstance(content[0], dict) else content
 
 
 def _record(value: Any, place: str) -> Record:

@@ -171,7 +171,7 @@ def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_
         assert not re.search(rf"bf16\[({pool_shapes})\]\S* (copy|transpose)\(", compiled.as_text())
 
 
-@pytest.mark.parametrize("program", cases(PROGRAMS, ["decode"]))
+@pytest.mark.parametrize("program", PROGRAMS)
 @pytest.mark.exhaustive
 def test_qwen3_5_27b_with_its_head_compiles_for_four_h100s(tmp_path, program):
     mesh = jax.sharding.Mesh(absent_devices("NVIDIA H100", 4), (AXIS,))

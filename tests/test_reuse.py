@@ -9,7 +9,6 @@ import jaxspec
 from jaxspec.audio.encoder import AudioEncoder
 from jaxspec.drafters.none import NoDrafter
 from tests import pairs, tiny
-from tests.conftest import cases
 from tests.oracles import perception
 
 pytestmark = pytest.mark.quick_codegen
@@ -84,7 +83,7 @@ def test_a_shared_page_is_never_written_again(pair):
     np.testing.assert_array_equal(first_pages(), before)
 
 
-@pytest.mark.parametrize("name", cases(["mtp", "assistant"], ["mtp"]))
+@pytest.mark.parametrize("name", ["mtp", "assistant"])
 @pytest.mark.exhaustive
 def test_snapshots_serve_a_full_batch_of_samples_and_a_shared_beginning(pair, name):
     """The second prompt shows where they part ways, and leaves a snapshot there for the rest."""

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from jaxspec import checks
-from jaxspec.bench.questions import Question, encode, read_questions
+from jaxspec.bench.questions import encode, read_questions
 from jaxspec.bench.timing import as_if_warm, require_steps, timed_round
 from jaxspec.completion import Completion
 from jaxspec.diagnosis.agreement import compare
@@ -13,12 +13,9 @@ from jaxspec.diagnosis.causes import Case, Score, find_causes
 from jaxspec.diagnosis.result import POOR, Check, DepthFigures
 from jaxspec.engine import ENGINE_OPTIONS, Engine
 from jaxspec.errors import OptionError
-from jaxspec.params import SamplingParams
+from jaxspec.params import UNFILTERED, SamplingParams
 from jaxspec.progress import progress_bar
-
-# A checkpoint's filters and penalties are turned off, so that logprobs and noise alone explain each choice.
-UNFILTERED: dict[str, Any] = {"top_k": 0, "top_p": 1, "min_p": 0, "min_tokens": 0, "logit_bias": {}}
-UNFILTERED |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+from jaxspec.records import without_template
 
 
 def check(
@@ -52,7 +49,7 @@ def check(
     limit = None if limit is None else checks.integer("limit", limit, 1)
     questions = read_questions(prompts, limit, strings_are_text=True)
     if checks.boolean("raw", raw):
-        questions = [*map(_without_template, questions)]
+        questions = [question._replace(content=without_template(question.content)) for question in questions]
 
     options = {"max_batch": 1, "reuse_prefixes": False} | options
     engine = as_if_warm(Engine(model, **options))
@@ -87,9 +84,3 @@ def check(
         causes = find_causes(case, count_trial) if acceptance[0] < POOR else []
     depths = [DepthFigures.of(depth, outs, plain) for depth, outs in runs.items()]
     return Check(str(model), type(case.drafter).__name__, engine.kernels, agreement, acceptance, depths, causes)
-
-
-def _without_template(question: Question) -> Question:
-    if not question.is_chat:
-        return question
-    return question._replace(content="\n\n".join(str(message["content"]) for message in question.content))

@@ -15,7 +15,7 @@ from jaxspec.drafters.none import NoDrafter
 from jaxspec.engine import Engine
 from jaxspec.errors import TrainingError
 from jaxspec.layers.weights import SHAPES_ONLY
-from jaxspec.params import SamplingParams
+from jaxspec.params import UNFILTERED, SamplingParams
 from jaxspec.request import Request
 from jaxspec.scheduler import Scheduler
 from jaxspec.step import Models
@@ -24,9 +24,7 @@ from jaxspec.train.ledger import FEWEST_TOKENS
 
 TEMPERATURE, CONTEXT = 0.8, 1024
 CPU_BATCH, CPU_CHUNK, CPU_CACHE_BYTES = 48, 48, 2**31
-# A checkpoint's defaults must not shape the data: the head learns the target's own distribution.
-PLAIN: dict[str, Any] = {"top_k": 0, "top_p": 1, "min_p": 0, "min_tokens": 0, "stop": (), "repetition_penalty": 1}
-PLAIN |= {"presence_penalty": 0, "frequency_penalty": 0, "temperature": TEMPERATURE}
+OWN_DISTRIBUTION: dict[str, Any] = UNFILTERED | {"temperature": TEMPERATURE, "stop": ()}
 
 
 class Task(NamedTuple):
@@ -85,7 +83,9 @@ class Teacher(Engine):
         """What each task comes to by the `time.monotonic` deadline, without a beginning shared with an earlier one."""
         seeds = range(first_seed, first_seed + len(tasks))
         params = [
-            SamplingParams(max_tokens=max(task.new_tokens, 1), ignore_eos=task.ignore_eos, seed=seed, **PLAIN)
+            SamplingParams(
+                max_tokens=max(task.new_tokens, 1), ignore_eos=task.ignore_eos, seed=seed, **OWN_DISTRIBUTION
+            )
             for task, seed in zip(tasks, seeds, strict=True)
         ]
         requests = [request for (request,) in self._intake.requests([task.tokens for task in tasks], params, None, {})]
