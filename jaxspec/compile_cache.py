@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 
 MOST_BYTES = 2**30
+JAX_LEAST_SECONDS, LEAST_SECONDS = 1.0, 0.1  # Of compiling. By default JAX would not keep the small programs.
 
 
 def enable() -> None:
@@ -20,4 +21,6 @@ def enable() -> None:
         if os.access(folder, os.W_OK):
             if settings["jax_compilation_cache_max_size"] < 0:
                 jax.config.update("jax_compilation_cache_max_size", MOST_BYTES)
+            if settings["jax_persistent_cache_min_compile_time_secs"] == JAX_LEAST_SECONDS:
+                jax.config.update("jax_persistent_cache_min_compile_time_secs", LEAST_SECONDS)
             jax.config.update("jax_compilation_cache_dir", str(folder))

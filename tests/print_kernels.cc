@@ -31,7 +31,7 @@ void Products(const char* name, Encode encode) {
   constexpr int kOutputs = 203, kInputs = 37;
   std::vector<Weight> matrix(kOutputs * kInputs), packed(CeilDiv(kOutputs, kPanel) * kPanel * kInputs);
   for (Weight& weight : matrix) weight.bits = encode(bits());
-  PackPanels(matrix.data(), kOutputs, kInputs, packed.data());
+  PackPanels(threads, matrix.data(), kOutputs, kInputs, packed.data());
   Values scales = Random(kOutputs), row(kInputs);
   for (float& scale : scales) scale /= 128;
   const Packed<Weight> weights{packed.data(), sizeof(Weight) == 1 ? scales.data() : nullptr, kOutputs};

@@ -208,11 +208,11 @@ int processor_level() {
 
 void pack_panels(const void* matrix, int64_t outputs, int64_t inputs, int item_bytes, void* packed) {
   if (item_bytes == 1) {
-    PackPanels(static_cast<const uint8_t*>(matrix), outputs, inputs, static_cast<uint8_t*>(packed));
+    PackPanels(SharedThreads(), static_cast<const uint8_t*>(matrix), outputs, inputs, static_cast<uint8_t*>(packed));
   } else if (item_bytes == 2) {
-    PackPanels(static_cast<const uint16_t*>(matrix), outputs, inputs, static_cast<uint16_t*>(packed));
+    PackPanels(SharedThreads(), static_cast<const uint16_t*>(matrix), outputs, inputs, static_cast<uint16_t*>(packed));
   } else {
-    PackPanels(static_cast<const uint32_t*>(matrix), outputs, inputs, static_cast<uint32_t*>(packed));
+    PackPanels(SharedThreads(), static_cast<const uint32_t*>(matrix), outputs, inputs, static_cast<uint32_t*>(packed));
   }
 }
 

@@ -27,17 +27,20 @@ struct Packed {
 };
 
 template <typename Weight>
-void PackPanels(const Weight* matrix, int64_t outputs, int64_t inputs, Weight* packed) {
+void PackPanels(Threads& threads, const Weight* matrix, int64_t outputs, int64_t inputs, Weight* packed) {
   constexpr int64_t kBlock = 64;
-  for (int64_t first = 0; first < outputs; first += kPanel, packed += inputs * kPanel) {
-    for (int64_t block = 0; block < inputs; block += kBlock) {
-      for (int64_t row = first; row < std::min(outputs, first + kPanel); ++row) {
-        for (int64_t k = block; k < std::min(inputs, block + kBlock); ++k) {
-          packed[k * kPanel + row - first] = matrix[row * inputs + k];
+  const int64_t panels = CeilDiv(outputs, kPanel), tasks = threads.count();
+  threads.For(tasks, [=](int64_t task) {  // One long stretch each, so that threads do not fault on the same huge page.
+    for (int64_t panel = panels * task / tasks; panel < panels * (task + 1) / tasks; ++panel) {
+      for (int64_t block = 0, first = panel * kPanel; block < inputs; block += kBlock) {
+        for (int64_t row = first; row < std::min(outputs, first + kPanel); ++row) {
+          for (int64_t k = block; k < std::min(inputs, block + kBlock); ++k) {
+            packed[(panel * inputs + k) * kPanel + row - first] = matrix[row * inputs + k];
+          }
         }
       }
     }
-  }
+  });
 }
 
 template <typename Weight>
