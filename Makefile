@@ -44,6 +44,9 @@ notebooks: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/decode.py
+	$(BIN)/python benchmarks/limits.py
+	$(BIN)/python benchmarks/depths.py
+	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/workloads.py
 	$(BIN)/python benchmarks/footprint.py

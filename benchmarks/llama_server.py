@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import time
@@ -12,13 +13,16 @@ from typing import Any
 
 from jaxspec.cpu_kernels.library import thread_count
 
+# Weights in huge pages, as jaxspec's are. A mapped file has small ones, and llama.cpp then decodes a fifth more slowly.
+UNMAPPED, HUGE_PAGES = ("--load-mode", "none"), {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
 
 @contextlib.contextmanager
 def serve(server: Path, gguf: Path, *options: object) -> Iterator[Callable[..., dict[str, Any]]]:
     """Yields a function that completes token ids greedily and returns the server's timings."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    parts = server, "-m", gguf, "--host", "127.0.0.1", "--port", port, "-t", thread_count(), *options
+    parts = server, "-m", gguf, "--host", "127.0.0.1", "--port", port, "-t", thread_count(), *UNMAPPED, *options
     command = [str(part) for part in parts]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -27,7 +31,8 @@ def serve(server: Path, gguf: Path, *options: object) -> Iterator[Callable[..., 
         with direct.open(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode()) as response:
             return json.load(response)["timings"]
 
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdout=quiet, stderr=quiet, env=os.environ | HUGE_PAGES) as process:
         try:
             while True:
                 if process.poll() is not None:
