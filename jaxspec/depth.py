@@ -68,13 +68,16 @@ class Reach:
         self._tried = kept * self._tried + tried
         self._hits = kept * self._hits + (positions < reached[:, None]).sum(axis=0)
 
-    def expected(self) -> np.ndarray:
-        """[deepest + 1], by depth. Few steps reach a late position, so it leans on the one before."""
+    def expected(self, worth: np.ndarray | float = 1) -> np.ndarray:
+        """[deepest + 1], by depth: the mean sum of `worth` [deepest] over the positions that are passed.
+
+        Few steps reach a late position, so it leans on the one before.
+        """
         rates = [self._hope]
         for position, (hits, tried) in enumerate(zip(self._hits.tolist(), self._tried.tolist(), strict=True)):
             weight = 4 if position else 1
             rates.append((hits + weight * rates[-1]) / (tried + weight))
-        return np.cumprod([1, *rates[1:]]).cumsum() - 1
+        return np.cumsum([0, *np.cumprod(rates[1:]) * worth])
 
 
 class Costs:
@@ -142,7 +145,8 @@ class Depths:
             return self.deepest
         programs, depths = self._of(shape), [*self.ladder]
         full = programs.costs.seconds()
-        seconds = np.interp(self._drafted.expected()[depths], depths, full)
+        added = np.diff(np.interp(np.arange(self.deepest + 1), depths, full))  # By each draft. Late ones may cost more.
+        seconds = full[0] + self._drafted.expected(added)[depths]
         if backlog:
             each_draft = ((full[1:] - full[0]) / depths[1:]).min()
             each_step = each_draft * min(shape.rows / self._free_rows, 1)  # At most.

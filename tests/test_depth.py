@@ -64,8 +64,9 @@ def test_it_comes_close_to_the_best_fixed_depth(machine, acceptance):
     assert Machine(**machine).share_of_best(acceptance, 2000) > 0.95
 
 
-@pytest.mark.parametrize("rows", [1, 2, 4, 32])
-def test_it_comes_close_to_the_best_depth_for_a_drafter_that_stops_when_unsure(rows):
+@pytest.mark.parametrize(("rows", "second_tile"), [(1, 0), (2, 0), (4, 0), (32, 0), (1, 0.8)])
+def test_it_comes_close_to_the_best_depth_for_a_drafter_that_stops_when_unsure(rows, second_tile):
+    """With AVX2 a pass has a cliff after six rows, so a few long drafts cost more than their mean length says."""
     machine, random, steps = Machine(rows), np.random.default_rng(0), 1500
     confidence = random.beta(0.9, 0.3, (steps, rows, 7))
     drafted = 1 + (confidence.cumprod(2) >= 0.3).sum(2)
@@ -73,7 +74,8 @@ def test_it_comes_close_to_the_best_depth_for_a_drafter_that_stops_when_unsure(r
 
     def cost(step, depth):
         counts = np.minimum(drafted[step], depth)
-        return max((counts + 1).sum() / 5, 1) + 0.06 * max(counts.max(), counts.sum() / 5)
+        tokens = (counts + 1).sum()
+        return max(tokens / 5, 1) + second_tile * (tokens > 6) + 0.06 * max(counts.max(), counts.sum() / 5)
 
     def speed(depths):
         return (1 + np.minimum(accepted, np.c_[depths])).sum() / sum(map(cost, range(steps), depths))
