@@ -70,6 +70,7 @@ def main() -> None:
     parser.add_argument("--quantize", default="auto")
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--questions", type=Path, help="Spec-Bench's question.jsonl; by default, the built-in prompts")
+    parser.add_argument("--prompt-tokens", type=int, default=0, help="keep only so many at the end of each prompt")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--llama-cpp", type=Path, nargs=3, metavar=("SERVER", "MODEL_GGUF", "DRAFT_GGUF"))
@@ -83,6 +84,7 @@ def main() -> None:
     chats = [[{"role": "user", "content": question}] for question in read_questions(args.questions)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
+    prompts = [prompt[-args.prompt_tokens :] for prompt in prompts]
     turns = collections.defaultdict(list)
     with contextlib.ExitStack() as stack:
         chosen = {name: new() for name, new in entrants(args, stack).items() if any(part in name for part in args.only)}

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+from argparse import Namespace
 
 import jax
 import numpy as np
@@ -16,7 +17,7 @@ import pytest
 import soundfile
 
 import jaxspec
-from jaxspec import SamplingParams, progress
+from jaxspec import SamplingParams, compile_cache, progress
 from jaxspec.audio.encoder import AudioEncoder
 from jaxspec.dispatcher import Dispatcher
 from jaxspec.request import Request
@@ -334,3 +335,15 @@ print(jaxspec.generate({str(target)!r}, [1], max_tokens=5).token_ids, "cache_hit
     cold, warm = (subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True) for _ in "12")
     assert cold.stdout.endswith("False True\n"), cold.stderr
     assert (warm.stdout, warm.stderr) == (cold.stdout.replace("False True", "True False"), "")
+
+
+@pytest.mark.parametrize(("chosen", "kept"), [(1.0, 0.1), (5.0, 5.0)], ids=["the default of JAX", "the user's"])
+def test_small_programs_are_cached_unless_the_user_set_a_threshold(tmp_path, monkeypatch, chosen, kept):
+    threshold = "jax_persistent_cache_min_compile_time_secs"
+    settings = jax.config.values | {"jax_compilation_cache_dir": None, "jax_enable_compilation_cache": True}
+    settings[threshold] = chosen
+    monkeypatch.setattr(compile_cache, "jax", Namespace(config=Namespace(values=settings, update=settings.__setitem__)))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    compile_cache.enable()
+    assert settings["jax_compilation_cache_dir"] == str(tmp_path / "jaxspec" / "compiled")
+    assert settings[threshold] == kept
