@@ -11,6 +11,7 @@ from jaxspec import checks
 from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.errors import OptionError
+from jaxspec.sampling import SamplerMode
 
 LADDER, USUAL_DEPTH, MAX_DEPTH = (0, 1, 2, 4, 7), 4, 64
 HOPE = 0.75  # The acceptance that is assumed without evidence.
@@ -48,7 +49,8 @@ class Shape(NamedTuple):
     """All that selects a step's program but its depth."""
 
     rows: int
-    top_logprobs: int | None
+    mode: SamplerMode = SamplerMode.FUSED
+    top_logprobs: int = 0
 
 
 class Reach:

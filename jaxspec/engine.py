@@ -25,7 +25,7 @@ from jaxspec.drafters.none import NoDrafter
 from jaxspec.errors import JaxspecWarning, OptionError, PromptError
 from jaxspec.intake import Intake, Params, params_of_each
 from jaxspec.loading import Loader
-from jaxspec.memory import free_bytes, plan_layout
+from jaxspec.memory import Memory, default_max_batch, plan_layout
 from jaxspec.ops.kernels import OPERATIONS, choose_kernels
 from jaxspec.params import OPTION_NAMES, SamplingParams
 from jaxspec.progress import progress_bar
@@ -52,8 +52,9 @@ class Engine:
         quantize: "auto" gives a 16-bit drafter int8 weights and a trimmed head where that is faster, which cannot
             change the output. "none" keeps every weight. "int8" quantises the target too, which does change it.
         max_context: The most tokens in a prompt and its output together. By default, the model's limit.
-        max_batch: The most requests that run at once. Further ones wait.
-        cache_tokens: Positions in the page pool. By default max_batch x max_context, within a share of free memory.
+        max_batch: The most requests that run at once. Further ones wait. By default 8 on a CPU, and 32 on a GPU
+            that has room for their state.
+        cache_tokens: Positions in the page pool. By default max_batch x max_context, within a share of the memory.
         chunk_tokens: Prompt tokens per forward pass. By default 128 on a CPU and 512 elsewhere.
         reuse_prefixes: Whether a request may start from the cache that an earlier one with the same beginning left.
         tensor_parallel: How many devices share the model and its cache.
@@ -77,7 +78,7 @@ class Engine:
         dtype: str = "auto",
         quantize: str | None = "auto",
         max_context: int | None = None,
-        max_batch: int = 8,
+        max_batch: int | None = None,
         cache_tokens: int | None = None,
         chunk_tokens: int | None = None,
         reuse_prefixes: bool = True,
@@ -89,7 +90,9 @@ class Engine:
         checks.known_names(unknown, ENGINE_OPTIONS)
         devices = Devices(checks.integer("tensor_parallel", tensor_parallel, 1))
         device, reuse_prefixes = devices.local[0], checks.boolean("reuse_prefixes", reuse_prefixes)
-        depth, self.max_batch = parse_depth(depth), checks.integer("max_batch", max_batch, 1)
+        depth = parse_depth(depth)
+        if max_batch is not None:
+            max_batch = checks.integer("max_batch", max_batch, 1)
         if chunk_tokens is None:
             chunk_tokens = 128 if device.platform == "cpu" else 512
         chunk_tokens = checks.integer("chunk_tokens", chunk_tokens, 1)
@@ -132,9 +135,11 @@ class Engine:
             max_context=self.max_context,
             seeds=random.Random(devices.entropy()),
         )
-        self._start(Models(target, drafter), ladder)
+        models, one_slot = Models(target, drafter), Layout(0, 1, self.max_context, self._chunk_tokens)
+        self.max_batch = max_batch or default_max_batch(models, one_slot, Memory.of(devices))
+        self._start(models, ladder)
 
-    def _start(self, models: Models, ladder: tuple[int, ...]) -> None:
+    def _start(self, models: Models, ladder: tuple[int, ...], engines: int = 1) -> None:
         """Sets up all that follows from the weights and the depths."""
         depths = Depths(ladder, self._devices.local[0].platform, padding_is_free=self._has_native_kernels)
         self._loaded = models
@@ -145,12 +150,21 @@ class Engine:
         reuse = Reuse.of(models, layout) if self._reuse_prefixes else None
         if reuse and reuse.needs_snapshot:
             layout = dataclasses.replace(layout, slots=self.max_batch + SNAPSHOT_SLOTS, spare_slots=SNAPSHOT_SLOTS)
-        layout = plan_layout(models, layout, self._asked_cache_tokens, free_bytes(self._devices))
+        layout = plan_layout(models, layout, self._asked_cache_tokens, Memory.of(self._devices), engines)
         self.cache_tokens = layout.pages * PAGE_SIZE
         self._intake = self._new_intake(cache_tokens=self.cache_tokens, depth=depths.deepest)
         self._runner = Runner(models, layout, self._devices)
-        self._dispatcher = Dispatcher(self._runner, depths, self._chunk_tokens)
+        self._dispatcher = Dispatcher(
+            self._runner, depths, self._chunk_tokens, padding_is_free=self._has_native_kernels
+        )
         self._turns = Turns(Scheduler(self._dispatcher, reuse))
+
+    def _share_memory(self, engines: int) -> None:
+        """Shrinks a default pool until this many engines fit with equal pools. `_at_depth` then builds the others."""
+        ladder = self._dispatcher.depths.ladder
+        del self._runner, self._dispatcher, self._turns  # This ends the present pool's reservation.
+        self._start(self._loaded, ladder, engines)
+        self._asked_cache_tokens = self.cache_tokens
 
     def _at_depth(self, depth: int, drafter: Drafter | None = None) -> "Engine":
         """Another engine on the same weights, for comparisons."""

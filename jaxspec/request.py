@@ -9,11 +9,12 @@ import numpy as np
 from jaxspec import noise
 from jaxspec.cache import PAGE_SIZE
 from jaxspec.completion import Completion, FinishReason, Stats
+from jaxspec.filters import SMALL_TOP_K
 from jaxspec.marks import Mark, Span, mark_of
 from jaxspec.params import SamplingParams
 from jaxspec.prompt_audio import PromptAudio
 from jaxspec.prompts import Tokenizer
-from jaxspec.sampling import Logprobs
+from jaxspec.sampling import Logprobs, SamplerMode
 from jaxspec.sequences import Sequences
 from jaxspec.step import Outcome
 from jaxspec.text import OutputText
@@ -56,10 +57,13 @@ class Request:
         return self.tokens[self.prompt_length :]
 
     @property
-    def needs_full_logits(self) -> bool:
-        p = self.params
+    def sampler_mode(self) -> SamplerMode:
+        """The cheapest mode that supports this request's options."""
+        p, (top_k, top_p, min_p) = self.params, self._filters
         penalised = p.repetition_penalty not in (None, 1) or p.presence_penalty or p.frequency_penalty
-        return bool(p.logprobs is not None or p.logit_bias or p.min_tokens or penalised or self._filters != (0, 1, 0))
+        if p.logprobs is not None or penalised or top_k > SMALL_TOP_K or (top_p < 1 and not top_k):
+            return SamplerMode.FULL
+        return SamplerMode.TOP_K if top_k or min_p or p.logit_bias or p.min_tokens else SamplerMode.FUSED
 
     @property
     def needs_prompt_logprobs(self) -> bool:
@@ -123,6 +127,7 @@ class Request:
             "repetition_penalty": np.float32(p.repetition_penalty or 1),
             "presence_penalty": np.float32(p.presence_penalty or 0),
             "frequency_penalty": np.float32(p.frequency_penalty or 0),
+            "wants_logprobs": np.bool_(p.logprobs is not None),
             "logit_bias": dense(np.float32, dict(p.logit_bias or {})),
             "is_stop": dense(bool, dict.fromkeys(self._stops, True)),
             "is_held_back": dense(bool, dict.fromkeys(self._held_back, True)),

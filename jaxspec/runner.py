@@ -14,6 +14,7 @@ from jaxspec.cache import Layout
 from jaxspec.devices import Devices, piece_spec
 from jaxspec.errors import OptionError
 from jaxspec.layers.weights import split_of
+from jaxspec.memory import Reservation, state_bytes
 from jaxspec.progress import notice
 from jaxspec.sharding import AXIS
 
@@ -94,6 +95,7 @@ class Runner:
         self._weights = [weight if spec else devices.whole(weight) for weight, spec in placed]
         self._init_state = lambda: devices.pieces(lambda shard: _unshared(step.init_state(models, layout), weights))
         self._state: FlatState | None = None
+        self._reservation = Reservation(devices, state_bytes(models, layout))
         self._compiled: dict[Hashable, Any] = {}
         self._compile_seconds = 0.0
 
@@ -103,7 +105,7 @@ class Runner:
             with jax.enable_x64(False):
                 return self(program, *args, **static)
         if self._state is None:
-            self._state = FlatState.of(self._init_state())
+            self._state, self._reservation.is_allocated = FlatState.of(self._init_state()), True
         key = program, *static.values(), *[leaf.shape for leaf in jax.tree.leaves(args)]
         if (compiled := self._compiled.get(key)) is None:
             self.wait()  # Work that ran during compilation would vanish from the clock.
@@ -124,7 +126,7 @@ class Runner:
 
     def reset(self) -> None:
         """Drops the state, which an interrupted call may have donated and lost."""
-        state, self._state = self._state, None
+        state, self._state, self._reservation.is_allocated = self._state, None, False
         for array in jax.tree.leaves(state):
             array.delete()  # A traceback may still refer to it, and two pools need not fit.
 

@@ -147,7 +147,8 @@ class Scheduler:
         return seat
 
     def _prefill(self, seat: Seat) -> Flight | None:
-        request, start, width = seat.request, seat.next_chunk or 0, self._dispatcher.chunk_tokens
+        request, start = seat.request, seat.next_chunk or 0
+        width = self._dispatcher.chunk_width(len(request.tokens) - start)
         if request.audio and request.audio.needs_encoding(start):
             self._land()  # Or the flight's time would include the encoding.
             request.encode_audio()
@@ -158,7 +159,7 @@ class Scheduler:
         if (spare := self.seating.slot_for_snapshot(seat, start, width)) is not None:
             self._dispatcher.copy_slot(seat.slot, spare)
         audio = request.audio.window(start, width + 1) if request.audio else None
-        results = self._dispatcher.prefill(seat, start, audio)
+        results = self._dispatcher.prefill(seat, start, width, audio)
         seat.next_chunk = start + width if start + width < len(request.tokens) else None
         self.seating.remember_pages(seat, min(start + width, len(request.tokens)))
         return Flight([seat], jax.copy_to_host_async(results), began, start)

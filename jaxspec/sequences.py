@@ -24,6 +24,7 @@ class Sequences(NamedTuple):
     repetition_penalty: jax.Array  # [rows]
     presence_penalty: jax.Array  # [rows]
     frequency_penalty: jax.Array  # [rows]
+    wants_logprobs: jax.Array  # bool [rows]
     logit_bias: jax.Array  # [rows, vocab]
     is_stop: jax.Array  # bool [rows, vocab]
     is_held_back: jax.Array  # bool [rows, vocab]
@@ -38,6 +39,7 @@ class Sequences(NamedTuple):
         return cls(
             tokens=zeros(jnp.int32, max_context),
             finished=zeros(bool),
+            wants_logprobs=zeros(bool),
             key=zeros(jnp.uint32, 2),
             logit_bias=zeros(jnp.float32, vocab_size),
             is_stop=zeros(bool, vocab_size),

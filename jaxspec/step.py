@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxspec.cache import Layout, holds_history_in_slots
 from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal, Verified
 from jaxspec.errors import OptionError
-from jaxspec.sampling import Choice, Logprobs, Sampler
+from jaxspec.sampling import Choice, Logprobs, Sampler, SamplerMode
 from jaxspec.sequences import Sequences
 from jaxspec.targets.base import Audio, Cache, Target
 
@@ -37,7 +38,8 @@ class Bucket:
     """With the batch size, the static choices that select a compiled program."""
 
     width: int  # Tokens per row that the target runs: depth + 1, or a prompt chunk.
-    top_logprobs: int | None  # None when no row needs full logits, so that local argmax can run.
+    mode: SamplerMode = SamplerMode.FUSED
+    top_logprobs: int = 0  # The full mode has room for this many at each position. The others give no logprobs.
     deepest: int = 0  # The most drafts in any of the engine's steps.
 
 
@@ -125,7 +127,7 @@ def score_prompt(
 ) -> tuple[State, Logprobs]:
     """The logprobs of the tokens [batch, width] that follow a chunk's final states."""
     head = models.target.head
-    return state, Logprobs.of(head.own_logits(hidden, models.target.vocab_size), following, top, head.shards)
+    return state, Logprobs.of(head.own_logits(hidden, models.target.vocab_size), following, top, head)
 
 
 def admit(models: Models, state: State, slot: jax.Array, request: Sequences) -> tuple[State, None]:
@@ -145,7 +147,7 @@ def copy_slot(models: Models, state: State, source: jax.Array, destination: jax.
 
 def _context(target: Target, state: State, batch: Batch, bucket: Bucket) -> Context:
     rows = state.sequences.gather(batch.slots)
-    sampler = Sampler(rows, bucket.top_logprobs is not None, target.head.compute.kernels)
+    sampler = Sampler(rows, bucket.mode, target.head.compute.kernels)
     return Context(target, state.cache, rows, batch.slots, batch.page_table, sampler, bucket.deepest)
 
 
@@ -180,7 +182,21 @@ def _accept(
     finished = failed | (counts > before_stop) | (counts == rows.room)
 
     logprobs = None
-    if choice.logits is not None and bucket.top_logprobs is not None:
-        logprobs = Logprobs.of(choice.logits, choice.tokens, bucket.top_logprobs, context.target.head.shards)
+    if bucket.mode == SamplerMode.FULL:
+        logprobs = _logprobs_if(
+            jnp.any(rows.wants_logprobs & (counts > 0)), choice, bucket.top_logprobs, context.target
+        )
     outcome = Outcome(choice.tokens, counts, proposal.counts, accepted, failed, logprobs)
     return sequences.append(context.slots, choice.tokens, counts, finished), outcome
+
+
+def _logprobs_if(wanted: jax.Array, choice: Choice, top: int, target: Target) -> Logprobs:
+    """Returns the logprobs of the chosen tokens, or zeros if no row wants them."""
+
+    def compute() -> Logprobs:
+        assert choice.logits is not None
+        return Logprobs.of(choice.logits, choice.tokens, top, target.head)
+
+    shape = choice.tokens.shape
+    zeros = Logprobs(jnp.zeros(shape), jnp.zeros((*shape, top), jnp.int32), jnp.zeros((*shape, top)))
+    return lax.cond(wanted, compute, lambda: zeros)

@@ -31,7 +31,7 @@ def expert_matmul(
         grid=grid,
         results=[jax.ShapeDtypeStruct((grid[0], tiling.rows, grid[1] * tiling.outputs), jnp.float32)],
         warps=4,
-        stages=3,
+        stages=tiling.stages,
         interpret=interpret,
     )(x, stack.reshape(-1, inputs), tiles.rows, tiles.experts, tiles.used[None])
     products = tiles.ungroup(products)[:, :outputs]

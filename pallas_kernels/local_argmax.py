@@ -40,7 +40,7 @@ def local_argmax(
         grid=grid,
         results=[jax.ShapeDtypeStruct((grid[1], grid[0] * tiling.rows), kind) for kind in (jnp.int32, jnp.float32)],
         warps=4,
-        stages=3,
+        stages=tiling.stages,
         interpret=interpret,
     )(x, *parts(weight), temperatures, keys, token_ids)
     winners, best = _best(ids[:, :rows], scores[:, :rows], axis=0)

@@ -24,6 +24,7 @@ class Tiling(NamedTuple):
     keys: int
     dim: int  # The head size, padded to a power of two.
     warps: int
+    stages: int = 2
 
 
 def choose_tiling(query_rows: int, dim: int, dtype: jnp.dtype) -> Tiling:
@@ -71,7 +72,7 @@ def paged_attention(
         grid=(tiles * splits, kv_heads, batch),
         results=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
         warps=tiling.warps,
-        stages=2,
+        stages=tiling.stages,
         interpret=interpret,
     )(queries.reshape(-1, dim), pages.reshape(-1, dim), page_table, starts, counts, anchors)
 

@@ -14,6 +14,7 @@ class Tiling(NamedTuple):
     rows: int
     outputs: int
     inputs: int
+    stages: int = 3
 
 
 def choose_tiling(rows: int, inputs: int, dtype: jnp.dtype) -> Tiling:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import special
 
 import jaxspec
 from tests import tiny
-from tests.oracles import dflash, gemma4, nemotron_h, perception, qwen, speech, trained_head
+from tests.oracles import dflash, gemma4, nemotron_h, qwen, trained_head
 from tests.oracles.targets import target_logits
 
 FIXTURES = Path(__file__).parent / "fixtures" / "speculators"
@@ -37,6 +38,14 @@ class Pair(NamedTuple):
         frames = len([*itertools.takewhile(lambda token: token == self.locator, tokens[2:22])])
         return (tokens[:3] + tokens[2 + frames :], [clip(frames)]) if frames else (tokens, [])
 
+    def target_logprobs(self, tokens):
+        """Returns the oracle's logprobs [tokens, vocab] of what follows each of these `spoken` tokens."""
+        if self.locator is None:
+            return tiny.reference_logprobs(self.target, tokens)
+        from tests.oracles import speech
+
+        return special.log_softmax(speech.logits(self.target, *self.with_clips(tokens)), axis=-1)
+
     def engine(self, draft=..., **options):
         """A speech model's engine makes its prompts `spoken`, so that tests of text serve for audio too."""
         engine = jaxspec.Engine(self.target, self.draft if draft is ... else draft, **{"depth": 4} | options)
@@ -55,6 +64,8 @@ class Pair(NamedTuple):
 
 @functools.cache
 def clip(frames):
+    from tests.oracles import perception
+
     return perception.speech(2, seed=frames)[: 1280 * frames]
 
 
@@ -87,6 +98,8 @@ def nemotron(folder, **options):
 
 
 def speech_export(folder, kind, **options):
+    from tests.oracles import speech  # It needs a newer transformers than the other oracles.
+
     folder = speech.save_export(folder / "export", kind, llm={"max_position_embeddings": tiny.CONTEXT}, **options)
 
     def oracle(tokens, drafts):

@@ -14,6 +14,7 @@ from hypothesis.stateful import run_state_machine_as_test
 from jaxspec import SamplingParams
 from tests import tiny
 from tests.conftest import cases
+from tests.devices import pools_full_of_nan
 from tests.traffic import PARAMS, TOKENS, Traffic
 
 pytestmark = pytest.mark.quick_codegen
@@ -32,12 +33,30 @@ DRAFTERS = [
 LOOP = [5, 6, 7] * 7
 PROMPTS = [tiny.prompt(1), tiny.prompt(37, seed=1), LOOP, tiny.prompt(16, seed=2)]
 FUSED = [SamplingParams(temperature=0), *(SamplingParams(temperature=t, seed=7) for t in (1, 0.3, 0.7))]
+TOP_K = [
+    SamplingParams(temperature=0.6, seed=1, top_k=20, top_p=0.95),
+    SamplingParams(temperature=1, seed=2, min_p=0.1),
+    SamplingParams(temperature=0),
+    SamplingParams(temperature=1, seed=3, top_k=64, logit_bias={9: 4}, stop_token_ids=[9], min_tokens=6),
+]
 FULL = [
     SamplingParams(temperature=0, logprobs=5, prompt_logprobs=2),
     SamplingParams(temperature=0.8, seed=1, top_k=20, top_p=0.9, min_p=0.02, logprobs=0),
     SamplingParams(temperature=0.2, seed=2, repetition_penalty=1.3, presence_penalty=-1, frequency_penalty=0.2),
     SamplingParams(temperature=1, seed=3, logit_bias={9: 4}, stop_token_ids=[9], min_tokens=6, logprobs=2),
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _dirty_pools():
+    with pools_full_of_nan():
+        yield
+
+
+@pytest.fixture(scope="module")
+def engine(engine):
+    """These engines are not shared with other modules, whose pools may have started as zeros."""
+    return functools.cache(engine.__wrapped__)
 
 
 def check_against_solo_plain(speculative, plain, prompts, params, **options):
@@ -66,8 +85,21 @@ def drafter(request, pair):
 ROUTES = pytest.mark.parametrize("params", [FUSED, FULL], ids=["fused", "full"])
 
 
-@ROUTES
-@pytest.mark.parametrize("depth", cases([1, 2, 4, 7], [4]))
+def test_the_pools_of_these_tests_start_as_nan(engine):
+    speculative = engine("model")
+    speculative.generate([1], max_tokens=2)
+    state = speculative._runner._state.rebuilt()
+    assert all(np.isnan(pool.pages[0]).all() for pool in [*state.cache, *state.draft.cache])
+
+
+@pytest.mark.parametrize(
+    ("depth", "params"),
+    [
+        pytest.param(depth, params, id=f"{depth}-{mode}", marks=[pytest.mark.exhaustive] * (depth != 4))
+        for depth in (1, 2, 4, 7)
+        for mode, params in {"fused": FUSED, "full": FULL, **({"top-k": TOP_K} if depth == 4 else {})}.items()
+    ],
+)
 def test_every_drafter_and_depth_gives_plain_decoding(drafter, depth, params):
     speculative = drafter.engine(depth=depth, max_batch=4)
     outs = check_against_solo_plain(speculative, drafter.plain, PROMPTS, params, max_tokens=60)

@@ -24,7 +24,7 @@ class Machine:
     """A pass is bound by memory up to `free_rows`. Its speed drifts, and one step in twenty stalls."""
 
     def __init__(self, rows=1, free_rows=5, draft_cost=0.06, compile_seconds=0):
-        self.shape, self.free_rows, self.draft_cost = Shape(rows, None), free_rows, draft_cost
+        self.shape, self.free_rows, self.draft_cost = Shape(rows), free_rows, draft_cost
         self.depths, self.compile_seconds, self.random = Depths(LADDER), compile_seconds, np.random.default_rng(0)
         self.chosen, self.unread, self.backlog = [], collections.deque(), 0
 
@@ -105,7 +105,7 @@ def test_another_depth_is_compiled_only_when_that_has_paid():
 
 @pytest.mark.parametrize("padding_is_free", [True, False])
 def test_steps_without_a_match_count_against_ngrams_only_where_they_cost_time(padding_is_free):
-    depths, shape, chosen = Depths(LADDER, padding_is_free=padding_is_free), Shape(1, None), []
+    depths, shape, chosen = Depths(LADDER, padding_is_free=padding_is_free), Shape(1), []
     for _ in range(300):
         chosen.append(depth := depths.choose(shape, 0, 0))
         depths.record(shape, depth, np.array([0]), np.array([0]), 1 + depth / 4 * (not padding_is_free))

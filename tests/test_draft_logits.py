@@ -1,22 +1,17 @@
 """Every drafter's logits against an independent oracle. A broken drafter gives the same output, only more slowly."""
 
-import dataclasses
 import itertools
-from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxspec
 from jaxspec.depth import Depths
 from jaxspec.drafters.base import Verified
-from jaxspec.drafters.scripted import Scripted
-from jaxspec.loading import Loader
-from jaxspec.sampling import Sampler
 from tests import pairs, tiny
 from tests.conftest import cases
+from tests.steering import steering
 
 pytestmark = pytest.mark.quick_codegen
 WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "eagle3")]
@@ -24,65 +19,14 @@ ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3"
 SAMPLE = ONE_OF_EACH[:5]
 
 
-class Call(NamedTuple):
-    tokens: list[int]
-    drafts: list[int]  # The earlier ones of its round.
-    logits: np.ndarray
-    chosen: int
-
-
-class Steered(jaxspec.Drafter):
-    """Notes each choice of a drafter in `calls`, then overrules it, so that random weights meet every acceptance."""
-
-    def __init__(self, inner, scripts, calls):
-        self.inner, self.taps, self.oracle = inner, inner.taps, Scripted(scripts)
-        self.lookahead, self.lag, self.rests = inner.lookahead, inner.lag, inner.rests
-
-        def note(tokens, length, room, drafts, first, logits, chosen):
-            for row, column in np.argwhere(first + np.arange(chosen.shape[1]) < room[:, None] - 1):
-                sequence, earlier = tokens[row, : length[row]].tolist(), drafts[row, : first + column].tolist()
-                calls.append(Call(sequence, earlier, logits[row, column], chosen[row, column]))
-
-        self.note = lambda *values: note(*map(np.array, values))
-
-    def init_state(self, layout):
-        return self.inner.init_state(layout)
-
-    def observe(self, state, context, verified):
-        return self.inner.observe(state, context, verified)
-
-    def catch_up(self, state, context, width):
-        return self.inner.catch_up(state, context, width)
-
-    def propose(self, state, context, depth):
-        rows, note = context.rows, self.note
-        right = self.oracle.propose((), context, depth)[0].tokens
-        # Rounds accept all drafts, none, one, two and so on, which takes them to the lengths at which these stand.
-        accepted = jnp.resize(jnp.array([n for n in (depth, *range(depth)) for _ in range(n + 1)]), tiny.CONTEXT)
-        is_right = jnp.arange(depth) < accepted[rows.length - rows.prompt_length - 1][:, None]
-        forced = jnp.where(is_right, right, (right + 1) % context.target.vocab_size)
-
-        class Overruling(Sampler):
-            def choose(self, head, hidden, drafts, first=0):
-                choice = super().choose(head, hidden, drafts, first)
-                logits = head.shards.max(head.own_logits(hidden, self.vocab_size))
-                jax.debug.callback(note, rows.tokens, rows.length, rows.room, forced, first, logits, choice.tokens)
-                return choice._replace(tokens=jax.lax.dynamic_slice_in_dim(forced, first, hidden.shape[1], 1))
-
-        sampler = Overruling(rows, context.sampler.full_logits)
-        return self.inner.propose(state, dataclasses.replace(context, sampler=sampler), depth)
-
-
-def check_draft_logits(monkeypatch, pair, depth=3, prompts=None, max_tokens=None, **options):
+def check_draft_logits(pair, depth=3, prompts=None, max_tokens=None, **options):
     """Prompts end inside the first page, and past a page, a chunk and a window. The last request reuses a slot."""
     usual = [pair.script[:37]] if pair.script else [tiny.prompt(20), tiny.prompt(37, seed=1), tiny.prompt(1, seed=2)]
     prompts, max_tokens = prompts or usual, max_tokens or (19 if pair.script else max(24, 8 * depth))
     options = {"chunk_tokens": 7, "max_batch": 2, "cache_tokens": 112, "quantize": "none"} | options
     plain = pair.engine(None, chunk_tokens=16, max_batch=1).generate(prompts, max_tokens=max_tokens)
-    scripts, calls = [pair.spoken(prompt) + out.token_ids for prompt, out in zip(prompts, plain, strict=True)], []
-    load = Loader.drafter
-    monkeypatch.setattr(Loader, "drafter", lambda *args: (Steered(load(*args)[0], scripts, calls), None))
-    outs = pair.engine(depth=depth, **options).generate(prompts, max_tokens=max_tokens)
+    with steering([pair.spoken(prompt) + out.token_ids for prompt, out in zip(prompts, plain, strict=True)]) as calls:
+        outs = pair.engine(depth=depth, **options).generate(prompts, max_tokens=max_tokens)
 
     for out, expected in zip(outs, plain, strict=True):
         tiny.assert_same(out, expected)
@@ -104,8 +48,8 @@ def _release_executables_after_each_test():
 
 
 @pytest.mark.parametrize("name", cases(WITH_ORACLE, SAMPLE))
-def test_draft_logits_after_accepts_and_rejections(monkeypatch, pair, name):
-    check_draft_logits(monkeypatch, pair(name))
+def test_draft_logits_after_accepts_and_rejections(pair, name):
+    check_draft_logits(pair(name))
 
 
 @pytest.mark.exhaustive
@@ -113,8 +57,8 @@ def test_draft_logits_after_accepts_and_rejections(monkeypatch, pair, name):
     "options", [{"chunk_tokens": 20}, {"kernels": "xla"}, {"kernels": "pallas-interpret"}], ids=str
 )
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "mtp, mimo, three steps", "speculators dflash-sliding"])
-def test_draft_logits_in_other_chunks_and_kernels(monkeypatch, pair, name, options):
-    check_draft_logits(monkeypatch, pair(name), **options)
+def test_draft_logits_in_other_chunks_and_kernels(pair, name, options):
+    check_draft_logits(pair(name), **options)
 
 
 @pytest.mark.parametrize("name", cases([*ONE_OF_EACH[:4], "mtp, mimo, three steps", "trained head"], ["mtp"]))
@@ -123,7 +67,7 @@ def test_draft_logits_after_steps_of_depth_0(monkeypatch, pair, name):
     monkeypatch.setattr("jaxspec.depth.LADDER", (0, 3))
     monkeypatch.setattr(Depths, "choose", lambda self, *args: self.deepest and next(depths))
     monkeypatch.setattr(jaxspec, "Engine", lambda *args, **options: build(*args, **options | {"depth": "auto"}))
-    outs = check_draft_logits(monkeypatch, pair(name), max_batch=1, prompts=[tiny.prompt(20)], max_tokens=90)
+    outs = check_draft_logits(pair(name), max_batch=1, prompts=[tiny.prompt(20)], max_tokens=90)
     assert len(outs[0].stats.tokens_by_step) > outs[0].stats.drafted[0] + 5
 
 
@@ -132,11 +76,11 @@ REUSING += ["trained head"]
 
 
 @pytest.mark.parametrize("name", cases(REUSING, ["mtp, two steps, tied"]))
-def test_draft_logits_after_a_reused_prefix(monkeypatch, pair, name):
+def test_draft_logits_after_a_reused_prefix(pair, name):
     """The last prompt has as few tokens of its own as any head allows."""
     stem = pair(name).script or tiny.prompt(50)
     prompts = [stem[:37]] * 2 if pair(name).script else [stem, [*stem[:40], 1, 2, 3], stem[:35]]
-    outs = check_draft_logits(monkeypatch, pair(name), prompts=prompts, chunk_tokens=16, max_batch=4, cache_tokens=256)
+    outs = check_draft_logits(pair(name), prompts=prompts, chunk_tokens=16, max_batch=4, cache_tokens=256)
     assert [out.stats.reused_tokens for out in outs] == [0, *[32] * (len(prompts) - 1)]
 
 
@@ -145,42 +89,42 @@ SHARDED += ["assistant, 31b, no centroids"]
 
 
 @pytest.mark.parametrize("name", cases(SHARDED, ["model"]))
-def test_tokens_and_draft_logits_on_several_devices(monkeypatch, pair, name):
+def test_tokens_and_draft_logits_on_several_devices(pair, name):
     has_two_or_six_heads = any(word in name for word in ("speculators", "speech", "nemotron"))
-    check_draft_logits(monkeypatch, pair(name), tensor_parallel=2 if has_two_or_six_heads else 4)
+    check_draft_logits(pair(name), tensor_parallel=2 if has_two_or_six_heads else 4)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("depth", "chunk_tokens"), [(1, 7), (2, 1), (5, 2)])
-def test_stored_steps_at_other_depths_and_in_chunks_shorter_than_their_lag(monkeypatch, pair, depth, chunk_tokens):
-    check_draft_logits(monkeypatch, pair("mtp, mimo, three steps"), depth, chunk_tokens=chunk_tokens)
+def test_stored_steps_at_other_depths_and_in_chunks_shorter_than_their_lag(pair, depth, chunk_tokens):
+    check_draft_logits(pair("mtp, mimo, three steps"), depth, chunk_tokens=chunk_tokens)
 
 
 @pytest.mark.exhaustive
-def test_the_assistants_wider_window_fits_a_ring_with_no_spare_position(monkeypatch, tmp_path):
+def test_the_assistants_wider_window_fits_a_ring_with_no_spare_position(tmp_path):
     """A window of 12 and 4 tokens a pass fill one page."""
-    check_draft_logits(monkeypatch, pairs.assistant(tmp_path, "e2b", sliding_window=12), chunk_tokens=4)
+    check_draft_logits(pairs.assistant(tmp_path, "e2b", sliding_window=12), chunk_tokens=4)
 
 
-def test_the_comparison_fails_for_a_draft_that_reads_other_layers(monkeypatch, tmp_path):
+def test_the_comparison_fails_for_a_draft_that_reads_other_layers(tmp_path):
     pair = pairs.original_eagle3(tmp_path, "eagle3-plain", eagle_aux_hidden_state_layer_ids=[2, 3, 5])
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        check_draft_logits(monkeypatch, pair)
+        check_draft_logits(pair)
 
 
 @pytest.mark.exhaustive
 def test_the_comparison_fails_for_a_draft_that_gets_placeholders_in_place_of_audio(monkeypatch, pair):
     monkeypatch.setattr("jaxspec.step.Verified", lambda *args, proposed, **audio: Verified(*args, proposed))
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        check_draft_logits(monkeypatch, pair("speech"))
+        check_draft_logits(pair("speech"))
 
 
-def test_the_nemotron_head_against_the_stored_logits_of_nemo_automodel(monkeypatch):
+def test_the_nemotron_head_against_the_stored_logits_of_nemo_automodel():
     folder = pairs.FIXTURES.parent / "automodel"
-    expected, calls, load = np.load(folder / "expected.npz"), [], Loader.drafter
+    expected = np.load(folder / "expected.npz")
     tokens, lengths = expected["tokens"].tolist(), (1, 17, 38)
-    monkeypatch.setattr(Loader, "drafter", lambda *args: (Steered(load(*args)[0], [tokens], calls), None))
-    engine = jaxspec.Engine(folder, depth=1, chunk_tokens=16, max_batch=1, quantize="none")
+    with steering([tokens]) as calls:
+        engine = jaxspec.Engine(folder, depth=1, chunk_tokens=16, max_batch=1, quantize="none")
     for length in lengths:  # The bias makes the prompt pass choose the stored token.
         engine.generate(tokens[:length], max_tokens=3, logit_bias={tokens[length]: 100})
     first = [next(call for call in calls if call.tokens == tokens[: length + 1]) for length in lengths]

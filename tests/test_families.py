@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import jaxspec
-from jaxspec.loading import Loader
 from tests import tiny
 from tests.conftest import cases
+from tests.devices import bfloat16_activations
 from tests.oracles import gemma4, nemotron_h, qwen
 from tests.test_convert import assert_same_engine
 
@@ -119,8 +119,8 @@ def test_rope_settings(tmp_path, target, fields):
     assert not np.allclose(*(tiny.reference_logprobs(one, tiny.prompt(70)) for one in (folder, target)), atol=0.01)
 
 
-def test_bfloat16_activations_and_cache_as_on_a_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxspec.engine.Loader", lambda *args, **options: Loader(*args[:-1], "gpu", **options))
+@bfloat16_activations()
+def test_bfloat16_activations_and_cache_as_on_a_gpu(tmp_path):
     folder, prompt = tiny.save(tiny.model("qwen3").to(torch.bfloat16), tmp_path), tiny.prompt(40)
     engine = jaxspec.Engine(folder, folder, depth=4, kernels="pallas-interpret", chunk_tokens=32, max_batch=1)
     out = engine.generate(prompt, max_tokens=30, logprobs=0)
@@ -132,9 +132,9 @@ def test_bfloat16_activations_and_cache_as_on_a_gpu(tmp_path, monkeypatch):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["mtp", "assistant", "dflash", "eagle3", "mtp, nemotron"])
-def test_each_mixer_and_drafter_with_bfloat16_activations(pair, monkeypatch, name):
+@bfloat16_activations()
+def test_each_mixer_and_drafter_with_bfloat16_activations(pair, name):
     """The median, since rounding may tip a router."""
-    monkeypatch.setattr("jaxspec.engine.Loader", lambda *args, **options: Loader(*args[:-1], "gpu", **options))
     engine = pair(name).engine(kernels="pallas-interpret", dtype="bfloat16", chunk_tokens=32, max_batch=1)
     prompt = tiny.prompt(40)
     out = engine.generate(prompt, max_tokens=80, logprobs=0, temperature=3, seed=0)

@@ -2,18 +2,16 @@
 
 import functools
 import math
-import os
 import re
-import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from benchmarks import shapes
-from benchmarks.gpu_compiler import CARDS, absent_devices, abstract, build
+from benchmarks.gpu import audit
+from benchmarks.gpu.compiler import CARDS, absent_devices, abstract, build
 from jaxspec import runner, step
 from jaxspec.cache import PAGE_SIZE, Layout, View
 from jaxspec.drafters.draft_model import DraftModel
@@ -22,6 +20,7 @@ from jaxspec.int8 import Int8
 from jaxspec.layers.weights import Compute
 from jaxspec.ops.kernels import pallas_kernels
 from jaxspec.pallas_kernels import local_argmax
+from jaxspec.sampling import SamplerMode
 from jaxspec.sharding import AXIS, WHOLE, Shards
 from jaxspec.targets.base import Audio
 from tests.collectives import exchanged_sizes
@@ -33,6 +32,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*Triton:DeprecationWarning"),
 ]
 KERNELS = pallas_kernels(interpret=False)
+FUSED, FULL = SamplerMode.FUSED, SamplerMode.FULL
 
 
 def array(dtype, *shape):
@@ -140,7 +140,7 @@ PROGRAMS = ["decode", "decode with full logits", "prefill"]
 @pytest.mark.parametrize(("target", "draft", "depth", "program"), [(*one, name) for one in STEPS for name in PROGRAMS])
 def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_path, target, draft, depth, program):
     models, layout = abstract_models(target, draft), Layout(pages=8192, slots=8, max_context=40960, longest_write=512)
-    rows, top_logprobs = (8 if draft in shapes.TARGETS else 2, 32) if "full logits" in program else (1, None)
+    rows, mode = (8 if draft in shapes.TARGETS else 2, FULL) if "full logits" in program else (1, FUSED)
     structure, weights = runner.flatten(models)
     state = jax.eval_shape(lambda: step.init_state(models, layout))
     args = [
@@ -149,17 +149,17 @@ def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_
         step.Batch(array("int32", rows), array("int32", rows, layout.table_width)),
     ]
     if program == "prefill":
-        jitted = runner.jitted(step.prefill, structure, None, bucket=step.Bucket(512, None))
+        jitted = runner.jitted(step.prefill, structure, None, bucket=step.Bucket(512))
         audio = Audio(array("float32", 1, 513, 2688), array("bool", 1, 513)) if "Nemotron" in target else None
         args += [array("int32", rows), audio]
     else:
-        jitted = runner.jitted(step.decode, structure, None, bucket=step.Bucket(depth + 1, top_logprobs))
+        jitted = runner.jitted(step.decode, structure, None, bucket=step.Bucket(depth + 1, mode, 32))
     compiled, spilled_bytes = build("NVIDIA H100", jitted, args, tmp_path)
 
     has_experts = "-A" in target or (draft == "assistant" and program != "prefill")  # Its head's clusters.
     assert set(spilled_bytes.values()) == {0}
     assert any("paged_attention" in name for name in spilled_bytes)
-    assert any("local_argmax" in name for name in spilled_bytes) == (top_logprobs is None)
+    assert any("local_argmax" in name for name in spilled_bytes) == (mode == FUSED)
     assert any("expert_matmul" in name for name in spilled_bytes) == has_experts
     caches, memory = jax.tree.leaves((state.cache, state.draft)), compiled.memory_analysis()
     sizes = [leaf.size * leaf.dtype.itemsize for leaf in caches]
@@ -186,26 +186,52 @@ def test_qwen3_5_27b_with_its_head_compiles_for_four_h100s(tmp_path, program):
     flat = runner.FlatState.of(state)
     args = [[*map(joined, weights, structure.specs)], jax.tree.map(lambda part: joined(part, jax.P(AXIS)), flat)]
     args += [step.Batch(array("int32", 1), array("int32", 1, layout.table_width))]
-    bucket = step.Bucket(512 if program == "prefill" else 4, 32 if "full logits" in program else None)
+    bucket = step.Bucket(512 if program == "prefill" else 4, FULL if "full logits" in program else FUSED, 32)
     jitted = runner.jitted(step.prefill if program == "prefill" else step.decode, structure, mesh, bucket=bucket)
     args += [array("int32", 1)] * (program == "prefill")
     compiled, spilled_bytes = build("NVIDIA H100", jitted, args, tmp_path, mesh)
 
     assert set(spilled_bytes.values()) == {0}
     assert any("paged_attention" in name for name in spilled_bytes)
-    assert any("local_argmax" in name for name in spilled_bytes) == (bucket.top_logprobs is None)
+    assert any("local_argmax" in name for name in spilled_bytes) == (bucket.mode == FUSED)
     assert max(exchanged_sizes(compiled)) == bucket.width * 5120  # The residual stream.
     memory, state_bytes = compiled.memory_analysis(), sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
     assert memory.alias_size_in_bytes >= state_bytes
     assert 13e9 < memory.argument_size_in_bytes - state_bytes < 14e9  # A quarter of 55 GB.
 
 
+ONE_LAYER = shapes.TARGETS["Qwen3-8B"] | {"num_hidden_layers": 1}  # Further layers only repeat its launches.
+ONE_GRAPH = {"command_buffers": 1, "outside_them": 0, "loops": 0, "sorts": 0}
+
+
+@pytest.mark.parametrize("drafter", [None, "EAGLE-3"])
+@pytest.mark.parametrize("options", ["greedy", "top-k 20 and top-p 0.95"])
+def test_the_step_is_one_cuda_graph_without_a_sort_or_a_conditional(drafter, options):
+    figures = audit.audit(audit.abstract_models(ONE_LAYER, drafter), audit.OPTIONS[options])
+    assert figures.items() >= (ONE_GRAPH | {"conditionals": 0}).items()
+    assert figures["launches"] > 20
+
+
 @pytest.mark.exhaustive
-def test_the_gpu_check_runs_on_a_tiny_model():
-    root = Path(__file__).parent.parent
-    env = os.environ | {"PYTHONPATH": str(root / ".venv/cuda-compiler"), "JAX_PLATFORMS": "cpu"}
-    out = subprocess.check_output([sys.executable, root / "benchmarks/gpu_check.py", "--rehearse"], env=env, text=True)
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines() if line.startswith("| ")]
-    audited, timed = rows[1:3], [row for row in rows[3:] if row[0] not in ("Kernel", "Step")]
-    assert all(int(launches) > 10 and 1 < float(ratio) < 2 for _, launches, *_, ratio in audited)
-    assert len([float(row[2] if row in timed[:6] else row[1]) for row in timed]) == 11
+def test_the_step_with_every_sampling_option_is_one_cuda_graph_too():
+    figures = audit.audit(audit.abstract_models(ONE_LAYER, None), audit.OPTIONS["top-p with logprobs"])
+    assert figures.items() >= ONE_GRAPH.items()
+    assert figures["conditionals"] > 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("make_drafter", [DraftModel, lambda target: NGram()], ids=["a draft model", "n-grams"])
+def test_other_drafters_stay_inside_the_graph(make_drafter):
+    target = audit.abstract_models(ONE_LAYER, None).target
+    figures = audit.audit(step.Models(target, make_drafter(target)), audit.OPTIONS["greedy"])
+    assert figures.items() >= ONE_GRAPH.items()
+
+
+def test_the_audit_sees_a_planted_sort_and_loop(tmp_path):
+    def sample(logits):
+        largest, _ = jax.lax.top_k(logits, 64)
+        return jax.lax.fori_loop(0, 31, lambda _, x: jnp.sin(x) - x.sum(), largest)
+
+    compiled, _ = build("NVIDIA H100", jax.jit(sample), [array("float32", 1, 151936)], tmp_path)
+    figures = audit.structure_of(compiled, tmp_path)
+    assert min(figures["sorts"], figures["loops"], figures["outside_them"]) >= 1

@@ -1,6 +1,7 @@
 """Every implementation of each hot operation, against float64 NumPy and against the XLA definition."""
 
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,9 @@ from tests.conftest import cases
 
 ON_GPU = jax.default_backend() == "gpu"
 PALLAS = pallas_kernels(interpret=not ON_GPU)
-NATIVE = [] if ON_GPU else [cpu_kernels(name) for name in usable_instruction_sets()]
+# The GPU check runs from a bare checkout, where the CPU kernels are not built.
+WITHOUT_NATIVE = ON_GPU or os.environ.get("JAXSPEC_TEST_WITHOUT_CPU_KERNELS")
+NATIVE = [] if WITHOUT_NATIVE else [cpu_kernels(name) for name in usable_instruction_sets()]
 SEEDS = st.integers(0, 2**32 - 1)
 
 

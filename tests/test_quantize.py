@@ -85,18 +85,18 @@ def test_an_int8_draft_changes_no_output_and_drafts_as_the_rounded_model(half, t
 
 
 @pytest.mark.exhaustive
-def test_the_logits_of_a_default_int8_draft_model(half, tmp_path, monkeypatch):
+def test_the_logits_of_a_default_int8_draft_model(half, tmp_path):
     oracle = rounded(half, tmp_path)
     pair = pairs.Pair(half, half, lambda tokens, drafts: target_logits(oracle, tokens + drafts)[-1])
-    check_draft_logits(monkeypatch, pair, quantize="auto")
+    check_draft_logits(pair, quantize="auto")
 
 
 @pytest.mark.exhaustive
-def test_the_logits_of_an_int8_head(tmp_path, monkeypatch):
+def test_the_logits_of_an_int8_head(tmp_path):
     """Weights that are rounded already survive quantising."""
     folder = rounded(qwen.save_mimo(tmp_path / "whole"), tmp_path)
     pair = pairs.Pair(folder, "mtp", lambda tokens, drafts: qwen.mtp_logits(folder, tokens, drafts)[-1])
-    check_draft_logits(monkeypatch, pair, quantize="int8")
+    check_draft_logits(pair, quantize="int8")
 
 
 def test_a_head_gets_its_own_copy_of_the_targets_lm_head(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """State that a rejected draft could damage: sliding windows and recurrent layers."""
 
+from argparse import Namespace
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import torch
 
 import jaxspec
 from jaxspec.layers.recurrent import RecurrentState
+from jaxspec.memory import Memory
 from jaxspec.ops import recurrence
 from tests import tiny
 from tests.conftest import cases
@@ -53,7 +56,7 @@ def test_sliding_layers_hold_only_their_window_and_shared_layers_nothing(tmp_pat
 
 
 def test_windows_that_do_not_fit_are_not_blamed_on_the_pool(windowed, monkeypatch, assert_refused):
-    monkeypatch.setattr("jaxspec.engine.free_bytes", lambda device: 50_000)
+    monkeypatch.setattr("jaxspec.engine.Memory", Namespace(of=lambda devices: Memory(50_000, 50_000, 50_000)))
     assert_refused(windowed["gemma4"], "sliding windows .* of 8 requests .* Lower max_batch", chunk_tokens=16)
 
 

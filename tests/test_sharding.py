@@ -102,7 +102,7 @@ def largest_exchange(folder, **options):
 
 def test_no_collective_carries_a_vocabulary_wide_array(wide):
     assert largest_exchange(wide) == 3 * 48  # The residual stream of three tokens.
-    assert largest_exchange(wide, logprobs=5, top_p=0.5, top_k=9) == 4 * 3 * 32  # Each shard's likeliest.
+    assert largest_exchange(wide, logprobs=5, top_p=0.5, top_k=9) == 4 * 3 * 64  # Each shard's largest logits.
 
 
 @pytest.mark.exhaustive

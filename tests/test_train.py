@@ -59,8 +59,8 @@ def training_forward(pair):
 
 
 @pytest.mark.parametrize("name", cases(HEADS, ["trained head"]))
-def test_the_training_forward_gives_the_drafters_logits_at_each_depth(monkeypatch, pair, name):
-    check_draft_logits(monkeypatch, pair(name)._replace(oracle=training_forward(pair(name))), DEPTH)
+def test_the_training_forward_gives_the_drafters_logits_at_each_depth(pair, name):
+    check_draft_logits(pair(name)._replace(oracle=training_forward(pair(name))), DEPTH)
 
 
 def test_the_stored_states_are_those_of_transformers(target):

@@ -45,7 +45,9 @@ def benchmark(
         raise OptionError("A benchmark needs n of 1 and max_tokens of at least 2. For a batch, set max_batch.")
     questions = read_questions(prompts, None if limit is None else checks.integer("limit", limit, 1))
 
-    engine = as_if_warm(Engine(model, **options))
+    engine = Engine(model, **options)
+    engine._share_memory(2)
+    as_if_warm(engine)
     tokens, size = [encode(engine, question, params) for question in questions], engine.max_batch
     batches = [[tokens[(first + row) % len(tokens)] for row in range(size)] for first in range(0, len(tokens), size)]
     plain, device = engine._at_depth(0), engine._devices.local[0]

@@ -23,6 +23,8 @@ class Probe:
 
     def __init__(self, device: Any, *, native: bool = False):
         self._reads: list[Callable[[], Any]]
+        # A GPU reads the block in a third of a millisecond, so several reads are queued to hide the dispatch.
+        self._passes = 1 if device.platform == "cpu" else 32
         if native:
             self._block = np.frombuffer(calls.map_memory(PROBE_BYTES), np.uint8)
             self._block[:] = 1  # Untouched pages are all one page of zeros.
@@ -30,11 +32,12 @@ class Probe:
             self._reads = [functools.partial(read, start, PROBE_BYTES, streams) for streams in (1, 2, 4, 8)]
         else:
             block, total = jnp.ones(PROBE_BYTES // 4, device=device), jax.jit(jnp.sum)
-            self._reads = [lambda: total(block).block_until_ready()]
+            self._reads = [lambda: jax.block_until_ready([total(block) for _ in range(self._passes)])]
 
     def bytes_per_second(self) -> float:
         """Of the best way to read. Each takes the median of three."""
-        return PROBE_BYTES / min(float(np.median([_seconds(read) for _ in range(3)])) for read in self._reads)
+        seconds = min(float(np.median([_seconds(read) for _ in range(3)])) for read in self._reads)
+        return self._passes * PROBE_BYTES / seconds
 
 
 def plain_step_bytes(target: Any, layout: Layout, context: float) -> float:

@@ -52,11 +52,12 @@ def check(
         questions = [question._replace(content=without_template(question.content)) for question in questions]
 
     options = {"max_batch": 1, "reuse_prefixes": False} | options
-    engine = as_if_warm(Engine(model, **options))
+    engine = Engine(model, **options)
     if not (deepest := engine._dispatcher.depths.deepest):
         raise OptionError(f'{model} has no default draft. Name one, such as draft="ngram".')
-    tokens = [encode(engine, question, params) for question in questions]
     fixed = {0, *engine._dispatcher.depths.ladder} - {engine.depth}
+    engine._share_memory(len(fixed) + 2)  # One more engine at a time tries a cause of poor acceptance.
+    tokens = [encode(as_if_warm(engine), question, params) for question in questions]
     engines: dict[int | str, Engine] = {depth: engine._at_depth(depth) for depth in sorted(fixed)}
     engines[engine.depth] = engine
 

@@ -1,11 +1,13 @@
 """What the step needs from a drafter, and what it lends one."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
 from jaxspec.cache import Layout, View
 from jaxspec.sampling import Sampler
@@ -13,6 +15,7 @@ from jaxspec.sequences import Sequences
 from jaxspec.targets.base import Audio, Cache, Features, Target
 
 DraftState = Any  # A pytree of arrays. Index per-request parts by `Context.slots`, and write with mode="drop".
+MOST_UNROLLED = 8  # Longer loops would take too long to compile.
 
 
 class Proposal(NamedTuple):
@@ -34,6 +37,11 @@ class Context:
 
     def view(self, starts: jax.Array, counts: jax.Array) -> View:
         return View(self.slots, self.page_table, starts, counts)
+
+    def loop(self, start: int, stop: int, body: Callable[[jax.Array, Any], Any], carry: Any) -> Any:
+        """Runs `lax.fori_loop`. It is unrolled on a GPU, where a loop would split the step's CUDA graph."""
+        unroll = self.target.head.compute.kernels.unroll_loops and stop - start <= MOST_UNROLLED
+        return lax.fori_loop(start, stop, body, carry, unroll=unroll)
 
     def wanted(self, depth: int) -> jax.Array:
         """[batch]: how many drafts each row can use, and has pages for. The target's own token must fit after them."""

@@ -50,7 +50,7 @@ class DraftModel(Drafter):
         width = max(depth, context.deepest) + 1 if self.model.recurrent else 2
 
         def goes_on(so_far: Drafting) -> jax.Array:
-            return so_far.made < (so_far.proposal.counts.max() if may_stop else depth)  # A GPU wants a static count.
+            return so_far.made < so_far.proposal.counts.max()
 
         def draft_one(so_far: Drafting) -> Drafting:
             index, cache, seen, (drafts, counts), confidence = so_far
@@ -68,7 +68,10 @@ class DraftModel(Drafter):
 
         blank = Proposal(jnp.zeros((len(rows.length), depth), jnp.int32), context.wanted(depth))
         start = Drafting(jnp.int32(0), state.cache, state.seen[context.slots], blank, jnp.ones(len(rows.length)))
-        end = lax.while_loop(goes_on, draft_one, start)
+        if may_stop:
+            end = lax.while_loop(goes_on, draft_one, start)
+        else:
+            end = context.loop(0, depth, lambda _, so_far: draft_one(so_far), start)
         return end.proposal, DraftModelState(end.cache, state.seen.at[context.slots].set(end.seen, mode="drop"))
 
     def observe(self, state: DraftModelState, context: Context, verified: Verified) -> DraftModelState:

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 
 from jaxspec.cache import Layout
 from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
@@ -67,7 +66,7 @@ class Gemma4Assistant(Drafter):
             return token, self.post_projection(x), drafts.at[:, index].set(token[:, 0])
 
         start = rows.read(rows.length - 1, 1), state[context.slots], jnp.zeros((len(wanted), depth), jnp.int32)
-        return Proposal(lax.fori_loop(0, depth, draft_one, start)[2], wanted), state
+        return Proposal(context.loop(0, depth, draft_one, start)[2], wanted), state
 
     def observe(self, state: jax.Array, context: Context, verified: Verified) -> jax.Array:
         return state.at[context.slots].set(verified.view.newest(verified.features.hidden), mode="drop")

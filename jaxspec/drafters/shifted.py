@@ -81,7 +81,7 @@ class Shifted(Drafter):
             ahead, caches[step] = self._run(step, embed(drafts[:, :step]), states, caches[step], where, context)
             outputs, drafts = ahead[:, -1:], choose(step, ahead, drafts)
         if depth > steps:
-            _, caches[-1], drafts = lax.fori_loop(steps, depth, reuse_last_step, (outputs, caches[-1], drafts))
+            _, caches[-1], drafts = context.loop(steps, depth, reuse_last_step, (outputs, caches[-1], drafts))
         return Proposal(drafts, wanted), state._replace(caches=caches)
 
     def observe(self, state: ShiftedState, context: Context, verified: Verified) -> ShiftedState:

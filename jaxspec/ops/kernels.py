@@ -1,19 +1,27 @@
 """The choice of kernels: one implementation of each hot operation."""
 
+import contextlib
 import dataclasses
 import functools
+import hashlib
+import importlib
 import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
+import jaxlib
 import numpy as np
 
+from jaxspec import compile_cache
 from jaxspec.cpu_kernels import calls, library
 from jaxspec.errors import JaxspecWarning, KernelError, OptionError
 from jaxspec.int8 import Weight
-from jaxspec.ops import argmax, attention, matmul, rows
+from jaxspec.ops import argmax, attention, matmul, rows, self_check
+from jaxspec.ops.top_k import top_k_without_sort
+from jaxspec.progress import notice
 
 CHOICES = ("auto", "xla", "cpu", "pallas", "pallas-interpret")
 OPERATIONS = ("matmul", "paged_attention", "local_argmax", "expert_matmul")
@@ -36,6 +44,8 @@ class Kernels:
     normalise: Callable[..., jax.Array] = rows.normalise
     gate: Callable[[jax.Array, rows.Activation], jax.Array] = rows.gate
     rotate: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] = rows.rotate
+    top_k: Callable[[jax.Array, int], Any] = jax.lax.top_k
+    unroll_loops: bool = False  # XLA keeps loops out of CUDA graphs, and with them any conditional that holds one.
 
     @property
     def are_native(self) -> bool:
@@ -48,27 +58,20 @@ XLA = Kernels()
 @functools.cache
 def cpu_kernels(instruction_set: str) -> Kernels:
     library.load(instruction_set)
-    operations = [field.name for field in dataclasses.fields(Kernels) if field.name != "names"]
+    operations = [field.name for field in dataclasses.fields(Kernels) if hasattr(calls, field.name)]
     native: dict[str, Any] = {
         name: partial(getattr(calls, name), instruction_set=instruction_set) for name in operations
     }
     return Kernels((f"cpu-{instruction_set}",) * len(OPERATIONS), **native)
 
 
-@functools.cache
-def pallas_kernels(interpret: bool) -> Kernels:
-    # Imported here so that start-up on a CPU does not pay for Pallas.
-    from jaxspec.pallas_kernels.expert_matmul import expert_matmul
-    from jaxspec.pallas_kernels.local_argmax import local_argmax
-    from jaxspec.pallas_kernels.paged_attention import paged_attention
-
+@functools.cache  # Engines share compiled programs only if they have the same `Kernels` object.
+def pallas_kernels(interpret: bool, operations: tuple[str, ...] = OPERATIONS[1:]) -> Kernels:
+    """Returns the GPU's kernels: Pallas for these operations, and XLA for the others."""
     name = "pallas-interpret" if interpret else "pallas"
-    return Kernels(
-        names=("xla", name, name, name),
-        paged_attention=partial(paged_attention, interpret=interpret),
-        local_argmax=partial(local_argmax, interpret=interpret),
-        expert_matmul=partial(expert_matmul, interpret=interpret),
-    )
+    own: dict[str, Any] = {operation: _pallas_kernel(operation, interpret) for operation in operations}
+    names = tuple(name if operation in own else "xla" for operation in OPERATIONS)
+    return Kernels(names, top_k=top_k_without_sort, unroll_loops=True, **own)
 
 
 def choose_kernels(choice: str, device: jax.Device) -> Kernels:
@@ -76,6 +79,8 @@ def choose_kernels(choice: str, device: jax.Device) -> Kernels:
     if choice not in CHOICES:
         raise OptionError(f"kernels must be one of {', '.join(CHOICES)}, not {choice!r}.")
     if choice == "auto":
+        if _runs_triton(device):
+            return checked_pallas_kernels(device)
         fastest = {"cpu": "cpu", "gpu": "pallas"}.get(device.platform, "xla")
         try:
             return choose_kernels(fastest, device)
@@ -93,6 +98,54 @@ def choose_kernels(choice: str, device: jax.Device) -> Kernels:
             'kernels="pallas-interpret" checks their logic anywhere.'
         )
     return XLA if choice == "xla" else pallas_kernels(interpret=choice == "pallas-interpret")
+
+
+def checked_pallas_kernels(device: jax.Device) -> Kernels:
+    """Returns the Pallas kernels that pass their self-check on this device. XLA replaces the others, with a warning."""
+    faults = {operation: _find_fault(operation, device) for operation in self_check.CASES}
+    for operation, fault in faults.items():
+        if fault:
+            message = (
+                f"The Pallas kernel {operation} failed its self-check on {device.device_kind} with JAX "
+                f"{jax.__version__}, so XLA runs that operation, more slowly. The cause: {fault}"
+            )
+            warnings.warn(message, JaxspecWarning, stacklevel=1)
+    return pallas_kernels(device.platform != "gpu", tuple(name for name, fault in faults.items() if not fault))
+
+
+@functools.cache
+def _find_fault(operation: str, device: jax.Device) -> str | None:
+    """A pass is recorded on disk. A failure is not, because its cause may be a passing one, such as a full card."""
+    folder = compile_cache.own_folder("checked-kernels")
+    record = folder and folder / f"{operation}-{_kernel_version(device)}"
+    try:
+        kernel = _pallas_kernel(operation, interpret=device.platform != "gpu")
+        if record and record.exists():
+            return None
+        with notice(f"Checking {operation}"), jax.default_device(device), jax.enable_x64(False):
+            for dtype in self_check.TOLERANCES:
+                self_check.compare(self_check.CASES[operation], kernel, getattr(XLA, operation), dtype)
+    except Exception as error:  # Pallas and its compilers raise errors of many types.
+        return f"{type(error).__name__}: {error}"[:500]
+    if record:
+        with contextlib.suppress(OSError):
+            record.touch()
+    return None
+
+
+def _kernel_version(device: jax.Device) -> str:
+    """Returns a digest of all that decides the compiled kernels: the card, CUDA, JAX and the kernels' source."""
+    sources = sorted(Path(__file__).parent.parent.glob("pallas_kernels/*.py"))
+    versions = device.device_kind, device.client.platform_version, jax.__version__, jaxlib.__version__
+    return hashlib.sha256(repr([*versions, *map(Path.read_bytes, sources)]).encode()).hexdigest()[:16]
+
+
+def _pallas_kernel(operation: str, interpret: bool) -> Callable[..., Any]:
+    try:  # The import is late so that start-up on a CPU does not pay for Pallas.
+        module = importlib.import_module(f"jaxspec.pallas_kernels.{operation}")
+    except ImportError as error:
+        raise KernelError(f"The Pallas kernels do not import with JAX {jax.__version__} ({error}).") from error
+    return partial(getattr(module, operation), interpret=interpret)
 
 
 def _runs_triton(device: jax.Device) -> bool:

@@ -261,6 +261,8 @@ def mtp_logits(folder, tokens, drafts):
         step = min(draft, len(head.layers) - 1)
         states = output if step == draft else torch.cat([states, output[:, -1:]], dim=1)
         positions = torch.arange(step + 1, len(tokens) + draft)
+        if not hasattr(head, "forward_layer"):
+            raise ImportError(name="transformers.modeling_layers.MtpModel.forward_layer")
         output = head.forward_layer(step, states, positions[None], None, input_ids=sequence[:, positions])
         rows.append(head.shared_head(output[0, -1]))
     return torch.stack(rows).numpy()

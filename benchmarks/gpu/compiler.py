@@ -65,6 +65,7 @@ def absent_devices(card, count=1):
         "device_memory_size": 80 * 10**9,
     }
     info = " ".join(f"{name}: {value}" for name, value in figures.items())
+    info += ' driver_version: "13.0.0" runtime_version: "13.0.0"'  # Below 12.3, XLA keeps cuBLAS out of CUDA graphs.
     info += f" cuda_compute_capability {{ major: {major} }}"
     config = f'platform_name: "CUDA" device_description_str: "{card}" gpu_device_info {{ {info} }}'
     jax.devices()  # Loads the plugin.

@@ -1,0 +1,1 @@
+"""Scripts that measure jaxspec. docs/performance.md gives the command for each figure."""

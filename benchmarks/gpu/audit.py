@@ -1,0 +1,109 @@
+"""Reads what XLA makes of a Qwen3-8B step for an H100 from the compiled program. It needs no device."""
+
+import collections
+import importlib.util
+import math
+import re
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import shapes
+from benchmarks.gpu import compiler
+from benchmarks.gpu.report import Figures, Report, Skipped
+from benchmarks.gpu.setup import DEPTH, Setup
+from jaxspec import SamplingParams, runner, step
+from jaxspec.cache import PAGE_SIZE, Layout
+from jaxspec.dispatcher import FEWEST_TOP_LOGPROBS
+from jaxspec.drafters.none import NoDrafter
+from jaxspec.layers.weights import Compute
+from jaxspec.ops.kernels import pallas_kernels
+from jaxspec.request import Request
+
+CONTEXT = 1024
+LAYOUT = Layout(pages=8192, slots=32, max_context=40960, longest_write=512)
+OPTIONS = {
+    "greedy": SamplingParams(temperature=0),
+    "top-k 20 and top-p 0.95": SamplingParams(temperature=0.6, top_k=20, top_p=0.95),
+    "top-p with logprobs": SamplingParams(temperature=0.6, top_p=0.9, logprobs=5),
+}
+FREE = {"parameter", "constant", "bitcast", "get-tuple-element", "tuple"}
+INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.+?) ([\w-]+)\((.*?)\)(?:, |$)", re.MULTILINE)
+
+
+def count_bytes(types: str) -> int:
+    arrays = re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", types)
+    return sum(int(bits or 8) // 8 * math.prod(map(int, filter(None, sizes.split(",")))) for bits, sizes in arrays)
+
+
+def measure(report: Report, setup: Setup) -> None:
+    model = shapes.TARGETS["Qwen3-8B"] | ({"num_hidden_layers": 1} if setup.is_rehearsal else {})
+    greedy, default, full = OPTIONS
+    cases = [(None, greedy), (None, default), ("EAGLE-3", greedy), ("EAGLE-3", default), ("EAGLE-3", full)]
+    for drafter, options in cases[: 1 if setup.is_rehearsal else None]:
+        name = f"{drafter} at depth {DEPTH}" if drafter else "plain"
+        report.run(f"{name}, {options}", audit, abstract_models(model, drafter), OPTIONS[options])
+
+
+def abstract_models(model: shapes.Fields, drafter: str | None) -> step.Models:
+    draft = shapes.eagle3(model) | {"eagle_aux_hidden_state_layer_ids": [model["num_hidden_layers"] // 2] * 3}
+    target, eagle3 = shapes.plans(model, draft, Compute(pallas_kernels(interpret=False), jnp.dtype("bfloat16")))
+    drafters = {None: NoDrafter(), "EAGLE-3": compiler.abstract(eagle3)}
+    return step.Models(compiler.abstract(target), drafters[drafter])
+
+
+def audit(models: step.Models, params: SamplingParams) -> Figures:
+    """Compiles the batch-1 step that an engine would run for a request with these options."""
+    if not importlib.util.find_spec("jax_plugins"):
+        raise Skipped("JAX's CUDA plugin is not installed; `make gpu-check` installs it")
+    request = Request([0], params, seed=0, sample_index=0, max_length=2, eos_token_ids=(), tokenizer=None, depth=0)
+    width = 1 if isinstance(models.drafter, NoDrafter) else DEPTH + 1
+    (structure, weights), state = runner.flatten(models), jax.eval_shape(lambda: step.init_state(models, LAYOUT))
+    batch = step.Batch(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(1,), (1, LAYOUT.table_width)]))
+    bucket = step.Bucket(width, request.sampler_mode, FEWEST_TOP_LOGPROBS)
+    with tempfile.TemporaryDirectory() as dump:
+        jitted, args = (
+            runner.jitted(step.decode, structure, None, bucket=bucket),
+            [weights, runner.FlatState.of(state), batch],
+        )
+        compiled, spilled = compiler.build("NVIDIA H100", jitted, args, Path(dump))
+        figures = structure_of(compiled, Path(dump)) | {"spilled_bytes": sum(spilled.values())}
+    if figures["conditionals"]:  # The bytes then depend on the branches taken.
+        return figures
+
+    pools, table = jax.tree.leaves(state.cache), 2 * math.prod(models.target.head.weight.shape)
+    cache = sum(2 * pool.size // len(pool) for pool in pools) * CONTEXT // PAGE_SIZE
+    # Of the two tables of one size, the LM head is read whole and the embedding is not.
+    least = sum(weight.size * weight.dtype.itemsize for weight in jax.tree.leaves(models.target)) - table + cache
+    sparsely_read = {table, *(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state) if leaf.size > 2**20)}
+    moved = traffic(compiled.as_text(), sparsely_read) + table + cache
+    return figures | {"gigabytes_moved": moved / 1e9, "against_the_least_of_a_plain_step": moved / least}
+
+
+def structure_of(compiled: jax.stages.Compiled, dump: Path) -> Figures:
+    """Counts XLA's thunks, which are the units that it launches. A command buffer runs as one CUDA graph."""
+    (listing,) = dump.glob("*thunk_sequence_after_thunk_passes.txt")
+    thunks = re.findall(r"^([ \t]*)\d+: k(\w+)", listing.read_text(), re.MULTILINE)
+    counts = collections.Counter(kind for _, kind in thunks)
+    return {
+        "command_buffers": counts["CommandBuffer"],
+        "outside_them": sum(not indent and kind != "CommandBuffer" for indent, kind in thunks),
+        "launches": len(thunks) - counts["CommandBuffer"],
+        "loops": counts["While"],
+        "conditionals": counts["Conditional"],
+        "sorts": len(re.findall(r' sort\(|custom_call_target="[^"]*(?i:sort|topk)', compiled.as_text())),
+    }
+
+
+def traffic(hlo: str, sparsely_read: set[int]) -> int:
+    """Adds up the operands and results of every launch. Arrays of the given sizes count only if they are copied."""
+    sizes, moved = {}, 0
+    for name, types, operation, operands in INSTRUCTION.findall(hlo[hlo.index("\nENTRY") :]):
+        sizes[name] = count_bytes(types)
+        if operation not in FREE:
+            touched = [sizes[name], *(sizes[operand] for operand in re.findall(r"%([\w.-]+)", operands))]
+            is_copy = bool(re.search("copy|transpose", f"{operation} {name}"))
+            moved += sum(size for size in touched if is_copy or size not in sparsely_read)
+    return moved
