@@ -55,14 +55,9 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/convert.py
 	$(BIN)/python benchmarks/int8_loss.py
 
-# Only the first run needs the network, to install.
-ifeq ($(shell nvidia-smi -L 2>/dev/null),)
-gpu-check: .venv/.installed-dev $(CUDA_COMPILER)
-	JAX_PLATFORMS=cpu PYTHONPATH=.venv/cuda-compiler $(BIN)/python benchmarks/gpu_check.py
-else
-gpu-check: .venv/.installed-cuda
-	JAX_PLATFORMS=cuda $(BIN)/python benchmarks/gpu_check.py
-endif
+# Where JAX, Flax, PyTorch and transformers are installed already, run the script itself: it needs no network.
+gpu-check: $(if $(shell nvidia-smi -L 2>/dev/null),.venv/.installed-cuda,.venv/.installed-dev $(CUDA_COMPILER))
+	$(BIN)/python benchmarks/gpu_check.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,82 @@
+"""Compares each Pallas kernel with its XLA definition."""
+
+import functools
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.gpu.report import Figures, Report
+from benchmarks.gpu.setup import DEPTH, Setup
+from jaxspec.ops import self_check
+from jaxspec.ops.kernels import XLA, checked_pallas_kernels
+
+
+def compare(report: Report, setup: Setup) -> None:
+    report.run("the self-check of kernels='auto'", _self_check)
+    for operation, name, options in _cases(setup):
+        report.run(f"{operation}, {name}", _difference, setup, operation, **options)
+    report.run("top_k", _top_k, setup)
+
+
+def run_tests(report: Report, setup: Setup) -> None:
+    def run() -> Figures:
+        selection = ["-k", "pallas_expert_matmul"] if setup.is_rehearsal else ["-k", "pallas", "-n", "8"]
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *selection]
+        # The workers share the card, so none may take JAX's usual 75% of it.
+        env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAXSPEC_TEST_WITHOUT_CPU_KERNELS": "1"}
+        root = Path(__file__).parents[2]
+        done = subprocess.run([*command, "tests/test_kernels.py"], cwd=root, env=env, capture_output=True, text=True)
+        if done.returncode:
+            print(done.stdout[-6000:], done.stderr[-2000:])
+        done.check_returncode()
+        return {"passed": int(re.findall(r"(\d+) passed", done.stdout)[-1])}
+
+    report.run("tests/test_kernels.py", run)
+
+
+def _cases(setup: Setup) -> list[tuple[str, str, dict[str, Any]]]:
+    model, width, context = setup.model, DEPTH + 1, setup.context
+    heads = {"heads": (model["num_attention_heads"], model["num_key_value_heads"]), "dim": model["head_dim"]}
+    head, hidden = {"hidden": model["hidden_size"], "vocab_size": model["vocab_size"]}, model["hidden_size"]
+    mixed_lengths = tuple(np.linspace(0, 2 * context, setup.batch).astype(int).tolist())
+    cases = [
+        ("paged_attention", "a plain step", heads | {"starts": (context,), "width": 1}),
+        ("paged_attention", "a batch of mixed lengths", heads | {"starts": mixed_lengths}),
+        ("paged_attention", "a prompt chunk", heads | {"starts": (context,), "width": setup.chunk_tokens}),
+        ("paged_attention", "a long context", heads | {"starts": (30 * context,)}),
+        ("paged_attention", "a bidirectional block in a window", {"width": 16, "causal": False, "window": 100}),
+        ("local_argmax", "one row", head | {"rows": 1}),
+        ("local_argmax", "a batch, with a soft cap", head | {"rows": setup.batch * width, "soft_cap": 30.0}),
+        ("expert_matmul", "a step", {"rows": 8 * width, "stack": (4 * setup.batch, 256, hidden // 2)}),
+        ("expert_matmul", "a prompt chunk", {"rows": 8 * setup.chunk_tokens, "stack": (setup.batch, 704, hidden)}),
+    ]
+    dims = [80] if setup.is_rehearsal else [64, 80, 256, 512]
+    return cases + [("paged_attention", f"head size {dim}", {"dim": dim}) for dim in dims]
+
+
+def _self_check() -> Figures:
+    names = checked_pallas_kernels(jax.devices()[0]).names
+    assert "xla" not in names[1:], "A kernel failed its self-check: see the warning above."
+    return {"kernels": " ".join(names)}
+
+
+def _difference(setup: Setup, operation: str, **options: Any) -> Figures:
+    case = functools.partial(self_check.CASES[operation], **options)
+    kernel, definition = getattr(setup.kernels, operation), getattr(XLA, operation)
+    return {"largest_difference": self_check.compare(case, kernel, definition, "bfloat16")}
+
+
+def _top_k(setup: Setup) -> Figures:
+    """The logits are rounded, so that many tie."""
+    logits = np.random.default_rng(0).standard_normal((setup.batch, setup.model["vocab_size"]), np.float32).round(2)
+    values, indices = jax.jit(setup.kernels.top_k, static_argnums=1)(logits, 64)
+    expected = np.argsort(-logits, axis=1, kind="stable")[:, :64]
+    np.testing.assert_array_equal(indices, expected)
+    np.testing.assert_array_equal(values, np.take_along_axis(logits, expected, axis=1))
+    return {"rows": len(logits)}
