@@ -28,6 +28,7 @@ class Part(NamedTuple):
 
 
 NO_TUNING = "--xla_gpu_autotune_level=0"  # Parts that time nothing compile much faster without it.
+QUICK_CODEGEN = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"  # For the rehearsal.
 PARTS = {
     "kernels": Part("kernels.compare", "each kernel against its definition, at real sizes", NO_TUNING),
     "engines": Part("engines.compare", "a bfloat16 engine for each kind of drafter against transformers", NO_TUNING, 8),
@@ -72,7 +73,7 @@ def main() -> int:
 def run_in_children(name: str, args: argparse.Namespace) -> bool:
     """Returns whether the part passed. This process never imports JAX, so it holds none of the card."""
     on_cpu = args.rehearse or name == "audit"
-    quick_codegen = "--xla_backend_optimization_level=0" if args.rehearse and name != "audit" else ""
+    quick_codegen = QUICK_CODEGEN if args.rehearse and name != "audit" else ""
     env = os.environ | {
         "JAX_PLATFORMS": "cpu" if on_cpu else "cuda",  # With "cuda", JAX raises where it would fall back to the CPU.
         "XLA_FLAGS": f"{PARTS[name].xla_flags} {quick_codegen} {os.environ.get('XLA_FLAGS', '')}".strip(),

@@ -1,28 +1,42 @@
 import functools
 import importlib.util
 import os
+from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from jax._src import compiler
 
 import jaxspec
 
 if importlib.util.find_spec("torch"):  # `make test-newest` runs tests that need neither.
     from tests import pairs, tiny
 
+# Tiny models spend most of their time in LLVM, so tests run the same programs as unoptimised machine code.
+# Each of these XLA options has its value for tests and its usual value.
+CODEGEN = {"xla_backend_optimization_level": (0, 3), "xla_cpu_parallel_codegen_split_count": (1, 32)}
+if jax.__version_info__ < (0, 11):
+    CODEGEN["xla_cpu_use_fusion_emitters"] = (False, True)
+USUAL_CODEGEN = {name: usual for name, (_, usual) in CODEGEN.items()}
+# Workers, child processes, notebooks and later runs share compiled programs through this folder.
+COMPILATION_CACHE = {
+    "jax_compilation_cache_dir": str(Path(__file__).parent.parent / "build/test-programs"),
+    "jax_persistent_cache_min_compile_time_secs": 0,
+}
+
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 4)
-os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # For child processes.
+for name, value in COMPILATION_CACHE.items():
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
+if jax.config.jax_platforms == "cpu":
+    flags = [f"--{name}={str(quick).lower()}" for name, (quick, _) in CODEGEN.items()]
+    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-
-
-QUICK_CODEGEN = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    QUICK_CODEGEN["xla_cpu_use_fusion_emitters"] = False
 
 
 def cases(names, sample):
@@ -31,23 +45,17 @@ def cases(names, sample):
     return [pytest.param(name, marks=() if name in sample else pytest.mark.exhaustive) for name in names]
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _share_compilations(tmp_path_factory):
-    """Between the modules and the workers of one run."""
-    own = tmp_path_factory.getbasetemp()
-    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_compilation_cache_max_size", 2**32)  # With a limit, JAX locks the folder as it writes.
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
-
-
 @pytest.fixture(scope="module", autouse=True)
-def _quick_codegen(request):
-    """Tiny models spend their time in LLVM. The marked modules run the same programs as unoptimised machine code."""
-    compile_ = jax.stages.Lowered.compile
+def _optimised_code(request):
+    """Compiles the programs of a module marked `optimised_code` as users compile them."""
+    get_options = compiler.get_compile_options
+
+    def get_usual_options(*args, env_options_overrides=None, **options):
+        return get_options(*args, env_options_overrides=USUAL_CODEGEN | (env_options_overrides or {}), **options)
+
     with pytest.MonkeyPatch.context() as patch:
-        if request.node.get_closest_marker("quick_codegen"):
-            patch.setattr(jax.stages.Lowered, "compile", lambda lowered: compile_(lowered, QUICK_CODEGEN))
+        if request.node.get_closest_marker("optimised_code"):
+            patch.setattr(compiler, "get_compile_options", get_usual_options)
         yield
 
 

@@ -9,8 +9,6 @@ from jaxspec import JaxspecError, cli
 from jaxspec.bench import bandwidth, questions
 from tests import tiny
 
-pytestmark = pytest.mark.quick_codegen
-
 
 @pytest.fixture(autouse=True)
 def _small_probe(monkeypatch):

@@ -10,6 +10,7 @@ from tests import tiny
 from tests.conftest import cases
 from tests.oracles import gemma4
 
+pytestmark = pytest.mark.optimised_code
 MODELS = {
     "llama": lambda folder: tiny.save(tiny.model(attention_bias=True, mlp_bias=True), folder),
     "qwen2, sliding": lambda folder: tiny.save(

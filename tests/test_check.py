@@ -17,7 +17,6 @@ from jaxspec.drafters.scripted import Scripted
 from jaxspec.errors import JaxspecWarning
 from tests import tiny
 
-pytestmark = pytest.mark.quick_codegen
 PROMPTS = [tiny.prompt(20, seed) for seed in range(3)]
 QUICK = {"depth": 1, "chunk_tokens": 16, "max_tokens": 30}
 

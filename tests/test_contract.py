@@ -17,7 +17,6 @@ from tests.conftest import cases
 from tests.devices import pools_full_of_nan
 from tests.traffic import PARAMS, TOKENS, Traffic
 
-pytestmark = pytest.mark.quick_codegen
 DRAFTERS = [
     "ngram",
     "model",

@@ -23,7 +23,6 @@ from tests import pairs, tiny
 from tests.conftest import cases
 from tests.oracles import gemma4, nemotron_h, qwen, speech
 
-pytestmark = pytest.mark.quick_codegen
 FIXTURE = Path(__file__).parent / "fixtures" / "converted-v1"
 SMALL = {"chunk_tokens": 16, "max_batch": 1, "depth": 3}
 UP = "model.layers.1.mlp.up_proj.weight"

@@ -25,7 +25,6 @@ from tests.conftest import cases
 from tests.test_convert import UP, assert_same_engine
 from tests.test_loading import save_as_bin
 
-pytestmark = pytest.mark.quick_codegen
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 99\n"
 
 

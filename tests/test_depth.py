@@ -16,7 +16,6 @@ from jaxspec.drafters.scripted import Scripted
 from tests import tiny
 from tests.conftest import cases
 
-pytestmark = pytest.mark.quick_codegen
 AUTO = {"depth": "auto", "chunk_tokens": 16, "max_batch": 1}
 
 

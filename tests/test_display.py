@@ -12,7 +12,6 @@ import jaxspec
 from jaxspec import cli, progress
 from tests import tiny
 
-pytestmark = pytest.mark.quick_codegen
 HOSTILE = '<script>"&é\x1b!'  # No byte repeats, so a chain can write it.
 
 

@@ -13,7 +13,6 @@ from jaxspec import cli
 from tests import tiny
 from tests.oracles import perception
 
-pytestmark = pytest.mark.quick_codegen
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMALLER = {r"--minutes \d+": "--steps 2 --depth 1", r"--prompts \S+": r"\g<0> --depth 1"}

@@ -16,7 +16,6 @@ from jaxspec.ops.kernels import XLA
 from tests import tiny
 from tests.oracles import dflash, gemma4, qwen
 
-pytestmark = pytest.mark.quick_codegen
 EAGLE3, SPECULATORS_DFLASH = "speculators eagle3-llama", "speculators dflash-qwen3"
 EVERY_FORMAT = [
     "mtp",

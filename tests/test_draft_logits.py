@@ -13,7 +13,6 @@ from tests import pairs, tiny
 from tests.conftest import cases
 from tests.steering import steering
 
-pytestmark = pytest.mark.quick_codegen
 WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "eagle3")]
 ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3", "speech"]
 SAMPLE = ONE_OF_EACH[:5]

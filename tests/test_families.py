@@ -13,7 +13,6 @@ from tests.devices import bfloat16_activations
 from tests.oracles import gemma4, nemotron_h, qwen
 from tests.test_convert import assert_same_engine
 
-pytestmark = pytest.mark.quick_codegen
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"original_max_position_embeddings": 32}
 WINDOW = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}

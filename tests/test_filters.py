@@ -14,7 +14,7 @@ from jaxspec.ops.top_k import top_k_without_sort
 from jaxspec.sequences import Sequences
 from jaxspec.sharding import WHOLE
 
-pytestmark = pytest.mark.quick_codegen
+pytestmark = pytest.mark.optimised_code  # The optimiser decides how a logit is rounded.
 VOCAB = 3001
 SMALL_TOP_K = [
     (20, 0.95, 0),

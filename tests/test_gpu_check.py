@@ -17,9 +17,7 @@ OTHER_KINDS = [kind for kind in engines.KINDS if kind != "a trained head"]
 
 
 def run(folder, *args):
-    env = {
-        name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "JAX_ENABLE_COMPILATION_CACHE")
-    }
+    env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "XLA_FLAGS")}
     command = [sys.executable, Path(gpu_check.__file__), "--rehearse", "--output", folder / "results.jsonl", *args]
     status = subprocess.run(command, cwd=folder, env=env | {"XDG_CACHE_HOME": str(folder)}).returncode
     return status, read(folder / "results.jsonl")

@@ -28,6 +28,7 @@ from tests.conftest import cases
 
 pytestmark = [
     pytest.mark.gpu_compile,
+    pytest.mark.optimised_code,
     pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA plugin exists only for Linux"),
     pytest.mark.filterwarnings("ignore:.*Triton:DeprecationWarning"),
 ]

@@ -17,7 +17,6 @@ from jaxspec.convert.source import Source
 from jaxspec.errors import JaxspecWarning
 from tests import tiny
 
-pytestmark = pytest.mark.quick_codegen
 CHAT = [{"role": "user", "content": "hi"}]
 UP = "model.layers.1.mlp.up_proj.weight"
 

@@ -23,7 +23,6 @@ from jaxspec.memory import Memory
 from jaxspec.ops.kernels import XLA
 from tests import tiny
 
-pytestmark = pytest.mark.quick_codegen
 PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # Of the tiny target.
 H100 = 81559 * 2**20
 

@@ -7,15 +7,13 @@ import pytest
 
 from notebooks.run import execute
 from tests import tiny
-from tests.conftest import QUICK_CODEGEN
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_it_runs_without_warnings_and_its_claims_hold(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", " ".join(f"--{name}={str(value).lower()}" for name, value in QUICK_CODEGEN.items()))
+def test_it_runs_without_warnings_and_its_claims_hold(path, tmp_path):
     model = str(tiny.save(tiny.model(vocab_size=258, max_position_embeddings=256), tmp_path / "model"))
     notebook = execute(path, tmp_path, MODEL=model, DRAFT=model, BUDGET={"steps": 2}, CLONE=str(ROOT))
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]

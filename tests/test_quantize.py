@@ -12,7 +12,6 @@ from tests.oracles import qwen
 from tests.oracles.targets import target_logits
 from tests.test_draft_logits import check_draft_logits
 
-pytestmark = pytest.mark.quick_codegen
 ALONE = tiny.USUAL | {"max_batch": 1}
 
 

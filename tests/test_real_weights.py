@@ -11,7 +11,7 @@ from tests import tiny
 from tests.conftest import cases
 from tests.oracles.targets import reference
 
-pytestmark = pytest.mark.real_weights
+pytestmark = [pytest.mark.real_weights, pytest.mark.optimised_code]
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
     "What is the capital of Norway?",

@@ -11,8 +11,6 @@ from jaxspec.drafters.none import NoDrafter
 from tests import pairs, tiny
 from tests.oracles import perception
 
-pytestmark = pytest.mark.quick_codegen
-
 
 @pytest.fixture
 def fresh(target):

@@ -15,7 +15,6 @@ from tests import tiny
 from tests.conftest import cases
 from tests.oracles import gemma4
 
-pytestmark = pytest.mark.quick_codegen
 DEPTH = 4
 PROMPT = tiny.prompt(21)
 

@@ -12,7 +12,6 @@ from jaxspec.ops.kernels import XLA, choose_kernels
 from jaxspec.pallas_kernels import expert_matmul, local_argmax, paged_attention
 from tests import tiny
 
-pytestmark = pytest.mark.quick_codegen
 MODULES = {"paged_attention": paged_attention, "local_argmax": local_argmax, "expert_matmul": expert_matmul}
 
 

@@ -23,7 +23,6 @@ from tests.conftest import cases
 from tests.oracles import nemotron_h
 from tests.test_contract import FULL, FUSED, PROMPTS, check_against_solo_plain
 
-pytestmark = pytest.mark.quick_codegen
 ALONE = {"chunk_tokens": 16, "max_batch": 1, "depth": 4}
 
 

@@ -17,7 +17,6 @@ from tests import tiny
 from tests.conftest import cases
 from tests.oracles import perception, speech
 
-pytestmark = pytest.mark.quick_codegen
 SHORT, LONG = perception.speech(0.9), perception.speech(5.3, seed=1)
 EXPORTS = {
     "A": {"kind": "A"},

@@ -24,7 +24,6 @@ from tests.oracles.trained_head import final_states, read_weights
 from tests.test_convert import FIXTURE
 from tests.test_draft_logits import check_draft_logits
 
-pytestmark = pytest.mark.quick_codegen
 HEAD_FIXTURE = Path(__file__).parent / "fixtures" / "head-v1"
 HEADS = ["trained head", "mtp", "mtp, moe", "mtp, two steps, tied", "mtp, mimo, three steps", "mtp, nemotron"]
 HEADS += ["mtp, nemotron, latent, two long steps"]

@@ -11,7 +11,6 @@ from jaxspec.records import Data
 from jaxspec.train import ledger, tasks
 from tests import tiny
 
-pytestmark = pytest.mark.quick_codegen
 USER, ANSWER = {"role": "user", "content": "Où?\u2028"}, {"role": "assistant", "content": "Ici."}
 SHARE_GPT = [{"from": "human", "value": USER["content"]}, {"from": "gpt", "value": "Ici."}]
 KINDS = [  # Each record, what it holds, and whether the target answers it.

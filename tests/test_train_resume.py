@@ -15,7 +15,6 @@ from tests import tiny
 from tests.conftest import cases
 from tests.oracles.trained_head import read_weights
 
-pytestmark = pytest.mark.quick_codegen
 OPTIONS = {"steps": 24, "batch_size": 2, "depth": 2, "feature_gb": 2.5e-4}  # The features wrap round.
 
 

@@ -12,7 +12,6 @@ import jaxspec
 from jaxspec import SamplingParams
 from jaxspec.drafters.scripted import Scripted
 
-pytestmark = pytest.mark.quick_codegen
 FIXTURES = Path(__file__).parent / "fixtures"
 STORED = FIXTURES / "speculators"
 TARGET = STORED / "target-qwen3"
