@@ -30,7 +30,7 @@ test-newest:
 	$(NEWEST)/bin/pip wheel --quiet --no-deps --wheel-dir $(NEWEST) .
 	$(NEWEST)/bin/pip install --quiet --no-compile $(NEWEST)/*.whl hypothesis pytest pytest-xdist
 	cp -r pyproject.toml tests $(NEWEST)
-	cd $(NEWEST) && bin/pytest -n 2 -m "not exhaustive" tests/test_kernels.py tests/test_without_torch.py
+	cd $(NEWEST) && bin/pytest -n 2 -m "not exhaustive" tests/ops/test_kernels.py tests/e2e/test_without_torch.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

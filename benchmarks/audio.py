@@ -21,11 +21,11 @@ import psutil
 
 from jaxspec.audio.encoder import AudioEncoder
 from jaxspec.audio.limits import RATE
-from jaxspec.convert.perception import plan
-from jaxspec.convert.reading import read_tensors
-from jaxspec.convert.source import Source
+from jaxspec.convert.audio.perception import plan
+from jaxspec.convert.files.reading import read_tensors
+from jaxspec.convert.files.source import Source
 from jaxspec.convert.weights import fill
-from jaxspec.devices import Devices
+from jaxspec.distributed.devices import Devices
 from jaxspec.layers.weights import Compute
 from jaxspec.ops.kernels import choose_kernels
 

@@ -11,7 +11,7 @@ import llama_server
 import jaxspec
 from jaxspec.bench.timing import timed_round
 from jaxspec.cpu_kernels.library import thread_count
-from jaxspec.params import UNFILTERED
+from jaxspec.sampling_params import UNFILTERED
 
 
 class Turn(NamedTuple):

@@ -19,8 +19,8 @@ import huggingface_hub
 
 LOAD = """
 import sys, time, jaxspec
-from jaxspec.convert.opening import open_model
-from jaxspec.convert.source import Source
+from jaxspec.convert.checkpoints.opening import open_model
+from jaxspec.convert.files.source import Source
 open_model(Source(sys.argv[1], None, "model")).tokenizer  # The imports that both would wait for.
 began = time.perf_counter()
 jaxspec.Engine(sys.argv[1], None)

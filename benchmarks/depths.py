@@ -12,7 +12,7 @@ from flax import nnx
 import jaxspec
 from jaxspec.bench.result import Figures
 from jaxspec.bench.timing import as_if_warm, timed_round
-from jaxspec.depth import LADDER
+from jaxspec.scheduler.depth import LADDER
 
 PROMPT_TOKENS = 48
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from jaxspec.convert.checkpoint import Checkpoint
-from jaxspec.convert.drafts import find_format
+from jaxspec.convert.checkpoints.checkpoint import Checkpoint
+from jaxspec.convert.checkpoints.drafts import find_format
+from jaxspec.convert.drafters.pairing import Pairing
+from jaxspec.convert.files.source import Source
 from jaxspec.convert.names import Plan
-from jaxspec.convert.pairing import Pairing
-from jaxspec.convert.source import Source
 from jaxspec.layers.weights import Compute
 
 Fields = dict[str, Any]

@@ -17,24 +17,25 @@ import numpy as np
 import shapes
 from flax import nnx
 
-from jaxspec import SamplingParams, step
-from jaxspec.cache import Layout, pages_for
+from jaxspec import SamplingParams
+from jaxspec.convert.files.upstream import read_config
 from jaxspec.convert.names import Plan
-from jaxspec.convert.upstream import read_config
-from jaxspec.depth import Depths
-from jaxspec.devices import Devices
-from jaxspec.dispatcher import Dispatcher
+from jaxspec.decoding import step
+from jaxspec.distributed.devices import Devices
 from jaxspec.drafters import mtp
 from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.drafters.vocabulary import Vocabulary
+from jaxspec.engine.dispatcher import Dispatcher
+from jaxspec.engine.model_runner import Runner
+from jaxspec.layers.kv_cache import Layout, pages_for
 from jaxspec.layers.weights import Compute, Matrix, TokenIds
+from jaxspec.models import configs, qwen3
 from jaxspec.ops.kernels import Kernels, choose_kernels
-from jaxspec.params import GenerationDefaults
-from jaxspec.request import Request
-from jaxspec.runner import Runner
-from jaxspec.scheduler import Scheduler
-from jaxspec.targets import configs, qwen3
+from jaxspec.sampling_params import GenerationDefaults
+from jaxspec.scheduler.depth import Depths
+from jaxspec.scheduler.request import Request
+from jaxspec.scheduler.scheduler import Scheduler
 
 DEPTH, CHUNK, CONTEXT, BUSY_EXPERTS = 3, 128, 1024, 32
 QWEN3 = shapes.TARGETS["Qwen3-0.6B"]

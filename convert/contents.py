@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxspec.convert import generation, store, tokenizer, weights
-from jaxspec.convert.checkpoint import Checkpoint
-from jaxspec.convert.drafts import DraftCheckpoint
-from jaxspec.convert.manifest import Manifest
+from jaxspec.convert import weights
+from jaxspec.convert.checkpoints.checkpoint import Checkpoint
+from jaxspec.convert.checkpoints.drafts import DraftCheckpoint
+from jaxspec.convert.files import generation, store, tokenizer
+from jaxspec.convert.files.manifest import Manifest
+from jaxspec.convert.files.tensors import TYPE_NAMES, TYPES, Header, Tensors
 from jaxspec.convert.names import Plan
-from jaxspec.convert.tensors import TYPE_NAMES, TYPES, Header, Tensors
 from jaxspec.layers.weights import TokenIds
 
 REASONS = {  # For the tensors that name tables ignore, by the first pattern that matches.

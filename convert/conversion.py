@@ -6,19 +6,21 @@ import os
 import shutil
 from pathlib import Path
 
-from jaxspec import checks
-from jaxspec.convert import manifest, staging, trained_head, verification, weights
-from jaxspec.convert.checkpoint import Checkpoint
+from jaxspec.convert import verification, weights
+from jaxspec.convert.checkpoints.checkpoint import Checkpoint
+from jaxspec.convert.checkpoints.drafts import DraftCheckpoint
+from jaxspec.convert.checkpoints.opening import missing_head, open_draft, open_model, resolve_draft
 from jaxspec.convert.contents import Contents
-from jaxspec.convert.drafts import DraftCheckpoint
+from jaxspec.convert.drafters import trained_head
+from jaxspec.convert.files import manifest, staging
+from jaxspec.convert.files.source import Source
+from jaxspec.convert.files.torch_files import import_torch
 from jaxspec.convert.names import Plan
-from jaxspec.convert.opening import missing_head, open_draft, open_model, resolve_draft
 from jaxspec.convert.report import Report
-from jaxspec.convert.source import Source
-from jaxspec.convert.torch_files import import_torch
 from jaxspec.errors import CheckpointError, OptionError, OutputError
 from jaxspec.layers.weights import SHAPES_ONLY
-from jaxspec.progress import progress_bar
+from jaxspec.utils import validation as checks
+from jaxspec.utils.progress import progress_bar
 
 DRAFTERS = {"none": "none", "mtp": "its own MTP head", "ngram": "n-grams"}
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxspec.convert.tensors import Tensors
+from jaxspec.convert.files.tensors import Tensors
 
 # Projections that run as one product here, and the stored ones that are joined along axis 0 to make them.
 FUSED = {

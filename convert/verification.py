@@ -9,21 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxspec.cache import Layout, View, pages_for
 from jaxspec.convert import weights
-from jaxspec.convert.checkpoint import Checkpoint
+from jaxspec.convert.checkpoints.checkpoint import Checkpoint
+from jaxspec.convert.checkpoints.drafts import DraftCheckpoint
+from jaxspec.convert.checkpoints.opening import open_model
 from jaxspec.convert.contents import Contents
-from jaxspec.convert.drafts import DraftCheckpoint
-from jaxspec.convert.opening import open_model
-from jaxspec.convert.reading import read_tensors
-from jaxspec.convert.source import Source
-from jaxspec.convert.torch_files import import_torch
-from jaxspec.convert.upstream import quietly, transformers
-from jaxspec.devices import Devices
+from jaxspec.convert.files.reading import read_tensors
+from jaxspec.convert.files.source import Source
+from jaxspec.convert.files.torch_files import import_torch
+from jaxspec.convert.files.upstream import quietly, transformers
+from jaxspec.distributed.devices import Devices
 from jaxspec.errors import CheckpointError
+from jaxspec.layers.kv_cache import Layout, View, pages_for
 from jaxspec.layers.weights import SHAPES_ONLY
 from jaxspec.ops.kernels import choose_kernels
-from jaxspec.progress import notice
+from jaxspec.utils.progress import notice
 
 TOKENS = 48
 TOLERANCE = 2e-3  # Of a position's largest value. Both sides compute in float32, and usually agree to 1e-5.

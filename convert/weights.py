@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxspec.convert.files.tensors import Tensors
 from jaxspec.convert.names import Plan
-from jaxspec.convert.tensors import Tensors
-from jaxspec.devices import Devices
+from jaxspec.distributed.devices import Devices
 from jaxspec.errors import CheckpointError, OptionError
-from jaxspec.int8 import Int8, quantise
 from jaxspec.layers.weights import Constant, Matrix, TokenIds, Unrounded, split_of
+from jaxspec.numerics.quantization import Int8, quantise
 from jaxspec.ops.kernels import Kernels
 
 DTYPES = ("auto", "float32", "bfloat16")

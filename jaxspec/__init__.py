@@ -1,13 +1,13 @@
 """Speculative decoding in JAX. Speculation changes the speed and nothing else."""
 
 from jaxspec.bench.api import benchmark
-from jaxspec.completion import Completion
+from jaxspec.bench.diagnosis.api import check
 from jaxspec.convert.conversion import convert_checkpoint
-from jaxspec.diagnosis.api import check
 from jaxspec.drafters.base import Drafter, Proposal
-from jaxspec.engine import Engine, generate
+from jaxspec.engine.engine import Engine, generate
 from jaxspec.errors import JaxspecError
-from jaxspec.params import SamplingParams
+from jaxspec.outputs.completion import Completion
+from jaxspec.sampling_params import SamplingParams
 from jaxspec.train.api import train_head
 
 __all__ = [

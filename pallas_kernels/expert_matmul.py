@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxspec.expert_tiles import ExpertTiles
-from jaxspec.int8 import Weight, parts
+from jaxspec.numerics.expert_tiles import ExpertTiles
+from jaxspec.numerics.quantization import Weight, parts
 from jaxspec.pallas_kernels.backend import Ref, launch
 from jaxspec.pallas_kernels.product import Tiling, choose_tiling, multiply_tile
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxspec import noise
-from jaxspec.int8 import Weight, parts
+from jaxspec.numerics import noise
+from jaxspec.numerics.quantization import Weight, parts
 from jaxspec.pallas_kernels.backend import Ref, launch
 from jaxspec.pallas_kernels.product import Tiling, choose_tiling, multiply_tile
 

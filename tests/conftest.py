@@ -11,7 +11,7 @@ from jax._src import compiler
 import jaxspec
 
 if importlib.util.find_spec("torch"):  # `make test-newest` runs tests that need neither.
-    from tests import pairs, tiny
+    from tests.support import pairs, tiny
 
 # Tiny models spend most of their time in LLVM, so tests run the same programs as unoptimised machine code.
 # Each of these XLA options has its value for tests and its usual value.

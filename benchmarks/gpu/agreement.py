@@ -9,7 +9,7 @@ import functools
 from benchmarks.gpu.random_engine import RandomEngine, random_models
 from benchmarks.gpu.report import Figures, Report
 from benchmarks.gpu.setup import DEPTH, Setup
-from jaxspec import step
+from jaxspec.decoding import step
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.drafters.scripted import Scripted
 

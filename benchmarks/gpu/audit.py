@@ -14,13 +14,15 @@ from benchmarks import shapes
 from benchmarks.gpu import compiler
 from benchmarks.gpu.report import Figures, Report, Skipped
 from benchmarks.gpu.setup import DEPTH, Setup
-from jaxspec import SamplingParams, runner, step
-from jaxspec.cache import PAGE_SIZE, Layout
-from jaxspec.dispatcher import FEWEST_TOP_LOGPROBS
+from jaxspec import SamplingParams
+from jaxspec.decoding import step
 from jaxspec.drafters.none import NoDrafter
+from jaxspec.engine import model_runner as runner
+from jaxspec.engine.dispatcher import FEWEST_TOP_LOGPROBS
+from jaxspec.layers.kv_cache import PAGE_SIZE, Layout
 from jaxspec.layers.weights import Compute
 from jaxspec.ops.kernels import pallas_kernels
-from jaxspec.request import Request
+from jaxspec.scheduler.request import Request
 
 CONTEXT = 1024
 LAYOUT = Layout(pages=8192, slots=32, max_context=40960, longest_write=512)

@@ -17,9 +17,9 @@ import transformers
 import jaxspec
 from benchmarks.gpu.report import Figures, Report, Skipped
 from benchmarks.gpu.setup import DEPTH, Setup
-from tests import pairs, tiny
-from tests.devices import bfloat16_activations, pools_full_of_nan
-from tests.steering import steering
+from tests.support import pairs, tiny
+from tests.support.gpu_emulation import bfloat16_activations, pools_full_of_nan
+from tests.support.steering import steering
 
 KINDS = {
     "a draft model": "model",

@@ -31,13 +31,15 @@ def run_tests(report: Report, setup: Setup) -> None:
         # The workers share the card, so none may take JAX's usual 75% of it.
         env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAXSPEC_TEST_WITHOUT_CPU_KERNELS": "1"}
         root = Path(__file__).parents[2]
-        done = subprocess.run([*command, "tests/test_kernels.py"], cwd=root, env=env, capture_output=True, text=True)
+        done = subprocess.run(
+            [*command, "tests/ops/test_kernels.py"], cwd=root, env=env, capture_output=True, text=True
+        )
         if done.returncode:
             print(done.stdout[-6000:], done.stderr[-2000:])
         done.check_returncode()
         return {"passed": int(re.findall(r"(\d+) passed", done.stdout)[-1])}
 
-    report.run("tests/test_kernels.py", run)
+    report.run("tests/ops/test_kernels.py", run)
 
 
 def _cases(setup: Setup) -> list[tuple[str, str, dict[str, Any]]]:

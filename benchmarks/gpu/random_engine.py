@@ -11,15 +11,17 @@ from flax import nnx
 
 from benchmarks import shapes
 from benchmarks.gpu.setup import Setup
-from jaxspec import SamplingParams, compile_cache, step
-from jaxspec.cache import Layout, pages_for
-from jaxspec.depth import Depths
-from jaxspec.devices import Devices
-from jaxspec.dispatcher import Dispatcher
+from jaxspec import SamplingParams
+from jaxspec.decoding import step
+from jaxspec.distributed.devices import Devices
+from jaxspec.engine.dispatcher import Dispatcher
+from jaxspec.engine.model_runner import Runner
+from jaxspec.layers.kv_cache import Layout, pages_for
 from jaxspec.layers.weights import Compute, Matrix, TokenIds
-from jaxspec.request import Request
-from jaxspec.runner import Runner
-from jaxspec.scheduler import Scheduler
+from jaxspec.scheduler.depth import Depths
+from jaxspec.scheduler.request import Request
+from jaxspec.scheduler.scheduler import Scheduler
+from jaxspec.utils import compile_cache
 
 cache_hits: list[str] = []
 jax.monitoring.register_event_listener(lambda name, **_: cache_hits.append(name) if "cache_hits" in name else None)

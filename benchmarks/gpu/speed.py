@@ -14,10 +14,10 @@ import jax
 from benchmarks.gpu.random_engine import RandomEngine, random_models
 from benchmarks.gpu.report import Figures, Report
 from benchmarks.gpu.setup import DEPTH, Setup
-from jaxspec import step
 from jaxspec.bench.bandwidth import Probe, plain_step_bytes
-from jaxspec.dispatcher import NARROW_CHUNK
+from jaxspec.decoding import step
 from jaxspec.drafters.none import NoDrafter
+from jaxspec.engine.dispatcher import NARROW_CHUNK
 
 ROUNDS = 3
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxspec.progress import notice
+from jaxspec.utils.progress import notice
 
 SMALL_BUCKETS = (64, 128)
 

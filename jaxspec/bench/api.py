@@ -4,15 +4,15 @@ import os
 import statistics
 from typing import Any
 
-from jaxspec import checks
 from jaxspec.bench.bandwidth import Probe, plain_step_bytes
 from jaxspec.bench.questions import encode, read_questions
 from jaxspec.bench.result import Benchmark, Figures, Round
 from jaxspec.bench.timing import as_if_warm, require_steps, timed_round
-from jaxspec.engine import ENGINE_OPTIONS, Engine
+from jaxspec.engine.engine import ENGINE_OPTIONS, Engine
 from jaxspec.errors import OptionError
-from jaxspec.params import OPTION_NAMES, SamplingParams
-from jaxspec.progress import progress_bar
+from jaxspec.sampling_params import OPTION_NAMES, SamplingParams
+from jaxspec.utils import validation as checks
+from jaxspec.utils.progress import progress_bar
 
 USUAL = {"max_tokens": 64, "seed": 0, "max_batch": 1, "reuse_prefixes": False}
 ASK_FOR_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "seed"}

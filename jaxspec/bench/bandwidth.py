@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxspec.cache import PAGE_SIZE, Layout, Pool
 from jaxspec.cpu_kernels import calls, library
 from jaxspec.layers.experts import Experts
-from jaxspec.layers.token_table import TokenTable
+from jaxspec.layers.kv_cache import PAGE_SIZE, Layout, Pool
+from jaxspec.layers.vocab_embedding import TokenTable
 
 PROBE_BYTES = 2**30  # More than any processor's caches.
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxspec.data_files import TEXT_SUFFIXES, are_paths
-from jaxspec.engine import Engine
+from jaxspec.engine.engine import Engine
 from jaxspec.errors import PromptError
-from jaxspec.params import SamplingParams
-from jaxspec.records import Data, as_prompt
+from jaxspec.inputs.data_files import TEXT_SUFFIXES, are_paths
+from jaxspec.inputs.records import Data, as_prompt
+from jaxspec.sampling_params import SamplingParams
 
 NOTICE = (
     "The town library will close for repairs from 3 March until 21 April. A storm in January damaged the roof above "

@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxspec.completion import Completion
-from jaxspec.display.plots import Bars, Plottable, acceptance_bars
+from jaxspec.outputs.completion import Completion
+from jaxspec.outputs.plots import Bars, Plottable, acceptance_bars
 
 
 class Round(NamedTuple):

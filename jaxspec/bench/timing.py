@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from jaxspec.bench.result import Round
-from jaxspec.completion import Completion
-from jaxspec.engine import Engine
+from jaxspec.engine.engine import Engine
 from jaxspec.errors import PromptError
-from jaxspec.params import SamplingParams
+from jaxspec.outputs.completion import Completion
+from jaxspec.sampling_params import SamplingParams
 
 
 def as_if_warm(engine: Engine) -> Engine:

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Sequence
 
 from jaxspec.cli import bench, check, convert, generate, train
-from jaxspec.display.terminal import inert
 from jaxspec.errors import JaxspecError
+from jaxspec.outputs.terminal import inert
 
 # Each has add_arguments(parser) and run(args).
 COMMANDS = {"generate": generate, "convert": convert, "train": train, "bench": bench, "check": check}

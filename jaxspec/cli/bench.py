@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxspec.bench.api import benchmark
 from jaxspec.cli.options import add_engine_options, add_measurement_options, add_sampling_options
-from jaxspec.display.terminal import inert
+from jaxspec.outputs.terminal import inert
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:

@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
+from jaxspec.bench.diagnosis.api import check
 from jaxspec.cli.options import add_engine_options, add_measurement_options
-from jaxspec.diagnosis.api import check
-from jaxspec.display.terminal import inert
+from jaxspec.outputs.terminal import inert
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxspec.convert.conversion import convert_checkpoint
 from jaxspec.convert.weights import DTYPES
-from jaxspec.display.terminal import inert
+from jaxspec.outputs.terminal import inert
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

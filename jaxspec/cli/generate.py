@@ -8,11 +8,11 @@ from typing import Any
 
 from jaxspec.audio.clips import read_clip
 from jaxspec.cli.options import add_engine_options, add_sampling_options
-from jaxspec.completion import Completion, summary
-from jaxspec.display.terminal import LEGEND, inert, marked, shows_marks
-from jaxspec.engine import ENGINE_OPTIONS, Engine
+from jaxspec.engine.engine import ENGINE_OPTIONS, Engine
 from jaxspec.errors import PromptError
-from jaxspec.params import OPTION_NAMES, SamplingParams
+from jaxspec.outputs.completion import Completion, summary
+from jaxspec.outputs.terminal import LEGEND, inert, marked, shows_marks
+from jaxspec.sampling_params import OPTION_NAMES, SamplingParams
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from jaxspec.convert.weights import DTYPES
-from jaxspec.loading import QUANTIZE
+from jaxspec.loader import QUANTIZE
 from jaxspec.ops.kernels import CHOICES
 
 

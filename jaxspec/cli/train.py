@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from jaxspec.display.terminal import inert
+from jaxspec.outputs.terminal import inert
 from jaxspec.train.api import train_head
 
 

@@ -1,4 +1,4 @@
-// The argmax, alone and fused with the LM head. jaxspec/ops/argmax.py defines it, and jaxspec/noise.py the noise.
+// The argmax, alone and fused with the LM head. jaxspec/ops/argmax.py defines it, and jaxspec/numerics/noise.py the noise.
 #pragma once
 
 #include <cmath>

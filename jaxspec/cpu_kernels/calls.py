@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.cpu_kernels import library
-from jaxspec.int8 import Weight, parts
+from jaxspec.numerics.quantization import Weight, parts
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype, *, instruction_set: str) -> jax.Array:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxspec.cache import Layout, View
-from jaxspec.sampling import Sampler
-from jaxspec.sequences import Sequences
-from jaxspec.targets.base import Audio, Cache, Features, Target
+from jaxspec.layers.kv_cache import Layout, View
+from jaxspec.models.base import Audio, Cache, Features, Target
+from jaxspec.sampling.sampler import Sampler
+from jaxspec.sampling.sequences import Sequences
 
 DraftState = Any  # A pytree of arrays. Index per-request parts by `Context.slots`, and write with mode="drop".
 MOST_UNROLLED = 8  # Longer loops would take too long to compile.

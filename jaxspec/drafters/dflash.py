@@ -11,16 +11,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxspec.cache import Layout, Pool, View
 from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.layers.attention import Attention, AttentionConfig
 from jaxspec.layers.block import Block
+from jaxspec.layers.kv_cache import Layout, Pool, View
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.norm import Norm
 from jaxspec.layers.weights import Compute
-from jaxspec.targets import configs, qwen3
+from jaxspec.models import configs, qwen3
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxspec.cache import Layout, View
 from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
-from jaxspec.targets.base import Cache, Target
+from jaxspec.layers.kv_cache import Layout, View
+from jaxspec.models.base import Cache, Target
 
 
 class DraftModelState(NamedTuple):

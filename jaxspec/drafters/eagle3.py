@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxspec.cache import Layout, Pool, View
 from jaxspec.drafters.shifted import Shifted
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.layers.attention import SelfAttention
+from jaxspec.layers.kv_cache import Layout, Pool, View
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.weights import Compute
-from jaxspec.targets import configs, llama, qwen3
-from jaxspec.targets.base import Features
+from jaxspec.models import configs, llama, qwen3
+from jaxspec.models.base import Features
 
 LAYERS = {"llama": llama.layer, "qwen3": qwen3.layer}  # By the draft's own model_type, whatever its target is.
 

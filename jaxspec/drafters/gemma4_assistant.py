@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxspec.cache import Layout
 from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
 from jaxspec.layers.centroid_head import CentroidHead
+from jaxspec.layers.kv_cache import Layout
 from jaxspec.layers.linear import Linear
-from jaxspec.layers.token_table import Head, TokenTable
+from jaxspec.layers.vocab_embedding import Head, TokenTable
 from jaxspec.layers.weights import Compute
-from jaxspec.targets import configs, gemma4
+from jaxspec.models import configs, gemma4
 
 
 class Gemma4Assistant(Drafter):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxspec.cache import Layout
 from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal, Verified
 from jaxspec.drafters.ngram import longest_match
+from jaxspec.layers.kv_cache import Layout
 
 LONGEST = 4
 MEMORY = 64  # Steps.

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxspec.cache import Layout, View
 from jaxspec.drafters.shifted import Shifted
 from jaxspec.drafters.vocabulary import Vocabulary
+from jaxspec.layers.kv_cache import Layout, View
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.norm import Norm
 from jaxspec.layers.weights import Compute

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal
-from jaxspec.sequences import Sequences
+from jaxspec.sampling.sequences import Sequences
 
 
 class NGram(Drafter):

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxspec.cache import Layout, View
 from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
 from jaxspec.drafters.vocabulary import Vocabulary
+from jaxspec.layers.kv_cache import Layout, View
 from jaxspec.layers.weights import Compute
-from jaxspec.targets.base import Features
+from jaxspec.models.base import Features
 
 
 class ShiftedState(NamedTuple):

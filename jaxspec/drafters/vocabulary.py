@@ -3,8 +3,8 @@
 import jax
 from flax import nnx
 
-from jaxspec.layers.token_table import TokenTable
-from jaxspec.targets.base import Target
+from jaxspec.layers.vocab_embedding import TokenTable
+from jaxspec.models.base import Target
 
 
 class Vocabulary(nnx.Module):

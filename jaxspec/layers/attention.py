@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxspec.cache import PAGE_SIZE, Layout, Pool, View
+from jaxspec.distributed.sharding import Run
 from jaxspec.errors import CheckpointError
+from jaxspec.layers.kv_cache import PAGE_SIZE, Layout, Pool, View
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.norm import Norm
 from jaxspec.layers.rotary import Rotary
 from jaxspec.layers.weights import Compute
-from jaxspec.sharding import Run
 
 
 @dataclasses.dataclass(frozen=True)

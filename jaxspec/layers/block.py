@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import jax
 from flax import nnx
 
-from jaxspec.cache import Layout, View
+from jaxspec.layers.kv_cache import Layout, View
 from jaxspec.layers.norm import Norm
 
 

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxspec import noise
+from jaxspec.distributed.sharding import WHOLE
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.weights import Compute, Matrix, TokenIds, unfilled
-from jaxspec.sharding import WHOLE
+from jaxspec.numerics import noise
 
 
 class CentroidHead(nnx.Module):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
+from jaxspec.distributed.sharding import WHOLE, Run
 from jaxspec.layers.weights import Compute, Matrix, unfilled
-from jaxspec.sharding import WHOLE, Run
 
 
 class Linear(nnx.Module):

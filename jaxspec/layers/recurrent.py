@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxspec.cache import Layout, View
+from jaxspec.distributed.sharding import Run, Shards
+from jaxspec.layers.kv_cache import Layout, View
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.weights import Compute, unfilled
 from jaxspec.ops import recurrence
-from jaxspec.sharding import Run, Shards
 
 
 class RecurrentState(NamedTuple):

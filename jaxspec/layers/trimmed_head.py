@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxspec.layers.token_table import Head
+from jaxspec.layers.vocab_embedding import Head
 
 RECENT_TOKENS = 64
 MOST_MISSING = 0.2  # Of the recent tokens. Text in another language has more, and gets the whole head.

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxspec.distributed.sharding import WHOLE, Shards, Split
 from jaxspec.ops.kernels import XLA, Kernels
-from jaxspec.sharding import WHOLE, Shards, Split
 
 
 @dataclasses.dataclass(frozen=True)

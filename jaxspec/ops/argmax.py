@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from jaxspec import noise
-from jaxspec.int8 import Weight
+from jaxspec.numerics import noise
+from jaxspec.numerics.quantization import Weight
 from jaxspec.ops.matmul import matmul
 
 

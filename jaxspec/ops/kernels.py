@@ -15,13 +15,13 @@ import jax
 import jaxlib
 import numpy as np
 
-from jaxspec import compile_cache
 from jaxspec.cpu_kernels import calls, library
 from jaxspec.errors import JaxspecWarning, KernelError, OptionError
-from jaxspec.int8 import Weight
+from jaxspec.numerics.quantization import Weight
 from jaxspec.ops import argmax, attention, matmul, rows, self_check
 from jaxspec.ops.top_k import top_k_without_sort
-from jaxspec.progress import notice
+from jaxspec.utils import compile_cache
+from jaxspec.utils.progress import notice
 
 CHOICES = ("auto", "xla", "cpu", "pallas", "pallas-interpret")
 OPERATIONS = ("matmul", "paged_attention", "local_argmax", "expert_matmul")

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxspec.expert_tiles import ExpertTiles
-from jaxspec.int8 import Weight, parts
+from jaxspec.numerics.expert_tiles import ExpertTiles
+from jaxspec.numerics.quantization import Weight, parts
 
 EXPERT_TILE_ROWS = 8
 

@@ -10,19 +10,19 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
-from jaxspec import checks
-from jaxspec.convert import staging
-from jaxspec.convert.opening import open_model
-from jaxspec.convert.source import Source
-from jaxspec.convert.trained_head import STATE_FOLDER
+from jaxspec.convert.checkpoints.opening import open_model
+from jaxspec.convert.drafters.trained_head import STATE_FOLDER
+from jaxspec.convert.files import staging
+from jaxspec.convert.files.source import Source
 from jaxspec.errors import OptionError, OutputError, TrainingError
-from jaxspec.progress import progress_bar
-from jaxspec.records import Data
+from jaxspec.inputs.records import Data
 from jaxspec.train import initial, tasks
 from jaxspec.train.checkpoints import Checkpoints
-from jaxspec.train.ledger import Ledger, Point
+from jaxspec.train.progress import Ledger, Point
 from jaxspec.train.run import Run
 from jaxspec.train.teacher import Teacher, engine_sizes
+from jaxspec.utils import validation as checks
+from jaxspec.utils.progress import progress_bar
 
 USUAL_MINUTES = 30
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.drafters.vocabulary import Vocabulary
-from jaxspec.targets.base import Target
+from jaxspec.models.base import Target
 from jaxspec.train.features import Features
 from jaxspec.train.initial import ROUNDS
 from jaxspec.train.learner import Batch

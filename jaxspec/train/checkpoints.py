@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxspec.convert.store import import_orbax
+from jaxspec.convert.files.store import import_orbax
 from jaxspec.errors import TrainingError
-from jaxspec.train.ledger import Ledger, Point
+from jaxspec.train.progress import Ledger, Point
 
 VERSION = 1
 

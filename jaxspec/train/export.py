@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxspec.convert import manifest, staging, store
 from jaxspec.convert.contents import Contents, as_json
-from jaxspec.convert.tensors import Header
+from jaxspec.convert.files import manifest, staging, store
+from jaxspec.convert.files.tensors import Header
 from jaxspec.drafters.mtp import MTP
 from jaxspec.layers.weights import Matrix
 

@@ -6,15 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxspec.convert import trained_head, weights
-from jaxspec.convert.checkpoint import Checkpoint
-from jaxspec.convert.drafts import DraftCheckpoint
-from jaxspec.convert.source import Source
-from jaxspec.devices import Devices
+from jaxspec.convert import weights
+from jaxspec.convert.checkpoints.checkpoint import Checkpoint
+from jaxspec.convert.checkpoints.drafts import DraftCheckpoint
+from jaxspec.convert.drafters import trained_head
+from jaxspec.convert.files.source import Source
+from jaxspec.distributed.devices import Devices
 from jaxspec.drafters.mtp import MTP
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.weights import Matrix
-from jaxspec.targets.base import Target
+from jaxspec.models.base import Target
 from jaxspec.train.unroll import TRAINING
 
 ROUNDS = 256  # In a row of training text. A new head's window is as long, so no context is longer than it has seen.

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxspec.convert import trained_head
-from jaxspec.convert.checkpoint import Checkpoint
-from jaxspec.convert.trained_head import STATE_FOLDER
+from jaxspec.convert.checkpoints.checkpoint import Checkpoint
+from jaxspec.convert.drafters import trained_head
+from jaxspec.convert.drafters.trained_head import STATE_FOLDER
 from jaxspec.errors import TrainingError
 from jaxspec.train import initial, optimiser
 from jaxspec.train.batches import Batches, rank_tokens
@@ -20,7 +20,7 @@ from jaxspec.train.checkpoints import Checkpoints
 from jaxspec.train.export import export
 from jaxspec.train.features import Features
 from jaxspec.train.learner import Learner
-from jaxspec.train.ledger import FEWEST_TOKENS, Ledger, Point
+from jaxspec.train.progress import FEWEST_TOKENS, Ledger, Point
 from jaxspec.train.tasks import WRITTEN_TOKENS
 from jaxspec.train.teacher import Task, Teacher
 from jaxspec.train.unroll import TRAINING

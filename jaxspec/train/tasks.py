@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jaxspec import prompts
-from jaxspec.data_files import PIECE
 from jaxspec.errors import PromptError, TrainingError
-from jaxspec.records import Record, as_prompt
-from jaxspec.train.openings import opening
+from jaxspec.inputs import prompts
+from jaxspec.inputs.data_files import PIECE
+from jaxspec.inputs.records import Record, as_prompt
+from jaxspec.train.seed_prompts import opening
 from jaxspec.train.teacher import Task
 
 WRITTEN_TOKENS = 288  # The length of a text that the target writes itself, and the most that it adds to a prompt.

@@ -7,20 +7,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxspec import memory, noise
-from jaxspec.cache import Layout, pages_for
-from jaxspec.convert.checkpoint import Checkpoint
+from jaxspec.convert.checkpoints.checkpoint import Checkpoint
+from jaxspec.decoding.step import Models
 from jaxspec.drafters.base import Context, DraftState, Verified
 from jaxspec.drafters.none import NoDrafter
-from jaxspec.engine import Engine
+from jaxspec.engine import memory
+from jaxspec.engine.engine import Engine
 from jaxspec.errors import TrainingError
+from jaxspec.layers.kv_cache import Layout, pages_for
 from jaxspec.layers.weights import SHAPES_ONLY
-from jaxspec.params import UNFILTERED, SamplingParams
-from jaxspec.request import Request
-from jaxspec.scheduler import Scheduler
-from jaxspec.step import Models
-from jaxspec.targets.base import Target
-from jaxspec.train.ledger import FEWEST_TOKENS
+from jaxspec.models.base import Target
+from jaxspec.numerics import noise
+from jaxspec.sampling_params import UNFILTERED, SamplingParams
+from jaxspec.scheduler.request import Request
+from jaxspec.scheduler.scheduler import Scheduler
+from jaxspec.train.progress import FEWEST_TOKENS
 
 TEMPERATURE, CONTEXT = 0.8, 1024
 CPU_BATCH, CPU_CHUNK, CPU_CACHE_BYTES = 48, 48, 2**31

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxspec.cache import View
 from jaxspec.drafters.mtp import Step
+from jaxspec.layers.kv_cache import View
 from jaxspec.layers.weights import Compute
 from jaxspec.ops.kernels import Kernels
 

@@ -7,8 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests import tiny
 from tests.oracles.targets import text_config
+from tests.support import tiny
 
 
 def changed(fields, changes):

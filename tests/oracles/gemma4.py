@@ -6,16 +6,9 @@ import functools
 import torch
 import transformers
 
-from tests import tiny
-from tests.oracles.checkpoints import (
-    changed,
-    random_tensors,
-    shapes_of,
-    target_shapes,
-    under_language_model,
-    write,
-)
+from tests.oracles.checkpoints import changed, random_tensors, shapes_of, target_shapes, under_language_model, write
 from tests.oracles.targets import reference, text_config
+from tests.support import tiny
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 SIZES = {

@@ -7,9 +7,9 @@ import re
 import torch
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHBlock, NemotronHRMSNorm
 
-from tests import tiny
 from tests.oracles.checkpoints import changed, random_tensors, read_tensors, target_shapes, write
 from tests.oracles.targets import read_config, reference, target_logits, text_config
+from tests.support import tiny
 
 # The block types of transformers, by a tensor that only this type has.
 BLOCKS = {"A_log": "linear_attention", "q_proj.weight": "full_attention", "gate.weight": "moe", "up_proj.weight": "mlp"}

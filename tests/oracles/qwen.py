@@ -7,16 +7,9 @@ import re
 import torch
 from transformers.modeling_layers import MtpModel
 
-from tests import tiny
-from tests.oracles.checkpoints import (
-    changed,
-    random_tensors,
-    read_tensors,
-    target_shapes,
-    under_language_model,
-    write,
-)
+from tests.oracles.checkpoints import changed, random_tensors, read_tensors, target_shapes, under_language_model, write
 from tests.oracles.targets import read_config, reference
+from tests.support import tiny
 
 # The stored names of the parts around a head's decoder layer, by their names in transformers.
 QWEN_PARTS = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc", "post_norm": "norm"}

@@ -15,11 +15,11 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests import tiny
 from tests.oracles import nemotron_h, perception
 from tests.oracles.checkpoints import changed, random_tensors, read_tensors, target_shapes
 from tests.oracles.nemotron_h import split_experts, stack_experts, within
 from tests.oracles.targets import read_config, text_config
+from tests.support import tiny
 
 CONTEXT = 1024  # 80 seconds of audio
 RANK, ALPHA = 4, 12

@@ -7,9 +7,9 @@ import orbax.checkpoint as ocp
 import torch
 from flax import nnx
 
-from jaxspec.convert import trained_head
-from jaxspec.convert.opening import open_model
-from jaxspec.convert.source import Source
+from jaxspec.convert.checkpoints.opening import open_model
+from jaxspec.convert.drafters import trained_head
+from jaxspec.convert.files.source import Source
 from jaxspec.train import export, initial, unroll
 from tests.oracles.targets import read_config, reference
 

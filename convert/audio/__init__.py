@@ -1,0 +1,1 @@
+"""The configs and weight mappings of audio encoders."""

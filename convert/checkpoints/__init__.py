@@ -1,0 +1,1 @@
+"""Works out which kind of checkpoint a folder or a hub id holds, and opens it."""

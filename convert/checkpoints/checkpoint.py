@@ -1,0 +1,165 @@
+"""A model's Hugging Face checkpoint. Opening one reads only its small files, so an unusable one is refused early."""
+
+import copy
+import functools
+import hashlib
+import re
+from typing import Any
+
+from jaxspec.convert.checkpoints.drafts import find_format
+from jaxspec.convert.families.registry import FAMILIES, Family
+from jaxspec.convert.files import fp8
+from jaxspec.convert.files.generation import read_generation_defaults
+from jaxspec.convert.files.reading import read_tensors
+from jaxspec.convert.files.source import Source
+from jaxspec.convert.files.tensors import FLOAT_TYPES, Tensors
+from jaxspec.convert.files.tokenizer import load_tokenizer
+from jaxspec.convert.files.upstream import read_config
+from jaxspec.convert.names import NameTable, Plan
+from jaxspec.convert.weights import locate
+from jaxspec.errors import CheckpointError
+from jaxspec.inputs.prompts import Locator
+from jaxspec.layers.weights import SHAPES_ONLY, Compute
+from jaxspec.sampling_params import GenerationDefaults
+
+# Flags that exporters leave stale, each with the weight that it adds to a layer.
+FLAGS = {
+    "attention_bias": "mixer.o_proj.bias",
+    "mlp_bias": "mlp.down_proj.bias",
+    "use_bias": "mixer.out_proj.bias",
+    "use_conv_bias": "mixer.conv1d.bias",
+}
+
+
+class Checkpoint:
+    """`config` is the transformers config of its text model."""
+
+    def __init__(self, source: Source, fields: dict[str, Any] | None = None):
+        """`fields` is the model's config, where that is not the source's own."""
+        self.source, self.name, self._fields = source, source.name, fields or source.config
+        if fields is None and (draft_format := find_format(source)):
+            raise CheckpointError(
+                f"The {draft_format.NAME} {self.name} cannot run alone. Pass it as the draft of its target."
+            )
+        fp8.block_size(self._fields, self.name)
+        self._family = _find_family(self._fields, self.name)
+        try:
+            self._whole_config = read_config(fp8.without_settings(self._fields), self._family.config_type)
+            self.config = _text_config(self._whole_config)
+            self.max_context = self.outline(SHAPES_ONLY).max_context
+        except Exception as error:  # Besides our refusals: whatever transformers' validators raise.
+            raise CheckpointError(f"config.json of {self.name} cannot be used: {error}") from error
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.tokenizer_sources, self._whole_config)
+
+    @property
+    def tokenizer_sources(self) -> list[Source]:
+        """Where the tokenizer's files are. A later one's replace an earlier one's."""
+        return [self.source]
+
+    @property
+    def generation_source(self) -> Source:
+        return self.source
+
+    @property
+    def portable_fields(self) -> dict[str, Any]:
+        """A config.json for `tensors` as they are read, which points to no other files."""
+        return fp8.without_settings(self._fields)
+
+    @property
+    def locator(self) -> Locator | None:
+        """None for a model that takes no audio."""
+        return None
+
+    @functools.cached_property
+    def generation_defaults(self) -> GenerationDefaults:
+        return read_generation_defaults(self.generation_source, self.config, self.tokenizer)
+
+    @functools.cached_property
+    def tensors(self) -> Tensors:
+        """The first use downloads them."""
+        return read_tensors(self.source)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Tells fine-tunes apart, by the last two layers' first rows. It is the same in any format and dtype."""
+        digest, last = hashlib.sha256(), tuple(f"layers.{self.config.num_hidden_layers - back}." for back in (1, 2))
+        for one in sorted(locate(self.plan(SHAPES_ONLY), self.tensors), key=lambda one: one.path):
+            for name in one.sources if one.path.startswith(last) and len(one.variable.shape) == 2 else ():
+                digest.update(self.tensors.read(name)[:4].astype(FLOAT_TYPES["BF16"]).tobytes())
+        return digest.hexdigest()[:16]
+
+    def outline(self, compute: Compute) -> Any:
+        """The model as its config alone describes it, which needs no download."""
+        return self._family.build(self.config, compute)
+
+    def plan(self, compute: Compute) -> Plan:
+        config, names = self._as_stored
+        return Plan(self._family.build(config, compute), names)
+
+    def plan_head(self, compute: Compute) -> Plan | None:
+        """Of the MTP head, if the checkpoint holds one."""
+        plan_head = self._family.plan_head
+        return None if plan_head is None else plan_head(self._as_stored[0], self.tensors.headers, compute)
+
+    def plan_tower(self, compute: Compute) -> Plan | None:
+        """Of the audio tower, if the checkpoint holds one that is supported."""
+        return None
+
+    def for_transformers(self) -> tuple[Any, dict[str, str]]:
+        """The text model's config, and its tensors' names here, by their names in a checkpoint of its own."""
+        used = [name for one in locate(self.plan(SHAPES_ONLY), self.tensors) for name in one.sources]
+        return self._as_stored[0], {self._own_name(name): name for name in used}
+
+    def _own_name(self, name: str) -> str:
+        return name.replace("model.language_model.", "model.")
+
+    def _names(self) -> NameTable:
+        return self._family.names(self.config, self.tensors.headers)
+
+    def _config_to_build(self) -> Any:
+        return copy.copy(self.config)
+
+    @functools.cached_property
+    def _as_stored(self) -> tuple[Any, NameTable]:
+        """The config and the names. Where a flag disagrees with the tensors, they win."""
+        config, names, stored = self._config_to_build(), self._names(), self.tensors.headers
+        for flag, path in FLAGS.items():
+            owners = [f"layers.{index}.{path}" for index in range(config.num_hidden_layers)]
+            layers = [owner for owner in owners if names.rename(owner.replace(".bias", ".weight")) in stored]
+            if hasattr(config, flag) and layers:
+                setattr(config, flag, any(names.rename(owner) in stored for owner in layers))
+        embedding, head = names.rename("embed_tokens.weight"), names.rename("lm_head.weight")
+        if config.tie_word_embeddings and head in stored:
+            if embedding not in stored:  # Some writers keep a tied matrix under the head's name alone.
+                names = names.extended({re.escape(embedding): head})
+            elif self.tensors.are_equal(head, embedding):
+                names = names.extended({}, re.escape(head))
+            else:
+                config.tie_word_embeddings = False
+        return config, names
+
+
+def _find_family(fields: dict[str, Any], name: str) -> Family:
+    model_type = fields.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise CheckpointError(
+            f"{name} has model_type {model_type!r}. The supported families are {', '.join(FAMILIES)}."
+        )
+    family = FAMILIES[model_type]
+    architectures = fields.get("architectures") or [family.architecture]
+    accepted = {name.lower() for name in (family.architecture, *family.aliases)}
+    if not isinstance(architectures, list) or not accepted & {str(name).lower() for name in architectures}:
+        raise CheckpointError(f"{name} is a {architectures}. Of its family, only {family.architecture} is supported.")
+    return family
+
+
+def _text_config(whole: Any) -> Any:
+    """A multimodal config nests it, and keeps some of its settings at the top."""
+    text = whole.get_text_config()
+    text.tie_word_embeddings = text.tie_word_embeddings or whole.tie_word_embeddings
+    if getattr(whole, "eos_token_id", None) is not None:
+        text.eos_token_id = whole.eos_token_id
+    return text

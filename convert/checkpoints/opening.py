@@ -1,0 +1,52 @@
+"""Finds out what kind of checkpoint a location holds."""
+
+import os
+
+from jaxspec.convert.checkpoints import adapter, speech
+from jaxspec.convert.checkpoints.checkpoint import Checkpoint
+from jaxspec.convert.checkpoints.drafts import DraftCheckpoint, find_format
+from jaxspec.convert.files import manifest
+from jaxspec.convert.files.source import Source
+from jaxspec.convert.files.tokenizer import check_same_tokens
+from jaxspec.errors import CheckpointError, OptionError
+
+
+def open_model(source: Source, base: str | os.PathLike | None = None) -> Checkpoint:
+    """`base` takes the place of the one that an adapter names."""
+    manifest.read(source)  # A newer format is the first thing to say.
+    if source.has(adapter.CONFIG):
+        return adapter.AdapterCheckpoint(source, base)
+    if base is not None:
+        raise OptionError(f"base applies to LoRA adapters, but {source.name} has no {adapter.CONFIG}.")
+    return speech.SpeechCheckpoint(source) if speech.recognises(source.config) else Checkpoint(source)
+
+
+def open_draft(source: Source, target: Checkpoint) -> Checkpoint | DraftCheckpoint:
+    """A smaller model, or a drafter that was trained for the target."""
+    manifest.read(source)
+    if not source.has(adapter.CONFIG):
+        if speech.recognises(source.config):
+            raise CheckpointError(f"{source.name} is a speech model, which cannot be a draft. Pass it as the model.")
+        if find_format(source):
+            return DraftCheckpoint(source, target)
+    model = open_model(source)
+    check_same_tokens(target.tokenizer, model.tokenizer, target.name, model.name)
+    return model
+
+
+def resolve_draft(draft: str | os.PathLike | None, target: Checkpoint) -> str | Source | None:
+    """None, "auto", "mtp", "ngram", or where a draft is. A converted folder has its own meaning of "auto"."""
+    if draft == "auto" and (converted := manifest.read(target.source)):
+        if converted.default_draft == manifest.BUNDLED:
+            return target.source.within(manifest.BUNDLED, "bundled draft")
+        return None if converted.default_draft == "none" else converted.default_draft
+    if draft is None or (isinstance(draft, str) and draft in ("auto", "mtp", "ngram")):
+        return draft
+    return target.source.beside(draft, None, "draft")
+
+
+def missing_head(target: Checkpoint) -> CheckpointError:
+    return CheckpointError(
+        f'{target.name} has no MTP head, or turns it off. Use draft="ngram", train a head with `jaxspec train`, or '
+        "name a smaller model or a draft that was trained for this one, such as a Gemma 4 assistant."
+    )

@@ -1,0 +1,150 @@
+"""A NeMo SpeechLM (SALM) export: an audio tower under `perception.`, and a decoder of any family under `llm.`."""
+
+import functools
+import re
+from collections.abc import Collection
+from typing import Any
+
+from jaxspec.convert.audio import perception
+from jaxspec.convert.checkpoints.checkpoint import Checkpoint
+from jaxspec.convert.checkpoints.speech_head import head_config
+from jaxspec.convert.files import fp8, tokenizer
+from jaxspec.convert.files.lora import Lora
+from jaxspec.convert.files.source import Source
+from jaxspec.convert.files.tensors import Tensors
+from jaxspec.convert.names import NameTable, Plan
+from jaxspec.errors import CheckpointError, JaxspecError
+from jaxspec.inputs.prompts import Locator
+from jaxspec.layers.weights import Compute
+
+BACKBONE, OWN_EMBEDDING = "llm_backbone", "embed_tokens.weight"
+NOT_DECODER = r"perception\..*", r"ctc_timestamp\..*", r".*\._extra_state"  # The second is a word-timing head.
+
+
+def recognises(fields: dict[str, Any]) -> bool:
+    """Older exports have no model_type."""
+    return fields.get("model_type") == "nemo_speechlm" or ("perception" in fields and "model_type" not in fields)
+
+
+class SpeechCheckpoint(Checkpoint):
+    def __init__(self, source: Source):
+        self.source, inline = source, source.config.get("llm_config") or source.config.get("text_config")
+        if not isinstance(inline, dict | None):
+            raise CheckpointError(f"llm_config of {source.name} must be the decoder's config, not {inline!r}.")
+        fp8.block_size(source.config, source.name)
+        super().__init__(source, inline or self._backbone.config)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        if (loaded := super().tokenizer) is not None:
+            loaded.add_tokens([self._tag], special_tokens=True)  # As in training, it gets the next id if it is new.
+        return loaded
+
+    @functools.cached_property
+    def tokenizer_sources(self) -> list[Source]:
+        if tokenizer.is_in(self.source):
+            return [self.source]
+        if self.source.has(f"{BACKBONE}/config.json") and tokenizer.is_in(self._backbone):
+            return [self._backbone]
+        field = "tokenizer_path" if self._export.get("tokenizer_path") else "pretrained_llm"
+        return [self._elsewhere(field, "tokenizer files") if self._export.get(field) else self.source]
+
+    @property
+    def portable_fields(self) -> dict[str, Any]:
+        resolved = "lora", "pretrained_llm", "tokenizer_path", "text_config"
+        kept = {name: value for name, value in self._export.items() if name not in resolved}
+        return fp8.without_settings(kept | {"llm_config": self._fields})
+
+    @functools.cached_property
+    def locator(self) -> Locator:
+        if self.tokenizer is None:
+            return Locator(self._tag, self._export.get("audio_token_id", self.config.vocab_size))
+        follows_text = perception.is_transcribe(self._export)
+        # Nemotron's template would open a block of reasoning, which its transcription prompts leave empty.
+        options = {"enable_thinking": False} if self.config.model_type == "nemotron_h" else {}
+        return Locator(self._tag, self.tokenizer.convert_tokens_to_ids(self._tag), options, follows_text)
+
+    @functools.cached_property
+    def tensors(self) -> Tensors:
+        settings = self._export.get("lora")
+        lora = Lora(settings, self.name) if isinstance(settings, dict) and settings else None
+        tensors = super().tensors
+        if lora:
+            lora.merge(tensors)
+        return tensors
+
+    def plan(self, compute: Compute) -> Plan:
+        plan = super().plan(compute)
+        plan.module.vocab_size = self.config.vocab_size
+        return plan
+
+    def plan_head(self, compute: Compute) -> Plan | None:
+        stored = self._decoder_tensors
+        try:
+            config = head_config(self._export, self._fields, self._as_stored[0], stored)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f'The MTP config of {self.name} is contradictory: {error} Mend it, or use draft="ngram".'
+            ) from None
+        plan_head = self._family.plan_head
+        plan = plan_head(config, stored, compute) if config is not None and plan_head else None
+        return plan and plan._replace(names=plan.names.under(self._prefix).extended({}, r"(?!llm\.).*"))
+
+    def plan_tower(self, compute: Compute) -> Plan:
+        return perception.plan(self._export, self.tensors.headers, self.config.hidden_size, compute)
+
+    def _config_to_build(self) -> Any:
+        """Serving adds zero rows to the tables. They load, and lie outside the vocabulary, where they cannot win."""
+        config = super()._config_to_build()
+        stored = self.tensors.headers.get(self._names().rename("embed_tokens.weight"))
+        config.vocab_size = max(config.vocab_size, *(stored.shape[:1] if stored else ()), 0)
+        return config
+
+    def _own_name(self, name: str) -> str:
+        if name == OWN_EMBEDDING:
+            return self._family.names(self.config, self._decoder_tensors).rename(name)
+        return name.removeprefix(self._prefix)
+
+    def _names(self) -> NameTable:
+        names = self._family.names(self.config, self._decoder_tensors).under(self._prefix).extended({}, *NOT_DECODER)
+        if OWN_EMBEDDING not in self.tensors.headers:
+            return names
+        return names.extended({re.escape(names.rename(OWN_EMBEDDING)): OWN_EMBEDDING})
+
+    @property
+    def _export(self) -> dict[str, Any]:
+        return self.source.config
+
+    @property
+    def _tag(self) -> str:
+        tag = self._export.get("audio_locator_tag", "<|audio|>")
+        if not isinstance(tag, str) or not tag:
+            raise CheckpointError(f"audio_locator_tag of {self.name} must be a token's text, not {tag!r}.")
+        return tag
+
+    @functools.cached_property
+    def _prefix(self) -> str:
+        wrapped = "llm.base_model.model."  # By PEFT.
+        return wrapped if any(name.startswith(wrapped) for name in self.tensors.headers) else "llm."
+
+    @functools.cached_property
+    def _decoder_tensors(self) -> Collection[str]:
+        """Their names in a checkpoint of the decoder alone."""
+        return {name.removeprefix(self._prefix) for name in self.tensors.headers if name.startswith(self._prefix)}
+
+    @functools.cached_property
+    def _backbone(self) -> Source:
+        """Holds the decoder's config."""
+        if self.source.has(f"{BACKBONE}/config.json"):
+            return Source(self.source.folder / BACKBONE, None, "decoder")
+        return self._elsewhere("pretrained_llm", f"llm_config or {BACKBONE}/config.json")
+
+    def _elsewhere(self, field: str, lacking: str) -> Source:
+        """A model that the config names, of which only the small files are read."""
+        lacks = f"{self.source.name} has no {lacking}"
+        if not self._export.get(field):
+            raise CheckpointError(f"{lacks}, and no {field} to take that from.")
+        try:
+            return self.source.beside(self._export[field], None, field)
+        except JaxspecError as error:
+            raise CheckpointError(f"{lacks}. Copy that into it, or mend its config: {error}") from error

@@ -1,0 +1,76 @@
+"""The configs and tensor names of DFlash drafts, in the original layout and in that of speculators."""
+
+from typing import Any
+
+from jaxspec.convert.drafters.pairing import DRAFT_NAMES, Pairing
+from jaxspec.convert.names import Plan
+from jaxspec.drafters.dflash import DFlash, DFlashConfig
+from jaxspec.errors import CheckpointError
+from jaxspec.layers.weights import Compute
+from jaxspec.models.configs import FULL, SLIDING
+from jaxspec.utils.validation import is_integer
+
+NAME = "DFlash draft"
+MASK_FILE = "mask_embedding.pt"
+
+
+def recognises(fields: dict) -> bool:
+    if "speculators_model_type" in fields:
+        return fields["speculators_model_type"] == "dflash"
+    return "dflash_config" in fields or _has_dflash_class(fields)
+
+
+def plan(pairing: Pairing, compute: Compute) -> Plan:
+    fields = pairing.fields | pairing.block("dflash_config")
+    layers = pairing.layer_config(("qwen3", "llama"))  # Either way, they are built like Qwen3's.
+    _refuse_variants(pairing, fields, layers.hidden_size)
+    if pairing.is_speculators:
+        taps = pairing.taps(fields.get("aux_hidden_state_layer_ids"), name_outputs=False)
+    else:
+        default = _spread(layers.num_hidden_layers, pairing.target.num_hidden_layers)
+        taps = pairing.taps(fields.get("target_layer_ids") or default, name_outputs=True)
+    config = DFlashConfig(
+        layers,
+        taps,
+        block_size=_integer(fields, "block_size", range(2, 1025)),
+        mask_token=_integer(fields, "mask_token_id", range(layers.vocab_size)),
+        causal_kinds=_causal_kinds(fields),
+        anchored_window=pairing.is_speculators,
+        from_anchor=bool(fields.get("sample_from_anchor")),
+    )
+    vocabulary = pairing.vocabulary(layers.hidden_size, DRAFT_NAMES, compute, may_borrow_head=True)
+    return Plan(DFlash(config, vocabulary, compute), DRAFT_NAMES)
+
+
+def _has_dflash_class(fields: dict[str, Any]) -> bool:
+    return "DFlashDraftModel" in str(fields.get("architectures"))
+
+
+def _refuse_variants(pairing: Pairing, fields: dict[str, Any], hidden: int) -> None:
+    if not pairing.is_speculators and fields.get("architectures") and not _has_dflash_class(fields):
+        pairing.refuse(fields, architectures=None)
+    pairing.refuse(fields, use_swa=False, swa_window_size=None, attention_sink_bias=False, attention_value_scale=1)
+    pairing.refuse(fields, is_neox_style=True, logit_scale=1, target_hidden_size=hidden)
+    pairing.source.fetch([MASK_FILE])
+    if pairing.source.has(MASK_FILE):
+        raise CheckpointError(f"{MASK_FILE}, which replaces the mask token's embedding, is not supported.")
+
+
+def _spread(count: int, target_layers: int) -> list[int]:
+    """The layers that a draft reads when its config names none."""
+    if count == 1:
+        return [target_layers // 2]
+    return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]
+
+
+def _integer(fields: dict[str, Any], name: str, allowed: range) -> int:
+    if not is_integer(fields.get(name)) or fields[name] not in allowed:
+        raise CheckpointError(f"{name} must be from {allowed.start} to {allowed.stop - 1}, not {fields.get(name)!r}.")
+    return fields[name]
+
+
+def _causal_kinds(fields: dict[str, Any]) -> tuple[str, ...]:
+    for name in ("is_causal", "causal"):
+        if fields.get(name) is not None:
+            return (FULL, SLIDING) if fields[name] else ()
+    return () if fields.get("sliding_window_non_causal") else (SLIDING,)

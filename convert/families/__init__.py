@@ -1,0 +1,1 @@
+"""The weight mapping of each model family and its MTP head."""

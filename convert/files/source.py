@@ -1,0 +1,168 @@
+"""A checkpoint's files, in a folder or on the hub. Files download only when they are asked for."""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.utils import HFValidationError, validate_repo_id
+
+from jaxspec.convert.files.limits import check_sizes
+from jaxspec.errors import CheckpointError, OptionError
+from jaxspec.utils.progress import download_bars
+
+SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+LFS_POINTER = b"version https://git-lfs"
+
+
+class Source:
+    """With `headers_only`, no safetensors file is downloaded. `weight_file` is set if the location named one."""
+
+    WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+
+    def __init__(self, location: str | os.PathLike, revision: str | None, role: str, *, headers_only: bool = False):
+        if not isinstance(location, str | os.PathLike) or not os.fspath(location):
+            raise OptionError(f"The {role} must be a hub id or a folder, not {location!r}.")
+        self.name, self._revision, self._role = os.fspath(location), revision, role
+        self.folder, self.headers_only = Path(os.path.expanduser(self.name)), headers_only
+        self.weight_file: str | None = None
+        self._others: list[Source] = []
+        self.on_hub = not os.path.exists(self.folder) and isinstance(location, str) and _is_hub_id(location)
+        if self.on_hub:
+            self.fetch(SMALL_FILES)
+            if len(self.folder.name) == 40:  # A commit: the weights must come from the same one as the config.
+                self._revision = self.folder.name
+            return
+        if os.path.isfile(self.folder) and self.folder.suffix in self.WEIGHT_SUFFIXES:
+            self.folder, self.weight_file = self.folder.parent, self.folder.name
+        if not os.path.isdir(self.folder):
+            problem = "is a file. Name the folder that holds it" if os.path.exists(self.folder) else "does not exist"
+            if self.folder.suffix == ".gguf":
+                problem = "is a GGUF file, which is not supported. Use the PyTorch original"
+            raise CheckpointError(f"The {role} folder {self.name} {problem}.")
+        if revision is not None:
+            raise OptionError(f"revision applies to hub ids, but {self.name} is a folder.")
+        if self.has("refs/main") and not self.has("config.json"):  # A model's whole folder in the hub's cache.
+            self.folder /= f"snapshots/{(self.folder / 'refs/main').read_text(errors='replace').strip()}"
+            if not os.path.isdir(self.folder):
+                raise CheckpointError(f"refs/main of {self.name} names a snapshot that is missing. Download it again.")
+
+    @property
+    def origin(self) -> str:
+        """A name that is fit to be stored. A whole path may be private."""
+        return self.name if self.on_hub else self.folder.resolve().name
+
+    def fetch(self, patterns: Sequence[str]) -> None:
+        if self.on_hub:
+            with self._asking_the_hub(), download_bars() as bar:
+                folder = huggingface_hub.snapshot_download(
+                    self.name, revision=self._revision, allow_patterns=[*patterns], tqdm_class=bar
+                )
+            self.folder = Path(folder)
+
+    def beside(self, location: str | os.PathLike, revision: str | None, role: str) -> "Source":
+        """Another source, read in the same manner."""
+        self._others.append(other := Source(location, revision, role, headers_only=self.headers_only))
+        return other
+
+    def with_others(self) -> list["Source"]:
+        """This one, and all that were opened from it so far."""
+        return [self, *(one for other in self._others for one in other.with_others())]
+
+    def within(self, subfolder: str, role: str) -> "Source":
+        if not self.headers_only:
+            self.fetch([f"{subfolder}/*"])
+        return self.beside(str(self.folder / subfolder), None, role)
+
+    def remote_tensors(self, filename: str) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and type of each tensor in a safetensors file on the hub."""
+        with self._asking_the_hub():
+            described = huggingface_hub.parse_safetensors_file_metadata(self.name, filename, revision=self._revision)
+        return {name: (tuple(one.shape), one.dtype) for name, one in described.tensors.items()}
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        check_sizes(fields := self.read_json("config.json"), self.name)
+        return fields
+
+    def has(self, filename: str) -> bool:
+        """Whether it is here now. A link that leads nowhere counts, so that reading it can say what is wrong."""
+        return os.path.isfile(path := self.folder / filename) or os.path.islink(path)
+
+    def offers(self, filename: str) -> bool:
+        """Whether it is here or could be fetched."""
+        return self.has(filename) or filename in self._hub_files
+
+    def filenames(self) -> list[str]:
+        """Those at the top level that it offers."""
+        return sorted({*filter(self.has, os.listdir(self.folder)), *(n for n in self._hub_files if "/" not in n)})
+
+    def path(self, filename: str) -> Path:
+        """Of a file that can be read and holds what its name says."""
+        path = self.folder / filename
+        try:
+            with path.open("rb") as file:
+                is_pointer = file.read(len(LFS_POINTER)) == LFS_POINTER
+        except OSError as error:
+            problem = "it is a link to a file that is gone" if path.is_symlink() and not path.exists() else error
+            raise CheckpointError(f"{filename} of {self.name} cannot be read: {problem}.") from error
+        if is_pointer:
+            raise CheckpointError(
+                f"{filename} of {self.name} is a Git LFS pointer, not the file itself. Run `git lfs pull` there."
+            )
+        return path
+
+    def read_json(self, filename: str) -> dict[str, Any]:
+        if not self.has(filename):
+            is_gguf = any(name.endswith(".gguf") for name in self.filenames())
+            mend = "GGUF files are not supported" if is_gguf else "Name a folder that `save_pretrained` wrote"
+            raise CheckpointError(f"{self.name} has no {filename}. {mend}.")
+        try:
+            # From bytes, a byte-order mark is understood.
+            content = json.loads(self.path(filename).read_bytes(), object_hook=_unwrap_float)
+        except (OSError, ValueError, RecursionError) as error:
+            raise CheckpointError(f"{filename} of {self.name} cannot be read as JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{filename} of {self.name} must hold a JSON object.")
+        return content
+
+    @functools.cached_property
+    def _hub_files(self) -> list[str]:
+        if not self.on_hub:
+            return []
+        try:
+            return huggingface_hub.list_repo_files(self.name, revision=self._revision)
+        except Exception:  # Offline, what is in the cache is all there is.
+            return []
+
+    @contextlib.contextmanager
+    def _asking_the_hub(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # The hub client raises its own errors, its HTTP library's and the system's.
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            if isinstance(error, huggingface_hub.errors.GatedRepoError):
+                raise CheckpointError(
+                    f"The {self._role} {self.name} is gated. Accept its terms on the hub, then run `hf auth login`."
+                ) from error
+            raise CheckpointError(
+                f"The {self._role} {self.name!r} is not a folder, and it could not be fetched from the Hugging Face "
+                f"hub ({reason}). Check the name, the revision and the network; for a gated model, run `hf auth login`."
+            ) from error
+
+
+def _unwrap_float(fields: dict[str, Any]) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
+
+
+def _is_hub_id(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return True

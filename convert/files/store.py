@@ -1,0 +1,115 @@
+"""The Orbax checkpoint inside a converted folder: a flat dict of whole, unpacked arrays.
+
+Orbax saves and restores a tree at once. To hold few tensors at a time, only the tree's description goes through Orbax
+here, and the arrays go straight through TensorStore, which is what Orbax keeps them in.
+"""
+
+import collections
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorstore
+
+from jaxspec.convert.files.manifest import Listing
+from jaxspec.convert.files.source import Source
+from jaxspec.convert.files.tensors import TYPES, Header
+from jaxspec.errors import CheckpointError
+
+FOLDER = "weights"
+CHUNK_BYTES = 2**24  # A shard of rows then reads little that is not its own.
+
+
+def write(folder: Path, headers: Mapping[str, Header], written: Callable[[int], Any] = lambda size: None) -> Listing:
+    """`written` is told each tensor's bytes."""
+    _describe(folder / FOLDER, headers)
+    for name, array in zip(headers, _read_ahead(headers.values()), strict=True):
+        metadata = {
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": _chunk_shape(array)}},
+            "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
+        }
+        # The caller syncs all files together, which is much faster than one by one.
+        spec = _spec(folder, name, file_io_sync=False) | {"metadata": metadata, "store_data_equal_to_fill_value": True}
+        try:
+            stored = tensorstore.open(spec, create=True, shape=array.shape, dtype=array.dtype).result()
+            stored.write(array, can_reference_source_data_indefinitely=True).result()
+        except ValueError as error:  # Its only kind of error.
+            raise OSError(_reason(error)) from error
+        written(array.nbytes)
+    return {name: (header.shape, header.dtype) for name, header in headers.items()}
+
+
+def _read_ahead(headers: Iterable[Header]) -> Iterator[np.ndarray]:
+    """Each tensor is read while the one before it is written."""
+    with ThreadPoolExecutor(1) as pool:
+        reads: collections.deque[Future[np.ndarray]] = collections.deque()
+        for header in headers:
+            reads.append(pool.submit(lambda one: one.read().astype(TYPES[one.dtype], copy=False), header))
+            if len(reads) > 1:
+                yield reads.popleft().result()
+        yield from (last.result() for last in reads)
+
+
+def read_headers(source: Source, listing: Listing) -> dict[str, Header]:
+    if not source.headers_only:
+        source.fetch([f"{FOLDER}/*"])
+    return {name: Header(functools.partial(_read, source, name, *traits), *traits) for name, traits in listing.items()}
+
+
+def _read(source: Source, name: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    # By default, a chunk that is missing would read as zeros.
+    spec = _spec(source.folder, name, file_io_mode={"mode": "memmap"}) | {"fill_missing_data_reads": False}
+    try:
+        stored = tensorstore.open(spec, read=True, shape=shape, dtype=TYPES[dtype]).result()
+        array = np.empty(shape, TYPES[dtype])  # NumPy asks for huge pages, which spares most page faults.
+        tensorstore.array(array, copy=False, write=True).write(stored).result()
+    except ValueError as error:
+        raise CheckpointError(
+            f"{FOLDER}/{name} of {source.name} is damaged ({_reason(error)}). Copy or convert it again."
+        ) from error
+    return array
+
+
+def _spec(folder: Path, name: str, **context: Any) -> dict[str, Any]:
+    path = f"{(folder / FOLDER / name).resolve()}/"
+    return {"driver": "zarr3", "kvstore": {"driver": "file", "path": path}, "context": context}
+
+
+def _reason(error: ValueError) -> str:
+    return str(error).partition(" [source locations")[0].partition(" [tensorstore_spec")[0]
+
+
+def _chunk_shape(array: np.ndarray) -> list[int]:
+    """Equal runs of rows. A ragged last chunk is stored at full size."""
+    if not array.ndim:
+        return []
+    return [math.ceil(len(array) / math.ceil(array.nbytes / CHUNK_BYTES)), *array.shape[1:]]
+
+
+def _describe(path: Path, headers: Mapping[str, Header]) -> None:
+    ocp = import_orbax()
+
+    class NoData(ocp.type_handlers.NumpyHandler):  # type: ignore[name-defined]
+        async def serialize(self, *args: Any, **options: Any) -> list:
+            return []
+
+    registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, NoData()))
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True, type_handler_registry=registry)
+    ocp.Checkpointer(handler).save(path.resolve(), {name: np.zeros(1) for name in headers})
+    for note in path.glob("commit_success.txt"):  # Only its presence counts, and it holds the writer's own path.
+        note.write_text("Checkpoint commit was successful.\n")
+
+
+@functools.cache
+def import_orbax() -> Any:
+    """Loading a model does without it, which saves a second."""
+    import orbax.checkpoint
+
+    harmless = "ArrayMetadata persistence is disabled", "Skipping merge of OCDBT"
+    logging.getLogger("absl").addFilter(lambda record: not any(text in record.getMessage() for text in harmless))
+    return orbax.checkpoint

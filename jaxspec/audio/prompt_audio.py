@@ -1,0 +1,87 @@
+"""A prompt's clips, and the positions that their frames take."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxspec.audio.clips import read_clip
+from jaxspec.audio.encoder import AudioEncoder
+from jaxspec.errors import PromptError
+from jaxspec.inputs.prompts import Locator
+from jaxspec.models.base import Audio
+
+
+class Clip:
+    """A file is read to be checked and again to be encoded, so that a long batch does not hold every clip's samples."""
+
+    def __init__(self, given: Any):
+        samples = read_clip(given)
+        self.length, self.digest = len(samples), hashlib.sha256(samples.tobytes()).digest()
+        path = Path(given).expanduser().absolute() if isinstance(given, str | os.PathLike) else None
+        self._source = path if path and path.is_file() else samples  # A pipe gives its bytes only once.
+
+    def samples(self) -> np.ndarray:
+        if isinstance(self._source, np.ndarray):
+            return self._source
+        samples = read_clip(self._source)
+        if hashlib.sha256(samples.tobytes()).digest() != self.digest:
+            raise PromptError(f"{self._source} changed while its request was waiting.")
+        return samples
+
+
+class PromptAudio:
+    """`tokens` is the prompt with each locator repeated for every frame of its clip. A prompt's samples share it."""
+
+    def __init__(self, tokens: list[int], clips: Sequence[Any], locator: Locator, encoder: AudioEncoder):
+        is_locator = np.array(tokens) == locator.token_id
+        if is_locator.sum() != len(clips):
+            raise PromptError(
+                f"The prompt has {is_locator.sum()} audio locators ({locator.tag}, id {locator.token_id}), but "
+                f"{len(clips)} clips were given. Give a list with one clip for each: a file, an array or a tuple "
+                "(array, rate)."
+            )
+        self._encoder, self._clips = encoder, [self._read(index, clip, encoder) for index, clip in enumerate(clips)]
+        repeats = np.ones(len(tokens), int)
+        repeats[is_locator] = [encoder.positions(clip.length) for clip in self._clips]
+        self.tokens: list[int] = np.repeat(tokens, repeats).tolist()
+        self.positions = np.flatnonzero(np.repeat(is_locator, repeats))
+        self._frames = np.zeros((0, 0), np.float32)  # [len(positions), hidden], once encoded
+        self._digests = [clip.digest for clip in self._clips]
+        self._clip_starts = (np.cumsum(repeats) - repeats)[is_locator]
+
+    def digests(self, start: int, end: int) -> bytes:
+        """Of the clips that begin in this range. Their tokens say nothing about what they hold."""
+        return b"".join(self._digests[slice(*np.searchsorted(self._clip_starts, [start, end]))])
+
+    def needs_encoding(self, start: int) -> bool:
+        """For a pass from `start` on, which a reused prefix may have taken past every clip."""
+        return bool(self._clips) and start <= self.positions[-1]
+
+    def encode(self) -> float:
+        """Returns the seconds that it took."""
+        began = self._encoder.clock()
+        self._frames, self._clips = np.concatenate([self._encoder(clip.samples()) for clip in self._clips]), []
+        return self._encoder.clock() - began
+
+    def window(self, start: int, width: int) -> Audio | None:
+        """For one row's positions from `start` on. None if the clips did not need encoding."""
+        if self._clips:
+            return None
+        first, last = np.searchsorted(self.positions, [start, start + width])
+        frames, is_frame = np.zeros((1, width, self._frames.shape[1]), np.float32), np.zeros((1, width), bool)
+        columns = self.positions[first:last] - start
+        frames[0, columns], is_frame[0, columns] = self._frames[first:last], True
+        return Audio._make([frames, is_frame])
+
+    @staticmethod
+    def _read(index: int, given: Any, encoder: AudioEncoder) -> Clip:
+        try:
+            clip = Clip(given)
+            encoder.check(clip.length)
+        except PromptError as error:
+            raise PromptError(f"Clip {index}: {error}") from None
+        return clip

@@ -1,0 +1,87 @@
+"""`check`: runs the prompts at each depth, then looks for what holds the drafter back."""
+
+import dataclasses
+import os
+from typing import Any
+
+from jaxspec.bench.diagnosis.agreement import compare
+from jaxspec.bench.diagnosis.causes import Case, Score, find_causes
+from jaxspec.bench.diagnosis.result import POOR, Check, DepthFigures
+from jaxspec.bench.questions import encode, read_questions
+from jaxspec.bench.timing import as_if_warm, require_steps, timed_round
+from jaxspec.engine.engine import ENGINE_OPTIONS, Engine
+from jaxspec.errors import OptionError
+from jaxspec.inputs.records import without_template
+from jaxspec.outputs.completion import Completion
+from jaxspec.sampling_params import UNFILTERED, SamplingParams
+from jaxspec.utils import validation as checks
+from jaxspec.utils.progress import progress_bar
+
+
+def check(
+    model: str | os.PathLike,
+    prompts: Any = None,
+    *,
+    raw: bool = False,
+    limit: int | None = None,
+    max_tokens: int = 48,
+    temperature: float = 0,
+    seed: int = 0,
+    progress: bool | None = None,
+    **options: Any,
+) -> Check:
+    """Confirms that speculation gives plain decoding's output on this machine, and explains a poor drafter.
+
+    Args:
+        model: As `Engine` takes it.
+        prompts: A list of prompts as `generate` takes them, or a file as `benchmark` does. By default, six chats.
+        raw: Continue each chat's text as it is, without the chat template.
+        limit: Take only this many of the prompts.
+        progress: Show or hide a bar. By default it shows in a terminal or a notebook.
+        options: Those of `Engine`. Prompts run one at a time.
+    """
+    checks.known_names(options, ENGINE_OPTIONS)
+    progress = checks.boolean_or_none("progress", progress)
+    max_tokens = checks.integer("max_tokens", max_tokens, 3)
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature or 0, seed=seed or 0, **UNFILTERED)
+    if options.get("draft", "auto") is None or options.get("depth") == 0:
+        raise OptionError("check compares a drafter with plain decoding, so it needs a draft and a depth above 0.")
+    limit = None if limit is None else checks.integer("limit", limit, 1)
+    questions = read_questions(prompts, limit, strings_are_text=True)
+    if checks.boolean("raw", raw):
+        questions = [question._replace(content=without_template(question.content)) for question in questions]
+
+    options = {"max_batch": 1, "reuse_prefixes": False} | options
+    engine = Engine(model, **options)
+    if not (deepest := engine._dispatcher.depths.deepest):
+        raise OptionError(f'{model} has no default draft. Name one, such as draft="ngram".')
+    fixed = {0, *engine._dispatcher.depths.ladder} - {engine.depth}
+    engine._share_memory(len(fixed) + 2)  # One more engine at a time tries a cause of poor acceptance.
+    tokens = [encode(as_if_warm(engine), question, params) for question in questions]
+    engines: dict[int | str, Engine] = {depth: engine._at_depth(depth) for depth in sorted(fixed)}
+    engines[engine.depth] = engine
+
+    with progress_bar(len(tokens) * (len(engines) + 2), " runs", progress) as bar:
+
+        def run(depth: int | str, prompt: list[int], **changes: Any) -> Completion:
+            (out,) = timed_round(engines[depth], [prompt], dataclasses.replace(params, **changes)).completions
+            bar.update()
+            return out
+
+        def count_trial() -> None:
+            bar.total += 1
+            bar.update()
+
+        turns = [[run(depth, prompt) for depth in engines] for prompt in tokens]
+        runs = dict(zip(engines, zip(*turns, strict=True), strict=True))
+        require_steps(*runs.values())
+        plain = runs.pop(0)
+        # Asking for logprobs selects other programs, so these runs are not timed.
+        expected, scored = ([run(depth, prompt, logprobs=0) for prompt in tokens] for depth in (0, deepest))
+        agreement = compare(engines[0], tokens, params, expected, [*runs.items(), (deepest, scored)])
+
+        acceptance = [Score.of(runs[deepest], params, position).rate for position in range(deepest)]
+        case = Case(engine, tokens, [not question.is_chat for question in questions], params)
+        causes = find_causes(case, count_trial) if acceptance[0] < POOR else []
+    depths = [DepthFigures.of(depth, outs, plain) for depth, outs in runs.items()]
+    return Check(str(model), type(case.drafter).__name__, engine.kernels, agreement, acceptance, depths, causes)

@@ -1,0 +1,202 @@
+"""The programs that run on the device. `decode` is propose, verify, accept, commit, observe."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal, Verified
+from jaxspec.errors import OptionError
+from jaxspec.layers.kv_cache import Layout, holds_history_in_slots
+from jaxspec.models.base import Audio, Cache, Target
+from jaxspec.sampling.sampler import Choice, Logprobs, Sampler, SamplerMode
+from jaxspec.sampling.sequences import Sequences
+
+
+class Models(NamedTuple):
+    target: Target
+    drafter: Drafter
+
+
+class State(NamedTuple):
+    """Everything that lasts from step to step. It is donated, so it is updated in place."""
+
+    sequences: Sequences
+    cache: Cache
+    draft: DraftState
+
+
+class Batch(NamedTuple):
+    slots: jax.Array  # [batch]; out of range for a padding row
+    page_table: jax.Array  # [batch, table_width]
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """With the batch size, the static choices that select a compiled program."""
+
+    width: int  # Tokens per row that the target runs: depth + 1, or a prompt chunk.
+    mode: SamplerMode = SamplerMode.FUSED
+    top_logprobs: int = 0  # The full mode has room for this many at each position. The others give no logprobs.
+    deepest: int = 0  # The most drafts in any of the engine's steps.
+
+
+class Outcome(NamedTuple):
+    """The little that the host reads after a step."""
+
+    tokens: jax.Array  # [batch, width]
+    counts: jax.Array  # [batch]: how many of them are output
+    drafted: jax.Array  # [batch]: drafts verified
+    accepted: jax.Array  # [batch]: leading drafts that equal the target's tokens
+    failed: jax.Array  # bool [batch]: the token after the output could not be chosen
+    logprobs: Logprobs | None  # [batch, width, ...]
+
+
+def init_state(models: Models, layout: Layout) -> State:
+    sequences = Sequences.empty(layout.slots, layout.max_context, models.target.vocab_size)
+    return State(sequences, models.target.init_cache(layout), models.drafter.init_state(layout))
+
+
+def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tuple[State, Outcome]:
+    """Gives every unfinished row from 1 to `bucket.width` tokens."""
+    target, drafter = models
+    context = _context(target, state, batch, bucket)
+    rows, depth = context.rows, bucket.width - 1
+
+    with jax.named_scope("propose"):
+        proposal, draft_state = drafter.propose(state.draft, context, depth) if depth else (_nothing(rows), state.draft)
+        proposal = _within_bounds(proposal, context, depth)
+    with jax.named_scope("verify"):
+        tokens = jnp.concatenate([rows.read(rows.length - 1, 1), proposal.tokens], axis=1)
+        view = context.view(rows.length - 1, jnp.minimum(proposal.counts + 1, rows.room))
+        features, cache, pending = target(tokens, state.cache, view, drafter.taps)
+        choice = context.sampler.choose(target.head, features.hidden, proposal.tokens)
+    with jax.named_scope("accept"):
+        sequences, outcome = _accept(state.sequences, context, bucket, choice, proposal, ~rows.finished)
+    with jax.named_scope("commit"):
+        cache = target.commit(cache, pending, view, outcome.counts)
+    with jax.named_scope("observe"):
+        verified = Verified(view._replace(counts=outcome.counts), tokens, choice.tokens, features, proposed=depth > 0)
+        if depth or not drafter.rests:
+            draft_state = drafter.observe(draft_state, dataclasses.replace(context, cache=cache), verified)
+    return State(sequences, cache, draft_state), outcome
+
+
+def prefill(
+    models: Models, state: State, batch: Batch, starts: jax.Array, audio: Audio | None = None, *, bucket: Bucket
+) -> tuple[State, tuple[Outcome, jax.Array]]:
+    """Runs one chunk of each row's prompt, from starts [batch]. The last chunk also gives a token.
+
+    `audio` covers one position more than the chunk, since a drafter is told what follows each. This returns the final
+    states [batch, width, hidden] too, which `score_prompt` takes.
+    """
+    target, drafter = models
+    context = _context(target, state, batch, bucket)
+    rows = context.rows
+
+    with jax.named_scope("verify"):
+        tokens = rows.read(starts, bucket.width)
+        view = context.view(starts, jnp.where(rows.finished, 0, jnp.minimum(rows.length - starts, bucket.width)))
+        own_audio, following_audio = (jax.tree.map(lambda x, i=i: x[:, i : i + bucket.width], audio) for i in (0, 1))
+        features, cache, pending = target(tokens, state.cache, view, drafter.taps, own_audio)
+    with jax.named_scope("sample"):
+        ends_prompt = view.positions(bucket.width) == rows.length[:, None] - 1  # [batch, width]
+        last = jnp.where(ends_prompt[..., None], features.hidden, 0).sum(axis=1, keepdims=True)
+        nothing = _nothing(rows)
+        choice = context.sampler.choose(target.head, last, nothing.tokens)
+        sequences, outcome = _accept(state.sequences, context, bucket, choice, nothing, ends_prompt.any(axis=1))
+    with jax.named_scope("commit"):
+        cache = target.commit(cache, pending, view, view.counts)
+    with jax.named_scope("observe"):
+        following = jnp.where(ends_prompt, choice.tokens, rows.read(starts + 1, bucket.width))
+        verified = Verified(view, tokens, following, features, proposed=False, following_audio=following_audio)
+        draft_state = drafter.observe(state.draft, dataclasses.replace(context, cache=cache), verified)
+    return State(sequences, cache, draft_state), (outcome, features.hidden)
+
+
+def catch_up(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tuple[State, None]:
+    """Readies a drafter that has rested."""
+    context = _context(models.target, state, batch, bucket)
+    return state._replace(draft=models.drafter.catch_up(state.draft, context, bucket.width)), None
+
+
+def score_prompt(
+    models: Models, state: State, hidden: jax.Array, following: jax.Array, *, top: int
+) -> tuple[State, Logprobs]:
+    """The logprobs of the tokens [batch, width] that follow a chunk's final states."""
+    head = models.target.head
+    return state, Logprobs.of(head.own_logits(hidden, models.target.vocab_size), following, top, head)
+
+
+def admit(models: Models, state: State, slot: jax.Array, request: Sequences) -> tuple[State, None]:
+    """Puts a request, which has no row axis, in a slot."""
+    sequences = jax.tree.map(lambda stored, new: stored.at[slot].set(new), state.sequences, request)
+    return state._replace(sequences=sequences), None
+
+
+def copy_slot(models: Models, state: State, source: jax.Array, destination: jax.Array) -> tuple[State, None]:
+    """Copies what a request's tokens have left outside its pages."""
+
+    def copy(part: Any) -> Any:
+        return part.copy_slot(source, destination) if holds_history_in_slots(part) else part
+
+    return jax.tree.map(copy, state, is_leaf=holds_history_in_slots), None
+
+
+def _context(target: Target, state: State, batch: Batch, bucket: Bucket) -> Context:
+    rows = state.sequences.gather(batch.slots)
+    sampler = Sampler(rows, bucket.mode, target.head.compute.kernels)
+    return Context(target, state.cache, rows, batch.slots, batch.page_table, sampler, bucket.deepest)
+
+
+def _nothing(rows: Sequences) -> Proposal:
+    return Proposal(rows.tokens[:, :0], jnp.zeros_like(rows.length))
+
+
+def _within_bounds(proposal: Proposal, context: Context, depth: int) -> Proposal:
+    """Makes any proposal safe to verify."""
+    shapes, expected = [jnp.shape(part) for part in proposal], [(*context.slots.shape, depth), context.slots.shape]
+    if shapes != expected:
+        raise OptionError(f"The drafter's tokens and counts must have shapes {expected}, not {shapes}.")
+    tokens = jnp.clip(proposal.tokens, 0, context.target.vocab_size - 1).astype(jnp.int32)
+    bounded = Proposal(tokens, jnp.clip(proposal.counts, 0, context.wanted(depth)).astype(jnp.int32))
+    return context.target.head.shards.first(bounded) if depth else bounded  # All must verify the same tokens.
+
+
+def _accept(
+    sequences: Sequences, context: Context, bucket: Bucket, choice: Choice, proposal: Proposal, active: jax.Array
+) -> tuple[Sequences, Outcome]:
+    """Keeps the target's tokens up to the first that differs from its draft, is a stop token or could not be chosen."""
+    rows, offsets = context.rows, jnp.arange(choice.tokens.shape[1])
+
+    def leading(mask: jax.Array) -> jax.Array:
+        return jnp.where(mask, mask.shape[1], offsets[: mask.shape[1]]).min(axis=1, initial=mask.shape[1])
+
+    accepted = leading((choice.tokens[:, :-1] == proposal.tokens) & (offsets[:-1] < proposal.counts[:, None]))
+    before_stop = leading(~jnp.take_along_axis(rows.is_stop, choice.tokens, axis=1))
+    reached = jnp.where(active & ~rows.finished, jnp.minimum(accepted, before_stop) + 1, 0)
+    counts = jnp.minimum(reached, leading(~choice.failed))
+    failed = counts < reached
+    finished = failed | (counts > before_stop) | (counts == rows.room)
+
+    logprobs = None
+    if bucket.mode == SamplerMode.FULL:
+        logprobs = _logprobs_if(
+            jnp.any(rows.wants_logprobs & (counts > 0)), choice, bucket.top_logprobs, context.target
+        )
+    outcome = Outcome(choice.tokens, counts, proposal.counts, accepted, failed, logprobs)
+    return sequences.append(context.slots, choice.tokens, counts, finished), outcome
+
+
+def _logprobs_if(wanted: jax.Array, choice: Choice, top: int, target: Target) -> Logprobs:
+    """Returns the logprobs of the chosen tokens, or zeros if no row wants them."""
+
+    def compute() -> Logprobs:
+        assert choice.logits is not None
+        return Logprobs.of(choice.logits, choice.tokens, top, target.head)
+
+    shape = choice.tokens.shape
+    zeros = Logprobs(jnp.zeros(shape), jnp.zeros((*shape, top), jnp.int32), jnp.zeros((*shape, top)))
+    return lax.cond(wanted, compute, lambda: zeros)

@@ -1,1 +1,0 @@
-"""Results as people see them: in terminals, in notebooks and as plots."""

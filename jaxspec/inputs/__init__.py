@@ -1,0 +1,1 @@
+"""Reads prompts and data files."""

@@ -1,0 +1,114 @@
+"""From what users pass as a prompt to token ids and clips."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+
+from jaxspec.errors import PromptError
+from jaxspec.utils.validation import is_integer, plain
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+Tokenizer = Any  # One of transformers'.
+NO_AUDIO = "This model takes only text. For audio, load a NeMo SpeechLM export."
+
+
+class Locator(NamedTuple):
+    """The token that marks where a clip goes. Its id may lie past the vocabulary."""
+
+    tag: str
+    token_id: int
+    template_options: Mapping[str, Any] = {}  # What the model's chat template is told.
+    follows_text: bool = False  # The model was trained with a message's clips after its text.
+
+
+def split_batch(prompts: Any) -> tuple[list[Any], bool]:
+    """The prompts in an argument, and whether it was a list of them."""
+    prompts = plain(prompts)
+    is_batch = isinstance(prompts, list) and bool(prompts) and isinstance(plain(prompts[0]), str | list)
+    return (prompts if is_batch else [prompts]), is_batch
+
+
+def clips_of_each(audio: Any, prompts: int, is_batch: bool) -> list[list[Any]]:
+    """From `audio=`: one prompt's clip or list of clips, or for a batch a list of those."""
+    if is_batch and audio is not None and (not isinstance(audio, list) or len(audio) != prompts):
+        raise PromptError(f"audio must be a list with an entry for each of the {prompts} prompts. None is no audio.")
+    each = audio if is_batch and audio is not None else [audio] * prompts
+    return [[] if clips is None else clips if isinstance(clips, list) else [clips] for clips in each]
+
+
+def encode(
+    prompt: Any, clips: list[Any], tokenizer: Tokenizer | None, vocab_size: int, locator: Locator | None
+) -> tuple[list[int], list[Any]]:
+    """The prompt's token ids, and its clips: those given, or those in its messages."""
+    prompt = plain(prompt)
+    if clips and locator is None:
+        raise PromptError(NO_AUDIO)
+    if not isinstance(prompt, str | list):
+        raise PromptError(
+            f"A prompt is a string, a list of chat messages or a list of token ids, not {type(prompt).__name__}."
+        )
+    if prompt and (isinstance(prompt, str) or isinstance(prompt[0], Mapping)):
+        if tokenizer is None:
+            raise PromptError("This model has no tokenizer files, so its prompts must be lists of token ids.")
+        text, inline = (prompt, []) if isinstance(prompt, str) else _render_chat(prompt, tokenizer, locator)
+        if clips and inline:
+            raise PromptError("The clips must be either in the messages or in audio=, not in both.")
+        clips = clips or inline
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError(f"The prompt is not valid Unicode ({error}). Check how it was decoded.") from None
+        # A chat template writes its own special tokens.
+        prompt = tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+    if not prompt:
+        raise PromptError("The prompt is empty. Give at least one token.")
+    tokens = [plain(token) for token in prompt]
+    for index, token in enumerate(tokens):
+        if not is_integer(token) or not (0 <= token < vocab_size or (locator and token == locator.token_id)):
+            raise PromptError(f"Prompt token {index} is {token!r}. Token ids are integers from 0 to {vocab_size - 1}.")
+    return tokens, clips
+
+
+def _render_chat(messages: list[Any], tokenizer: Tokenizer, locator: Locator | None) -> tuple[str, list[Any]]:
+    if not tokenizer.chat_template:
+        raise PromptError("This model has no chat template. Pass a string, or use its instruction-tuned version.")
+    clips: list[Any] = []
+    # A template that knows audio places the locators itself. For any other, they go into the text.
+    keep_parts = locator is not None and locator.tag in str(tokenizer.chat_template)
+    messages = [_message(index, message, locator, clips, keep_parts) for index, message in enumerate(messages)]
+    options = locator.template_options if locator else {}
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options), clips
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        raise PromptError(f"The model's chat template refused the messages: {error}") from error
+
+
+def _message(index: int, message: Any, locator: Locator | None, clips: list[Any], keep_parts: bool) -> dict[str, Any]:
+    """As the template gets it. Its clips move to `clips`."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise PromptError(f'Message {index} must be a dict with a "role" and a "content", not {message!r}.')
+    takes = 'text, or parts like {"type": "audio", "audio": clip}' if locator else "text: this model takes nothing else"
+    refusal = PromptError(f'The "content" of message {index} must be {takes}.')
+
+    def checked(part: Any) -> dict[str, str]:
+        if isinstance(part, Mapping) and part.get("type") == "audio":
+            if locator is None:
+                raise PromptError(NO_AUDIO)
+            if part.keys() <= {"type", "audio", "path"}:
+                clips.extend(part[key] for key in ("audio", "path") if key in part)  # With neither, it is in audio=.
+                return {"type": "audio", "audio": locator.tag}
+        elif isinstance(part, Mapping) and isinstance(part.get("text"), str):
+            return {"type": "text", "text": part["text"]}
+        raise refusal
+
+    content = message.get("content")
+    if isinstance(content, list):
+        parts = [checked(part) for part in content]
+        if locator and locator.follows_text:
+            parts.sort(key=lambda part: "audio" in part)
+        joint = " " if any("audio" in part for part in parts) else ""  # As NeMo joins text and locators.
+        return {**message, "content": parts if keep_parts else joint.join(part[part["type"]] for part in parts)}
+    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+        raise refusal
+    return dict(message)

@@ -1,0 +1,77 @@
+"""Embeddings and LM heads, split between the shards by vocabulary."""
+
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxspec.distributed.sharding import Run, Shards
+from jaxspec.layers.weights import Compute, Matrix, TokenIds, unfilled
+from jaxspec.ops.argmax import vocabulary_logits
+
+
+class Head(Protocol):
+    """Scores the target's vocabulary."""
+
+    shards: Shards  # Those that each score their own tokens.
+    trimmed_size: int  # If not 0, a drafter may score only this many of the lowest ids.
+
+    def own_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
+        """[..., hidden] to float32 [..., vocab_size], with -inf for the tokens that this shard does not score."""
+
+    def argmax(
+        self, hidden: jax.Array, vocab_size: int, temperatures: jax.Array, keys: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """`noisy_argmax` of all shards' logits, without storing them."""
+
+
+class TokenTable(nnx.Module):
+    """One vector per token: an embedding, a `Head` or both.
+
+    A head that is `reduced_from` a larger vocabulary has `token_ids` [size], the target's id for each of its rows.
+    """
+
+    def __init__(
+        self, size: int, hidden: int, compute: Compute, *, soft_cap: float | None = None, reduced_from: int = 0
+    ):
+        self.size, self.compute, self.soft_cap, self.shards = size, compute, soft_cap, compute.shards
+        self.own_size = -(-size // self.shards.count)  # The last shard may end with padding.
+        split = self.shards.split(0, Run(self.own_size * self.shards.count, 1, self.own_size))
+        self.weight = Matrix(unfilled(size, hidden), split=split)
+        self.trimmed_size = 0
+        self.token_ids = TokenIds.unfilled(size, reduced_from) if reduced_from else None
+
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        """[...] to [..., hidden]. A draft may meet an id from its target's padding, for which any row will do."""
+        owners, rows = jnp.divmod(jnp.clip(tokens, 0, self.size - 1), self.own_size)
+        vectors = self.compute.kernels.take_rows(self.weight.get_value(), rows).astype(self.compute.dtype)
+        return self.shards.sum(jnp.where((owners == self.shards.index)[..., None], vectors, 0))
+
+    def own_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
+        ids = self._own_ids(vocab_size)
+        outputs = min(self.size, vocab_size) if ids is None else len(ids)
+        products = self.compute.kernels.matmul(hidden.reshape(-1, hidden.shape[-1]), self.weight.get_value(), outputs)
+        return vocabulary_logits(products, vocab_size, self.soft_cap, ids).reshape(*hidden.shape[:-1], vocab_size)
+
+    def argmax(
+        self, hidden: jax.Array, vocab_size: int, temperatures: jax.Array, keys: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        shape, ids = hidden.shape[:-1], self._own_ids(vocab_size)
+        winners, scores = self.compute.kernels.local_argmax(
+            hidden.reshape(-1, hidden.shape[-1]),
+            self.weight.get_value(),
+            jnp.broadcast_to(temperatures, shape).ravel(),
+            keys.reshape(-1, 2),
+            vocab_size=min(self.size, vocab_size) if ids is None else vocab_size,
+            soft_cap=self.soft_cap,
+            token_ids=ids,
+        )
+        return self.shards.best(winners.reshape(shape), scores.reshape(shape))
+
+    def _own_ids(self, vocab_size: int) -> jax.Array | None:
+        """Of this shard's rows, with padding past the vocabulary. None if each row's index is its id."""
+        if self.shards.count == 1:
+            return None if self.token_ids is None else self.token_ids[...]
+        rows = self.shards.index * self.own_size + jnp.arange(self.own_size)
+        return jnp.where(rows < self.size, rows if self.token_ids is None else self.token_ids[...][rows], vocab_size)

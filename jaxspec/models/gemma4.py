@@ -1,0 +1,184 @@
+"""Gemma 4's text model, in all four sizes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxspec.errors import CheckpointError
+from jaxspec.layers.attention import Attention, AttentionConfig
+from jaxspec.layers.experts import Experts
+from jaxspec.layers.kv_cache import Layout, Pool, View
+from jaxspec.layers.linear import Linear
+from jaxspec.layers.mlp import GatedMLP
+from jaxspec.layers.vocab_embedding import TokenTable
+from jaxspec.layers.weights import Compute, Constant, unfilled
+from jaxspec.models import configs
+from jaxspec.models.decoder import Decoder
+
+gelu = jax.nn.gelu  # The tanh approximation.
+
+
+def attention(config: Any, index: int, **traits: Any) -> AttentionConfig:
+    """Sliding and full layers have their own head sizes and RoPE."""
+    kind, bias = config.layer_types[index], config.attention_bias
+    return configs.attention(config.per_layer_config[index], kind, scale=1, qkv_bias=bias, output_bias=bias, **traits)
+
+
+def first_shared_layer(config: Any) -> int:
+    """From here on, layers have no keys or values of their own."""
+    return config.num_hidden_layers - config.num_kv_shared_layers
+
+
+def lending_layers(config: Any) -> dict[str, int]:
+    """For each type of layer, the one whose keys and values the shared layers and the assistant read."""
+    return {kind: index for index, kind in enumerate(config.layer_types[: first_shared_layer(config)])}
+
+
+class SharedAttention(Attention):
+    """Has only queries, and reads another layer's pool."""
+
+    def __init__(self, config: Any, attention: AttentionConfig, compute: Compute):
+        super().__init__(config.hidden_size, attention, compute)
+        self.q_proj = self.projection(config.hidden_size, self.heads)
+        self.q_norm = configs.norm(config, compute)(attention.head_dim)
+
+    def init_cache(self, layout: Layout, overhang: int = 0) -> Any:
+        return None
+
+    def __call__(self, x: jax.Array, pool: Pool, view: View) -> tuple[jax.Array, None]:
+        return self.o_proj(self.attend(self.q_norm(self.split_heads(self.q_proj(x))), pool, view)), None
+
+
+class OwnAttention(Attention):
+    """With `keys_as_values`, both come from one projection. Their norms and RoPE still set them apart."""
+
+    def __init__(self, config: Any, attention: AttentionConfig, compute: Compute, keys_as_values: bool):
+        super().__init__(config.hidden_size, attention, compute)
+        kv_heads, norm = [self.kv_heads] * (1 if keys_as_values else 2), configs.norm(config, compute)
+        self.qkv_proj = self.projection(config.hidden_size, self.heads, *kv_heads)
+        self.q_norm, self.k_norm = norm(attention.head_dim), norm(attention.head_dim)
+
+    def __call__(self, x: jax.Array, pool: Pool, view: View) -> tuple[jax.Array, Pool]:
+        queries, rest = jnp.split(self.split_heads(self.qkv_proj(x)), [self.heads.each], axis=2)
+        keys, values = rest[:, :, : self.kv_heads.each], rest[:, :, -self.kv_heads.each :]
+        values = self.compute.kernels.normalise(values, self.k_norm.epsilon).astype(x.dtype)
+        pool = self.store(self.k_norm(keys), values, pool, view)
+        return self.o_proj(self.attend(self.q_norm(queries), pool, view)), pool
+
+
+class Mixture(nnx.Module):
+    """Experts that run beside the MLP."""
+
+    def __init__(self, config: Any, compute: Compute):
+        hidden, count, norm = config.hidden_size, config.num_experts, configs.norm(config, compute)
+        self.epsilon = config.rms_norm_eps
+        self.proj = Linear(hidden, count, compute)
+        self.scale, self.per_expert_scale = nnx.Param(unfilled(hidden)), nnx.Param(unfilled(count))
+        self.experts = Experts(hidden, config.moe_intermediate_size, count, config.top_k_experts, compute, gelu)
+        self.pre_feedforward_layernorm_2 = norm(hidden)
+        self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = norm(hidden), norm(hidden)
+
+    def __call__(self, x: jax.Array, dense: jax.Array) -> jax.Array:
+        """From the residual stream and the MLP's output."""
+        scaled = self.experts.kernels.normalise(x, self.epsilon, self.scale[...]) * x.shape[-1] ** -0.5
+        routing = self.experts.route(self.proj(scaled.astype(x.dtype)))
+        routing = routing._replace(shares=routing.shares * self.per_expert_scale[...][routing.experts])
+        sparse = self.experts(self.pre_feedforward_layernorm_2(x), routing)
+        return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(sparse)
+
+
+class LayerEmbeddings(nnx.Module):
+    """Gives each layer a narrow embedding of its own for every token."""
+
+    def __init__(self, config: Any, compute: Compute):
+        if config.vocab_size_per_layer_input < config.vocab_size:
+            raise CheckpointError("vocab_size_per_layer_input must cover vocab_size.")
+        self.size = config.hidden_size_per_layer_input
+        width = config.num_hidden_layers * self.size
+        self.embed_tokens_per_layer = TokenTable(config.vocab_size_per_layer_input, width, compute)
+        self.per_layer_model_projection = Linear(config.hidden_size, width, compute)
+        self.per_layer_projection_norm = configs.norm(config, compute)(self.size)
+
+    def __call__(self, x: jax.Array, tokens: jax.Array) -> jax.Array:
+        """From the main embeddings and their tokens [batch, width], to [batch, width, layers, size]."""
+        shape = *tokens.shape, -1, self.size
+        projected = self.per_layer_model_projection(x).reshape(shape) * x.shape[-1] ** -0.5
+        looked_up = self.embed_tokens_per_layer.embed(tokens).reshape(shape) * self.size**0.5
+        return (self.per_layer_projection_norm(projected) + looked_up) * 2**-0.5
+
+
+class EmbeddingBranch(nnx.Module):
+    """Lets the residual stream take what it wants of a layer's own embedding."""
+
+    def __init__(self, config: Any, compute: Compute):
+        hidden, size = config.hidden_size, config.hidden_size_per_layer_input
+        self.per_layer_input_gate = Linear(hidden, size, compute)
+        self.per_layer_projection = Linear(size, hidden, compute)
+        self.post_per_layer_input_norm = configs.norm(config, compute)(hidden)
+
+    def __call__(self, x: jax.Array, embedding: jax.Array) -> jax.Array:
+        return self.post_per_layer_input_norm(self.per_layer_projection(gelu(self.per_layer_input_gate(x)) * embedding))
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: Any, mixer: SharedAttention | OwnAttention, compute: Compute):
+        if config.hidden_activation != "gelu_pytorch_tanh":
+            raise CheckpointError(f"hidden_activation {config.hidden_activation!r} is not supported for this family.")
+        if config.use_bidirectional_attention == "all":
+            raise CheckpointError('use_bidirectional_attention "all" is not supported: such a model cannot generate.')
+        hidden, norm = config.hidden_size, configs.norm(config, compute)
+        widths = 2 if config.use_double_wide_mlp and isinstance(mixer, SharedAttention) else 1
+        self.input_layernorm, self.post_attention_layernorm = norm(hidden), norm(hidden)
+        self.pre_feedforward_layernorm, self.post_feedforward_layernorm = norm(hidden), norm(hidden)
+        self.mixer = mixer
+        self.mlp = GatedMLP(hidden, widths * config.intermediate_size, compute, activation=gelu)
+        self.mixture = Mixture(config, compute) if config.enable_moe_block else None
+        self.branch = EmbeddingBranch(config, compute) if config.hidden_size_per_layer_input else None
+        self.layer_scalar = Constant(unfilled(1))
+
+    def __call__(
+        self, x: jax.Array, pool: Pool, view: View, embedding: jax.Array | None = None
+    ) -> tuple[jax.Array, Pool | None]:
+        """x [batch, width, hidden] after the layer, and the pool if it is the layer's own."""
+        attended, written = self.mixer(self.input_layernorm(x), pool, view)
+        x += self.post_attention_layernorm(attended)
+        fed = self.mlp(self.pre_feedforward_layernorm(x))
+        x += self.post_feedforward_layernorm(fed if self.mixture is None else self.mixture(x, fed))
+        if self.branch is not None and embedding is not None:
+            x += self.branch(x, embedding)
+        return x * self.layer_scalar[...].astype(x.dtype), written
+
+
+class Gemma4(Decoder):
+    def __init__(self, config: Any, compute: Compute):
+        kinds, lenders, layers = configs.layer_types(config), lending_layers(config), []
+        if orphans := set(kinds) - set(lenders):
+            raise CheckpointError(f"num_kv_shared_layers leaves no layer to compute keys for {', '.join(orphans)}.")
+        for index, kind in enumerate(kinds):
+            mixer: SharedAttention | OwnAttention
+            if index < first_shared_layer(config):
+                keys_as_values = config.attention_k_eq_v and kind == configs.FULL
+                mixer = OwnAttention(config, attention(config, index), compute, keys_as_values)
+            else:
+                mixer = SharedAttention(config, attention(config, index), compute)
+            layers.append(Layer(config, mixer, compute))
+        super().__init__(config, layers, compute, cap=config.final_logit_softcapping)
+        self.lenders = tuple(lenders[kind] for kind in kinds)
+        self.layer_embeddings = LayerEmbeddings(config, compute) if config.hidden_size_per_layer_input else None
+
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        rows = super().embed(tokens)
+        return rows * rows.shape[-1] ** 0.5  # As in transformers, the scale is rounded to the activations' type.
+
+    def run_layers(
+        self, x: jax.Array, tokens: jax.Array, cache: list[Any], view: View
+    ) -> Iterator[tuple[jax.Array, Any, Any]]:
+        embeddings = None if self.layer_embeddings is None else self.layer_embeddings(x, tokens)
+        pools = list(cache)
+        for index, layer in enumerate(self.layers):
+            pool = pools[index] or pools[self.lenders[index]]
+            x, pools[index] = layer(x, pool, view, None if embeddings is None else embeddings[:, :, index])
+            yield x, pools[index], None

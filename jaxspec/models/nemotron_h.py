@@ -1,0 +1,140 @@
+"""Nemotron-H: each layer is one of Mamba-2, attention with no position encoding, an MLP or a mixture of experts."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxspec.errors import CheckpointError
+from jaxspec.layers.attention import AttentionConfig, SelfAttention
+from jaxspec.layers.block import Mixer
+from jaxspec.layers.experts import Experts, Routing
+from jaxspec.layers.kv_cache import Layout, View
+from jaxspec.layers.linear import Linear
+from jaxspec.layers.mamba2 import Mamba2, Mamba2Config
+from jaxspec.layers.norm import Norm, RMSNorm
+from jaxspec.layers.rotary import Rotary
+from jaxspec.layers.weights import Compute, Constant, unfilled
+from jaxspec.models.decoder import Decoder
+
+
+def norm(config: Any, compute: Compute) -> Norm:
+    return functools.partial(RMSNorm, epsilon=config.layer_norm_epsilon, compute=compute)
+
+
+def squared_relu(x: jax.Array) -> jax.Array:
+    return jnp.square(jax.nn.relu(x))
+
+
+class FeedForward(nnx.Module):
+    """A `Mixer` that takes each token alone, and so keeps nothing."""
+
+    recurrent = False
+
+    def feed(self, x: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def init_cache(self, layout: Layout) -> None:
+        return None
+
+    def __call__(self, x: jax.Array, cache: None, view: View) -> tuple[jax.Array, None, None]:
+        return self.feed(x), None, None
+
+    def commit(self, cache: None, pending: None, view: View, kept: jax.Array) -> None:
+        return None
+
+
+class MLP(FeedForward):
+    def __init__(self, config: Any, compute: Compute, inner: int | None = None):
+        if config.mlp_hidden_act != "relu2":
+            raise CheckpointError(f"mlp_hidden_act {config.mlp_hidden_act!r} is not supported, only 'relu2'.")
+        hidden, units = config.hidden_size, compute.shards.run(inner or config.intermediate_size, "MLP units")
+        self.up_proj = Linear(hidden, [units], compute, bias=config.mlp_bias)
+        self.down_proj = Linear([units], hidden, compute, bias=config.mlp_bias)
+
+    def feed(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(squared_relu(self.up_proj(x)))
+
+
+class Mixture(FeedForward):
+    """With a latent size, the routed experts work in a narrower space than the router and the shared expert."""
+
+    def __init__(self, config: Any, compute: Compute):
+        hidden, latent, count = config.hidden_size, config.moe_latent_size, config.n_routed_experts
+        self.groups, self.kept_groups = config.n_group, config.topk_group
+        if not 1 <= self.kept_groups <= self.groups or count % self.groups or count < 2 * self.groups:
+            raise CheckpointError("n_group must split the experts into equal groups, of which topk_group are kept.")
+        self.renormalise, self.scale = config.norm_topk_prob, config.routed_scaling_factor
+        self.gate, self.e_score_correction_bias = Linear(hidden, count, compute), Constant(unfilled(count))
+        sizes = latent or hidden, config.moe_intermediate_size, count, config.num_experts_per_tok
+        self.experts = Experts(*sizes, compute, squared_relu, is_gated=False)
+        self.shared_experts = MLP(config, compute, config.moe_shared_expert_intermediate_size)
+        self.fc1_latent_proj = Linear(hidden, latent, compute, bias=config.mlp_bias) if latent else None
+        self.fc2_latent_proj = Linear(latent, hidden, compute, bias=config.mlp_bias) if latent else None
+
+    def feed(self, x: jax.Array) -> jax.Array:
+        routing = self._route(x.reshape(-1, x.shape[-1]))
+        if self.fc1_latent_proj is None or self.fc2_latent_proj is None:
+            return self.experts(x, routing) + self.shared_experts.feed(x)
+        return self.fc2_latent_proj(self.experts(self.fc1_latent_proj(x), routing)) + self.shared_experts.feed(x)
+
+    def _route(self, tokens: jax.Array) -> Routing:
+        """The bias takes part in the choice, but not in the shares."""
+        scores = jax.nn.sigmoid(self.gate(tokens.astype(jnp.float32)))
+        merits = (scores + self.e_score_correction_bias[...]).reshape(len(tokens), self.groups, -1)
+        if self.kept_groups < self.groups:
+            _, best = lax.top_k(lax.top_k(merits, 2)[0].sum(axis=2), self.kept_groups)
+            is_kept = (best[:, None] == jnp.arange(self.groups)[:, None]).any(axis=2, keepdims=True)
+            merits = jnp.where(is_kept, merits, -jnp.inf)
+        _, experts = lax.top_k(merits.reshape(scores.shape), self.experts.per_token)
+        shares = jnp.take_along_axis(scores, experts, axis=1)
+        if self.renormalise:
+            shares /= shares.sum(axis=1, keepdims=True) + 1e-20
+        return Routing(experts, shares * self.scale)
+
+
+def _mamba(config: Any, compute: Compute) -> Mamba2:
+    if config.mamba_hidden_act not in ("silu", "swish"):
+        raise CheckpointError(f"mamba_hidden_act {config.mamba_hidden_act!r} is not supported, only 'silu'.")
+    shortest, longest = map(float, config.time_step_limit)
+    mamba = Mamba2Config(
+        heads=config.mamba_num_heads,
+        head_dim=config.mamba_head_dim,
+        groups=config.n_groups,
+        state_size=config.ssm_state_size,
+        taps=config.conv_kernel,
+        step_limits=(shortest, longest),
+        epsilon=config.layer_norm_epsilon,
+        conv_bias=config.use_conv_bias,
+        projection_bias=config.use_bias,
+    )
+    return Mamba2(config.hidden_size, mamba, compute)
+
+
+def _attention(config: Any, compute: Compute) -> SelfAttention:
+    if config.sliding_window is not None:
+        raise CheckpointError("sliding_window is not supported for this family.")
+    no_rotation = Rotary((), 1)  # Its configs carry a rope_theta that no implementation uses.
+    attention = AttentionConfig(config.num_attention_heads, config.num_key_value_heads, config.head_dim, no_rotation)
+    return SelfAttention(config.hidden_size, attention, norm(config, compute), compute)
+
+
+MIXERS: dict[str, Any] = {"M": _mamba, "*": _attention, "E": Mixture, "-": MLP}
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: Any, symbol: str, compute: Compute):
+        self.norm = norm(config, compute)(config.hidden_size)
+        self.mixer: Mixer = MIXERS[symbol](config, compute)
+
+    def __call__(self, x: jax.Array, cache: Any, view: View) -> tuple[jax.Array, Any, Any]:
+        mixed, cache, pending = self.mixer(self.norm(x), cache, view)
+        return x + mixed, cache, pending
+
+
+def build(config: Any, compute: Compute) -> Decoder:
+    layers = [Layer(config, symbol, compute) for symbol in config.hybrid_override_pattern]
+    return Decoder(config, layers, compute, norm(config, compute))

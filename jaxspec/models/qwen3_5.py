@@ -1,0 +1,57 @@
+"""Qwen3.5, dense and MoE: mostly gated delta layers, with gated attention between them."""
+
+from typing import Any
+
+from jaxspec.errors import CheckpointError
+from jaxspec.layers.attention import SelfAttention
+from jaxspec.layers.block import Block, Mixer
+from jaxspec.layers.experts import SparseMLP
+from jaxspec.layers.gated_delta import GatedDelta, GatedDeltaConfig
+from jaxspec.layers.mlp import GatedMLP
+from jaxspec.layers.norm import Norm
+from jaxspec.layers.weights import Compute
+from jaxspec.models import configs, qwen3, qwen3_moe
+from jaxspec.models.decoder import Decoder
+
+RECURRENT = "linear_attention"
+
+
+def norm(config: Any, compute: Compute) -> Norm:
+    return configs.norm(config, compute, offset=1)
+
+
+def layer(config: Any, kind: str, compute: Compute) -> Block:
+    configs.require_silu(config)
+    return Block(config.hidden_size, norm(config, compute), _mixer(config, kind, compute), _mlp(config, compute))
+
+
+def build(config: Any, compute: Compute) -> Decoder:
+    layers = [layer(config, kind, compute) for kind in configs.layer_types(config, (configs.FULL, RECURRENT))]
+    return Decoder(config, layers, compute, norm(config, compute))
+
+
+def _mixer(config: Any, kind: str, compute: Compute) -> Mixer:
+    if kind != RECURRENT:
+        # On text, the three axes of its multimodal RoPE share one position, which makes it the ordinary kind.
+        attention = qwen3.attention(config, kind, partial_rotary=True, gated=getattr(config, "attn_output_gate", True))
+        return SelfAttention(config.hidden_size, attention, norm(config, compute), compute)
+    if (gate := getattr(config, "output_gate_type", None)) not in (None, "silu", "swish"):
+        raise CheckpointError(f"output_gate_type {gate!r} is not supported, only 'silu'.")
+    delta = GatedDeltaConfig(
+        key_heads=config.linear_num_key_heads,
+        key_dim=config.linear_key_head_dim,
+        heads=config.linear_num_value_heads,
+        value_dim=config.linear_value_head_dim,
+        taps=config.linear_conv_kernel_dim,
+        epsilon=config.rms_norm_eps,
+    )
+    return GatedDelta(config.hidden_size, delta, compute)
+
+
+def _mlp(config: Any, compute: Compute) -> GatedMLP | SparseMLP:
+    if "moe" not in config.model_type:
+        return GatedMLP(config.hidden_size, config.intermediate_size, compute)
+    if not getattr(config, "norm_topk_prob", True):
+        raise CheckpointError("norm_topk_prob must be true for this family.")
+    experts, shared = qwen3_moe.experts(config, compute), config.shared_expert_intermediate_size
+    return SparseMLP(config.hidden_size, experts, compute, renormalise=True, shared_inner=shared)

@@ -1,0 +1,1 @@
+"""Array code that the XLA operations and the kernels share."""

@@ -1,0 +1,1 @@
+"""Results, and how terminals, notebooks and plots show them."""

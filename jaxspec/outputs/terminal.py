@@ -1,0 +1,34 @@
+"""Text for terminals."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import TextIO
+
+from jaxspec.outputs.marks import NAMES, Mark, Span
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+STYLES: dict[Mark, tuple[int, int]] = {"draft": (4, 32), "correction": (1, 31), "bonus": (3, 34)}  # Font, colour.
+LEGEND = tuple(Span(NAMES[mark], mark) for mark in STYLES)
+
+
+def inert(text: str) -> str:
+    """Shows control characters as escapes, so that text cannot drive the terminal."""
+    shown = _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return shown.encode(errors="backslashreplace").decode()  # A path or a tensor's name need not be valid Unicode.
+
+
+def shows_marks(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def marked(spans: Iterable[Span], stream: TextIO, separator: str = "") -> str:
+    """With marks only if `stream` is a terminal."""
+
+    def styled(text: str, mark: Mark) -> str:
+        if not (text and mark in STYLES and shows_marks(stream)):
+            return text
+        codes = STYLES[mark][:1] if os.environ.get("NO_COLOR") else STYLES[mark]
+        return f"\x1b[{';'.join(map(str, codes))}m{text}\x1b[0m"
+
+    return separator.join(styled(inert(text), mark) for text, mark in spans)

@@ -1,0 +1,106 @@
+"""Min-p, top-k and top-p, without sorting the vocabulary.
+
+Each filter is a limit on a token's gap to the best logit, so tied tokens stay or go together. With a small top-k, the
+limits are found among the few largest logits. Any other top-k or top-p takes a search over the whole vocabulary.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxspec.distributed.sharding import Shards
+from jaxspec.ops.kernels import Kernels
+from jaxspec.sampling.sequences import Sequences
+
+SMALL_TOP_K = 64  # This covers the defaults of Qwen (20), transformers (50) and Gemma (64).
+
+
+def apply_filters(
+    logits: jax.Array, rows: Sequences, shards: Shards, kernels: Kernels, *, small_top_k_only: bool
+) -> jax.Array:
+    """Sets the logits [batch, width, vocab] of the tokens that a filter drops to -inf. A NaN stays a NaN.
+
+    `small_top_k_only` promises that no row needs the search, which leaves the program without conditionals.
+    """
+    # XLA may otherwise compute a logit twice and round it differently, and the best token would miss its own limit.
+    logits = lax.optimization_barrier(logits)
+    temperature, top_k, top_p, min_p, is_running = (
+        option[:, None, None] for option in (rows.temperature, rows.top_k, rows.top_p, rows.min_p, ~rows.finished)
+    )
+    best = shards.max(logits.max(-1, keepdims=True))
+
+    def gaps_of(values: jax.Array) -> jax.Array:
+        return jnp.abs(best - values)
+
+    def odds_of(gaps: jax.Array) -> jax.Array:
+        return jnp.exp(-gaps / jnp.where(temperature > 0, temperature, 1))
+
+    def is_dropped(gaps: jax.Array, limit: jax.Array) -> jax.Array:
+        return (gaps > limit) | (odds_of(gaps) < min_p)
+
+    def kept_odds(gaps: jax.Array, limit: jax.Array) -> jax.Array:
+        return jnp.where(is_dropped(gaps, limit), 0, odds_of(gaps))
+
+    def top_p_mass(limit: jax.Array) -> jax.Array:
+        # This sums over the vocabulary even for a small top-k, since any number of tokens may tie at its limit.
+        return top_p * shards.sum(kept_odds(gaps_of(logits), limit).sum(-1, keepdims=True))
+
+    def limit_among_largest() -> jax.Array:
+        largest, _ = kernels.top_k(logits.reshape(best.size, -1), min(SMALL_TOP_K, logits.shape[-1]))
+        gaps = gaps_of(jnp.concatenate(list(shards.gather(largest)), axis=1).reshape(*logits.shape[:2], -1))
+        limit = _smallest_gap(gaps, jnp.ones_like(gaps), top_k)
+        narrowed = _smallest_gap(gaps, kept_odds(gaps, limit), top_p_mass(limit))
+        return jnp.where(top_p < 1, jnp.minimum(narrowed, limit), limit)
+
+    def search_top_k() -> jax.Array:
+        return _search_gap(gaps_of(logits), None, top_k, shards, kernels.unroll_loops)
+
+    def search_top_p() -> jax.Array:
+        gaps = gaps_of(logits)
+        return _search_gap(gaps, kept_odds(gaps, limit), top_p_mass(limit), shards, kernels.unroll_loops)
+
+    def narrow(limit: jax.Array, applies: jax.Array, find: Callable[[], jax.Array]) -> jax.Array:
+        found = find() if small_top_k_only else lax.cond((applies & is_running).any(), find, lambda: limit)
+        return jnp.where(applies, jnp.fmin(found, limit), limit)
+
+    # A row's own options choose its method, so its tokens do not depend on the other rows.
+    is_small = (top_k > 0) & (top_k <= SMALL_TOP_K)
+    limit = narrow(jnp.full_like(best, jnp.inf), is_small, limit_among_largest)
+    if not small_top_k_only:
+        limit = narrow(limit, top_k > SMALL_TOP_K, search_top_k)
+        limit = narrow(limit, (top_p < 1) & ~is_small, search_top_p)
+    return jnp.where(is_dropped(gaps_of(logits), limit), -jnp.inf, logits)
+
+
+def _smallest_gap(gaps: jax.Array, masses: jax.Array, needed: jax.Array) -> jax.Array:
+    """Returns the smallest of a few gaps [..., n] within which the masses add up to `needed` [..., 1]."""
+    ahead = jnp.where(gaps[..., None, :] < gaps[..., :, None], masses[..., None, :], 0).sum(-1)
+    return jnp.where(ahead < needed, gaps, 0).max(-1, keepdims=True)
+
+
+def _search_gap(
+    gaps: jax.Array, masses: jax.Array | None, needed: jax.Array, shards: Shards, unroll: bool
+) -> jax.Array:
+    """Returns `_smallest_gap` of gaps [..., vocab], or NaN if the masses fall short. Masses of None are all 1.
+
+    Non-negative floats order like their bits, so the gap is found from its highest bits to its lowest. A CPU is bound
+    by arithmetic and tries one bit a pass. A GPU is bound by launches and memory, and tries four.
+    """
+    bits_per_pass = 4 if unroll else 1
+    bits, passes = lax.bitcast_convert_type(gaps, jnp.uint32), -(-31 // bits_per_pass)
+    digits = range(1, 2**bits_per_pass)
+
+    def next_digit(index: jax.Array, limit: jax.Array) -> jax.Array:
+        shift = (bits_per_pass * (passes - 1 - index)).astype(jnp.uint32)
+        parts = [jnp.where(bits < limit | (digit << shift), 1.0 if masses is None else masses, 0) for digit in digits]
+        # One reduction with several results reads the vocabulary once.
+        sums = lax.reduce(parts, [0.0] * len(parts), functools.partial(jax.tree.map, operator.add), [gaps.ndim - 1])
+        falls_short = shards.sum(jnp.stack(sums, axis=-1)) < needed
+        return limit | (falls_short.sum(-1, keepdims=True, dtype=jnp.uint32) << shift)
+
+    limit = lax.fori_loop(0, passes, next_digit, jnp.zeros_like(bits[..., :1]), unroll=unroll)
+    return lax.bitcast_convert_type(limit, jnp.float32)

@@ -1,0 +1,126 @@
+"""Choosing tokens, by one rule for the target and its drafters.
+
+Apply bias and penalties, filter, add temperature times Gumbel noise, and take the argmax. The noise depends only on
+the request, the position and the token, so a choice is the same in whichever step it is made.
+"""
+
+import copy
+import enum
+import functools
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxspec.distributed.sharding import Shards
+from jaxspec.layers.trimmed_head import RECENT_TOKENS, TrimmedHead
+from jaxspec.layers.vocab_embedding import Head, TokenTable
+from jaxspec.numerics import noise
+from jaxspec.ops.kernels import Kernels
+from jaxspec.sampling.filters import apply_filters
+from jaxspec.sampling.sequences import Sequences
+
+
+class SamplerMode(enum.IntEnum):
+    """The sampling options that a compiled program supports. Each mode covers those before it, at a higher cost."""
+
+    FUSED = 0  # A temperature alone. The LM head is fused with its argmax, and no logits are stored.
+    TOP_K = 1  # Also a bias, min_tokens, min-p, and a small top-k with any top-p. It has no conditionals.
+    FULL = 2  # Also penalties, any top-k or top-p, and logprobs. Each of them runs only if some row asks for it.
+
+
+class Choice(NamedTuple):
+    tokens: jax.Array  # [batch, width]
+    failed: jax.Array  # bool [batch, width]: the logits held a NaN, or left no token to choose
+    # Only where the logits were stored:
+    logits: jax.Array | None = None  # [batch, width, vocab], this shard's own before any edit
+    confidence: jax.Array | None = None  # [batch, width]: the sigmoid of the winner's lead over the next score
+
+
+class Logprobs(NamedTuple):
+    chosen: jax.Array  # [...]
+    top_ids: jax.Array  # [..., top]
+    top_values: jax.Array  # [..., top]
+
+    @classmethod
+    def of(cls, logits: jax.Array, tokens: jax.Array, top: int, head: TokenTable) -> "Logprobs":
+        """From each shard's own logits. The shards exchange only normalisers and their likeliest tokens."""
+        shards, top_k = head.shards, head.compute.kernels.top_k
+        shifted = logits - shards.max(logits.max(axis=-1, keepdims=True))
+        logprobs = shifted - jnp.log(shards.sum(jnp.exp(shifted).sum(axis=-1, keepdims=True)))
+        chosen = shards.max(jnp.take_along_axis(logprobs, tokens[..., None], axis=-1)[..., 0])
+        top_values, top_ids = top_k(logprobs.reshape(tokens.size, -1), top)
+        if shards.count > 1:
+            values, ids = (jnp.concatenate(list(shards.gather(part)), axis=1) for part in (top_values, top_ids))
+            top_values, places = top_k(values, top)
+            top_ids = jnp.take_along_axis(ids, places, axis=1)
+        return cls(chosen, top_ids.reshape(*tokens.shape, top), top_values.reshape(*tokens.shape, top))
+
+
+class Sampler:
+    """Chooses tokens for one batch in one step. The mode must cover the options of every row."""
+
+    def __init__(self, rows: Sequences, mode: SamplerMode, kernels: Kernels):
+        self.rows, self.mode, self._stores_logits, self._kernels = rows, mode, mode > SamplerMode.FUSED, kernels
+        self.vocab_size = rows.logit_bias.shape[1]
+
+    def with_confidence(self) -> Self:
+        other = copy.copy(self)
+        other._stores_logits = True
+        return other
+
+    def choose(self, head: Head, hidden: jax.Array, drafts: jax.Array, first: jax.Array | int = 0) -> Choice:
+        """Entry i of hidden [batch, width, hidden] chooses what follows `first + i` of the drafts [batch, depth]."""
+        rows = self.rows
+        if head.trimmed_size:
+            starts = jnp.maximum(rows.length - RECENT_TOKENS, 0)
+            is_real = ~rows.finished[:, None] & (jnp.arange(RECENT_TOKENS) < rows.length[:, None])
+            head = TrimmedHead(head, rows.read(starts, RECENT_TOKENS), is_real)
+        drafts_seen = first + jnp.arange(hidden.shape[1])
+        positions = rows.length[:, None] + drafts_seen
+        temperatures, keys = rows.temperature[:, None], noise.position_keys(rows.key, positions)
+        if not self._stores_logits:
+            tokens, scores = head.argmax(hidden, self.vocab_size, temperatures, keys)
+            return Choice(tokens, ~jnp.isfinite(scores))
+
+        logits = head.own_logits(hidden, self.vocab_size)
+        edited = logits if self.mode == SamplerMode.FUSED else self._edit(logits, drafts, drafts_seen, head.shards)
+        own_tokens, own_scores, runners_up = self._kernels.top_two(edited, temperatures, keys)
+        tokens, scores = head.shards.best(own_tokens, own_scores)
+        lead = scores - head.shards.max(jnp.where(own_tokens == tokens, runners_up, own_scores))
+        return Choice(tokens, ~jnp.isfinite(scores), logits, jax.nn.sigmoid(lead))
+
+    def _edit(self, logits: jax.Array, drafts: jax.Array, drafts_seen: jax.Array, shards: Shards) -> jax.Array:
+        rows, is_full = self.rows, self.mode == SamplerMode.FULL
+        too_early = (rows.length[:, None] + drafts_seen < rows.min_length[:, None])[..., None]
+        edited = logits + rows.logit_bias[:, None] + jnp.where(too_early & rows.is_held_back[:, None], -jnp.inf, 0)
+        if is_full:
+            penalised = (rows.repetition_penalty != 1) | (rows.presence_penalty != 0) | (rows.frequency_penalty != 0)
+            penalise = functools.partial(_penalise, rows=rows, drafts=drafts, drafts_seen=drafts_seen)
+            edited = lax.cond((penalised & ~rows.finished).any(), penalise, lambda x: x, edited)
+        return apply_filters(edited, rows, shards, self._kernels, small_top_k_only=not is_full)
+
+
+def _per_row(option: jax.Array) -> jax.Array:
+    return option[:, None, None]
+
+
+def _penalise(logits: jax.Array, rows: Sequences, drafts: jax.Array, drafts_seen: jax.Array) -> jax.Array:
+    """Counts come afresh from the kept tokens and the drafts before each position, so a rejection leaves no trace."""
+    vocab_size = logits.shape[-1]
+
+    def count(tokens: jax.Array, counted: jax.Array) -> jax.Array:
+        """Tokens [batch, n] and which to count [batch, width or 1, n], to counts [batch, width or 1, vocab]."""
+        batch, width, _ = counted.shape
+        ids = jnp.where(counted, tokens[:, None], vocab_size)
+        where = jnp.arange(batch)[:, None, None], jnp.arange(width)[:, None], ids
+        return jnp.zeros((batch, width, vocab_size)).at[where].add(1, mode="drop")
+
+    index = jnp.arange(rows.tokens.shape[1])
+    is_prompt, is_real = index < _per_row(rows.prompt_length), index < _per_row(rows.length)
+    is_seen = jnp.arange(drafts.shape[1]) < drafts_seen[:, None]
+    in_output = count(rows.tokens, is_real & ~is_prompt) + count(drafts, jnp.tile(is_seen, (len(drafts), 1, 1)))
+    repetition = jnp.where(count(rows.tokens, is_prompt) + in_output > 0, _per_row(rows.repetition_penalty), 1)
+    logits = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    return logits - _per_row(rows.frequency_penalty) * in_output - _per_row(rows.presence_penalty) * (in_output > 0)

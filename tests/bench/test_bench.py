@@ -1,0 +1,81 @@
+"""`jaxspec bench`. Only its counts are checked against known values: times belong to the machine."""
+
+import json
+
+import pytest
+
+import jaxspec
+from jaxspec import JaxspecError, cli
+from jaxspec.bench import bandwidth, questions
+from tests.support import tiny
+
+
+@pytest.fixture(autouse=True)
+def _small_probe(monkeypatch):
+    monkeypatch.setattr(bandwidth, "PROBE_BYTES", 2**22)
+
+
+def test_the_command_reports_what_the_engine_does(target, draft, engine, tmp_path, capsys):
+    (tmp_path / "prompts.txt").write_bytes(b"\xef\xbb\xbfOne\r\n\r\nTwo\r\nThree")
+    flags = [
+        "--prompts",
+        tmp_path / "prompts.txt",
+        "--limit",
+        2,
+        "--max-tokens",
+        30,
+        "--depth",
+        4,
+        "--chunk-tokens",
+        16,
+    ]
+    assert cli.main([*map(str, ["bench", target, "--draft", draft, *flags, "--json"])]) == 0
+    result = json.loads(capsys.readouterr().out)
+    chats = [[{"role": "user", "content": text}] for text in ("One", "Two")]
+    first, second = (engine("model").generate(chat, max_tokens=30).stats for chat in chats)
+    fast, slow = result["speculative"], result["plain"]
+    assert (result["prompts"], result["equal_outputs"], slow["tokens_per_step"], slow["acceptance"]) == (2, 2, 1, [])
+    assert fast["tokens_per_step"] == 58 / len(first.tokens_by_step + second.tokens_by_step)
+    assert fast["acceptance"][0] == (first.accepted[0] + second.accepted[0]) / (first.drafted[0] + second.drafted[0])
+    assert result["speed_up"] == fast["tokens_per_second"] / slow["tokens_per_second"]
+    assert result["bandwidth_share"] > 0
+
+
+def test_a_sampled_batch_as_a_table(target):
+    options = {"max_batch": 2, "temperature": 1, "max_tokens": 9, "kernels": "xla", **tiny.USUAL}
+    result = jaxspec.benchmark(target, [[1], [2], [3]], draft=target, **options)
+    assert result.bandwidth_share is None
+    assert "1.00 1.00 1.00 1.00" in str(result)
+    assert "equal for 4 of 4" in str(result)
+
+
+def test_the_bytes_of_a_step_leave_out_the_embedding_and_idle_experts(tmp_path):
+    model = tiny.model("qwen3_moe", num_experts=8, num_experts_per_tok=2, moe_intermediate_size=16)
+    engine = jaxspec.Engine(tiny.save(model, tmp_path), None, kernels="xla")
+    sizes = {name: 4 * weight.numel() for name, weight in model.named_parameters() if "embed" not in name}
+    weights, cache = sum(size / 4 if "experts" in name else size for name, size in sizes.items()), 2 * 2 * 2 * 16 * 4
+    assert bandwidth.plain_step_bytes(engine._loaded.target, engine._runner.layout, 50) == weights + 50 * cache
+
+
+def test_records_become_questions():
+    user, answer = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}
+    given = ["Hi", {"turns": ["Hi", "More"]}, {"messages": [user, answer]}, {"text": "Hi"}, [1, 2]]
+    assert [one.content for one in questions.read_questions(given, None)] == [[user]] * 3 + ["Hi", [1, 2]]
+    assert len(questions.read_questions(None, None)) == 6
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prompts": []}, "no records"),
+        ({"prompts": "absent.jsonl"}, "does not exist"),
+        ({"prompts": [[1], tiny.prompt(200)]}, "Record 1 .* max_context"),
+        ({"n": 2}, "n of 1"),
+        ({"limit": 0}, "limit"),
+        ({"dept": 1}, "Did you mean 'depth'"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_compiles(target, compilations, options, message):
+    with pytest.raises(JaxspecError, match=message):
+        jaxspec.benchmark(target, **options)
+    assert not compilations

@@ -1,0 +1,230 @@
+"""Drafters as checkpoints hold them, and the ones that must be refused."""
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+
+import jaxspec
+from jaxspec.convert.checkpoints.checkpoint import Checkpoint
+from jaxspec.convert.files.source import Source
+from jaxspec.distributed.devices import Devices
+from jaxspec.drafters.mtp import MTP
+from jaxspec.drafters.ngram import NGram
+from jaxspec.loader import Loader
+from jaxspec.ops.kernels import XLA
+from tests.oracles import dflash, gemma4, qwen
+from tests.support import tiny
+
+EAGLE3, SPECULATORS_DFLASH = "speculators eagle3-llama", "speculators dflash-qwen3"
+EVERY_FORMAT = [
+    "mtp",
+    "mtp, moe",
+    "mtp, mimo",
+    "mtp, nemotron",
+    "assistant",
+    "dflash",
+    "eagle3, original",
+    EAGLE3,
+    SPECULATORS_DFLASH,
+]
+
+
+def load(target, draft):
+    return Loader("auto", XLA, Devices(), "cpu").drafter(draft, Checkpoint(Source(target, None, "model")))[0]
+
+
+@pytest.fixture
+def copied(pair, tmp_path):
+    """A pair's target and draft, and the folder with the drafter's tensors, which a test may edit."""
+
+    def copy(name):
+        target, draft = pair(name)[:2]
+        folder = tiny.clone(target if draft == "mtp" else draft, tmp_path)
+        return (folder, "mtp", folder) if draft == "mtp" else (target, folder, folder)
+
+    return copy
+
+
+def test_auto_is_the_head_if_there_is_one(pair, tmp_path):
+    assert [type(load(pair(name).target, "auto")) for name in ("mtp", "mtp, mimo", "assistant")] == [MTP, MTP, NGram]
+    assert isinstance(load(qwen.save_qwen3_5(tmp_path, steps=0), "auto"), NGram)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda folder: qwen.save_qwen3_5(folder, steps=0),
+        lambda folder: qwen.save_mimo(folder, steps=0),
+        lambda folder: gemma4.save_gemma4(folder, "e2b"),
+        lambda folder: tiny.save(tiny.model(), folder),
+    ],
+    ids=["qwen3.5 saved without it", "mimo", "gemma4", "llama"],
+)
+def test_mtp_on_a_checkpoint_with_no_head(tmp_path, assert_refused, save):
+    assert_refused(save(tmp_path), "has no MTP head", draft="mtp")
+
+
+@pytest.mark.parametrize("name", EVERY_FORMAT)
+def test_each_missing_or_misshapen_tensor_is_named(copied, name):
+    target, draft, folder = copied(name)
+    whole, original = {}, (folder / "model.safetensors").read_bytes()
+    tiny.edit_tensors(folder, whole.update)
+    own = [tensor for tensor in whole if (draft != "mtp" or "mtp" in tensor) and tensor != "t2d"]
+    assert len(own) > 10
+    for tensor in own:
+        edits = {"is ": lambda tensors, tensor=tensor: tensors.update({tensor: torch.cat([whole[tensor]] * 2)})}
+        if tensor != "embed_tokens.weight":  # Without one, the target's is used.
+            edits["lacks"] = lambda tensors, tensor=tensor: tensors.pop(tensor)
+        for fault, edit in edits.items():
+            (folder / "model.safetensors").write_bytes(original)
+            tiny.edit_tensors(folder, edit)
+            with pytest.raises(jaxspec.JaxspecError, match=f"{tensor} is " if fault == "is " else f"lacks {tensor}"):
+                load(target, draft)
+
+
+@pytest.mark.parametrize("name", EVERY_FORMAT)
+def test_an_unexplained_tensor_is_named(copied, assert_refused, name):
+    target, draft, folder = copied(name)
+    extra = {"mtp, mimo": "model.mtp_layers.0."}.get(name, "mtp." if draft == "mtp" else "") + "markov.weight"
+    tiny.edit_tensors(folder, lambda tensors: tensors.update({extra: torch.ones(2)}))
+    assert_refused(target, f"holds {extra}", draft=draft)
+
+
+def test_a_broken_head_is_an_error_for_auto_and_no_obstacle_without_it(copied, assert_refused):
+    folder = copied("mtp")[0]
+    tiny.edit_tensors(folder, lambda tensors: tensors.pop("mtp.fc.weight"))
+    assert_refused(folder, "lacks mtp.fc.weight")
+    assert jaxspec.Engine(folder, "ngram").depth == "auto"
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "message"),
+    [
+        ("assistant", lambda ids: ids.clamp(max=268), "token_ordering .* distinct token ids from 0 to 269"),
+        ("assistant", lambda ids: ids + 1, "token_ordering .* distinct"),
+        ("assistant", lambda ids: ids.float(), "token_ordering .* F32"),
+        (EAGLE3, lambda offsets: offsets + torch.arange(40), "d2t .* from 0 to 95"),
+        (EAGLE3, lambda offsets: offsets.bfloat16(), "d2t .* BF16"),
+    ],
+)
+def test_unusable_token_ids(copied, assert_refused, name, edit, message):
+    target, draft, _ = copied(name)
+    ids = "d2t" if name == EAGLE3 else "masked_embedding.token_ordering"
+    tiny.edit_tensors(draft, lambda tensors: tensors.update({ids: edit(tensors[ids])}))
+    assert_refused(target, message, draft=draft)
+
+
+@pytest.mark.parametrize(
+    ("draft_of", "save_target", "message"),
+    [
+        (
+            "dflash",
+            lambda f: tiny.save(tiny.model(num_hidden_layers=3, hidden_size=64), f),
+            "hidden size is 48, not 64",
+        ),
+        ("dflash", lambda f: tiny.save(tiny.model(num_hidden_layers=3, vocab_size=300), f), "size is 270, not 300"),
+        ("dflash", lambda f: tiny.save(tiny.model(num_hidden_layers=4), f), "layers is 3, not 4"),
+        ("eagle3", lambda f: tiny.save(tiny.model("qwen3", hidden_size=32), f), r"\[1, 2, 3\], but the target has 2"),
+        ("assistant", lambda f: tiny.save(tiny.model(), f), "family is gemma4_text, not llama"),
+        ("assistant", lambda f: gemma4.save_gemma4(f, "e2b", hidden_size=64), "hidden size is 48, not 64"),
+        ("assistant", lambda f: gemma4.save_gemma4(f, "e2b", global_head_dim=64), "head size is 32, not 64"),
+        ("assistant", lambda f: gemma4.save_gemma4(f, "e2b", sliding_window=16), "window is 8, not 16"),
+        ("assistant", lambda f: gemma4.save_gemma4(f, "e2b", rope_parameters=None), "sliding_attention RoPE"),
+    ],
+)
+def test_a_draft_made_for_another_target(pair, tmp_path, assert_refused, draft_of, save_target, message):
+    assert_refused(save_target(tmp_path), f"made for another target .*{message}", draft=pair(draft_of).draft)
+
+
+SETTINGS = {"mask_token_id": 3, "target_layer_ids": [0, 1]}
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "message"),
+    [
+        ("dflash", {"dflash_config": SETTINGS | {"attention_sink_bias": True}}, "attention_sink_bias"),
+        ("dflash", {"dflash_config": SETTINGS | {"use_swa": True}}, "use_swa"),
+        ("dflash", {"dflash_config": SETTINGS | {"attention_value_scale": 0.7}}, "attention_value_scale"),
+        ("dflash", {"dflash_config": SETTINGS | {"mask_token_id": 270}}, "mask_token_id"),
+        ("dflash", {"dflash_config": SETTINGS | {"target_layer_ids": [0, 2]}}, r"layers \[1, 3\]"),
+        ("dflash", {"dflash_config": SETTINGS | {"target_layer_ids": "all"}}, "list of integers"),
+        ("dflash", {"is_neox_style": False}, "is_neox_style"),
+        ("dflash", {"dflash_config": [1]}, "dflash_config must be a block"),
+        ("dflash", {"logit_scale": 0.5}, "logit_scale"),
+        ("dflash", {"block_size": ...}, "block_size"),
+        ("dflash", {"hidden_act": "gelu"}, "gelu"),
+        ("dflash", {"layer_types": ["sliding_attention"] * 2}, "sliding_window"),
+        ("dflash", {"architectures": ["DSparkDraftModel"]}, "DSparkDraftModel"),
+        ("dflash", {"quantization_config": {"quant_method": "awq"}}, "awq.*quantization_config"),
+        (SPECULATORS_DFLASH, {"transformer_layer_config": ...}, "lacks 'transformer_layer_config'"),
+        (SPECULATORS_DFLASH, {"speculators_model_type": "dspark"}, "'dspark'"),
+        (EAGLE3, {"speculators_model_type": "peagle"}, "'peagle'"),
+        ("eagle3, original", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
+        ("eagle3, original", {"model_type": "deepseek_v3"}, "deepseek_v3"),
+    ],
+)
+def test_an_unsupported_variant(copied, assert_refused, name, fields, message):
+    target, draft, _ = copied(name)
+    tiny.edit_json(draft / "config.json", **fields)
+    assert_refused(target, message, draft=draft)
+
+
+def test_a_mask_embedding_file_is_refused_and_never_opened(copied, assert_refused):
+    target, draft, _ = copied("dflash")
+    (draft / "mask_embedding.pt").write_text("not a tensor")
+    assert_refused(target, "mask_embedding.pt", draft=draft)
+
+
+@pytest.mark.parametrize(
+    ("save", "message"),
+    [
+        (lambda f: gemma4.save_gemma4(f, "31b", use_bidirectional_attention="all"), "use_bidirectional_attention"),
+        (lambda f: gemma4.save_gemma4(f, "31b", hidden_activation="relu"), "relu"),
+        (lambda f: gemma4.save_gemma4(f, "26b", top_k_experts=7), "7 of 6 experts"),
+        (lambda f: qwen.save_qwen3_5(f, output_gate_type="sigmoid"), "output_gate_type"),
+        (lambda f: qwen.save_qwen3_5(f, mtp_num_hidden_layers=2), "lacks mtp.layers.1"),
+        (lambda f: qwen.save_qwen3_5(f, mtp_use_dedicated_embeddings=True), "lacks mtp.embed_tokens.weight"),
+    ],
+)
+def test_an_unusable_target(tmp_path, assert_refused, save, message):
+    assert_refused(save(tmp_path), message)
+
+
+def test_depth_and_the_dflash_block(pair, tmp_path, assert_refused):
+    target, draft = pair("dflash")[:2]
+    assert_refused(target, "depth is 8, but .* block holds at most 7", draft=draft, depth=8)
+    short = dflash.save_dflash(tmp_path, target, block_size=3)
+    ladders = [jaxspec.Engine(target, one)._dispatcher.depths.ladder for one in (draft, short)]
+    assert ladders == [(0, 1, 2, 4, 7), (0, 1, 2)]
+    anchored = pair("speculators dflash-anchor")
+    assert jaxspec.Engine(anchored.target, anchored.draft, depth=4).depth == 4
+
+
+@pytest.mark.parametrize("name", ["assistant", "dflash", EAGLE3])
+def test_a_draft_in_the_place_of_the_model(pair, assert_refused, name):
+    assert_refused(pair(name).draft, "cannot run alone. Pass it as the draft")
+
+
+def test_a_mismatch_is_found_before_any_weights_download(pair, target, monkeypatch, assert_refused):
+    folders, asked = {"some/model": target, "some/draft": pair("assistant").draft}, []
+
+    def download(name, allow_patterns, **options):
+        asked.extend(allow_patterns)
+        return folders[name]
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert_refused("some/model", "another target", draft="some/draft")
+    assert not any("safetensors" in pattern for pattern in asked)
+
+
+@pytest.mark.parametrize(("name", "prefix"), [("dflash", ""), ("mtp", "mtp.")])
+def test_a_drafts_own_embedding_and_head_are_used(copied, name, prefix):
+    target, draft, folder = copied(name)
+    own = {f"{prefix}embed_tokens.weight": torch.randn(tiny.VOCAB, 48)}
+    own |= {} if prefix else {"lm_head.weight": torch.randn(tiny.VOCAB, 48), "verifier_norm.weight": torch.ones(48)}
+    tiny.edit_tensors(folder, lambda tensors: tensors.update(own))
+    vocabulary = load(target, draft).vocabulary
+    np.testing.assert_array_equal(vocabulary.embed(None, np.arange(tiny.VOCAB)), own[f"{prefix}embed_tokens.weight"])
+    if not prefix:
+        np.testing.assert_array_equal(vocabulary.head(None).weight[...], own["lm_head.weight"])

@@ -1,0 +1,425 @@
+"""Checkpoints as people have them: each converts to the clean result, or is refused with its cause."""
+
+import codecs
+import json
+import math
+import os
+import re
+import shutil
+
+import huggingface_hub
+import numpy as np
+import peft
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+import jaxspec
+from jaxspec import JaxspecError, cli, convert_checkpoint
+from jaxspec.convert.checkpoints.opening import open_model
+from jaxspec.convert.files.source import Source
+from tests.conftest import cases
+from tests.convert.test_convert import UP, assert_same_engine
+from tests.convert.test_loading import save_as_bin
+from tests.support import tiny
+
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 99\n"
+
+
+@pytest.fixture
+def folder(tmp_path, target):
+    return tiny.clone(target, tmp_path)
+
+
+def take_tensors(folder):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    return tensors
+
+
+def renamed(rename, file="model.safetensors", nest=None):
+    def edit(folder):
+        tensors = {rename(name): tensor for name, tensor in take_tensors(folder).items()}
+        save = save_file if file.endswith("safetensors") else torch.save
+        save({nest: tensors, "epoch": 3} if nest else tensors, folder / file)
+        torch.save({"lr": 1}, folder / "optimizer.pt")
+
+    return edit
+
+
+def sharded(index):
+    def edit(folder):
+        tensors = take_tensors(folder)
+        files = {name: f"model-0000{1 + i % 2}-of-00002.safetensors" for i, name in enumerate(tensors)}
+        for file in set(files.values()):
+            save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
+        if index:
+            (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index(files)}))
+
+    return edit
+
+
+def index_of(**weight_map):
+    return lambda folder: (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
+def config(**fields):
+    return lambda folder: tiny.edit_json(folder / "config.json", **fields)
+
+
+def with_marks(folder):
+    for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+
+
+def as_hub_cache(folder):
+    snapshot = folder / "snapshots" / ("a" * 40)
+    files = list(folder.iterdir())
+    for part in (snapshot, folder / "blobs", folder / "refs"):
+        part.mkdir(parents=True)
+    (folder / "refs" / "main").write_text(snapshot.name)
+    for number, path in enumerate(files):
+        path.rename(folder / "blobs" / str(number))
+        (snapshot / path.name).symlink_to(f"../../blobs/{number}")
+
+
+CLEAN = {
+    "DDP": renamed("module.{}".format),
+    "compiled inside DDP": renamed("module._orig_mod.{}".format),
+    "DDP inside compiled, as .bin": renamed("_orig_mod.module.{}".format, "pytorch_model.bin"),
+    "layers compiled one by one": renamed(lambda name: re.sub(r"(layers\.\d\.)", r"\1_orig_mod.", name)),
+    "a trainer's .pt": renamed(str, "step 100.pt", nest="state_dict"),
+    "another name": renamed(str, "weights.safetensors"),
+    "shards with no index": sharded(None),
+    "an index with the shards mixed up": sharded(lambda files: dict(zip(files, [*files.values()][1:], strict=False))),
+    "an index with a tensor that is gone": sharded(lambda files: files | {"gone.weight": files[UP]}),
+    "an index left behind": index_of(x="model-00001-of-00001.safetensors"),
+    "transformers 4": config(
+        rope_parameters=..., rope_theta=10000.0, rope_scaling=None, dtype=..., torch_dtype="float16"
+    ),
+    "stale flags": config(attention_bias=True, mlp_bias=True, tie_word_embeddings=True),
+    "a stale FP8 block": config(quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]}),
+    "byte-order marks": with_marks,
+    "a cache folder": as_hub_cache,
+}
+
+
+@pytest.mark.parametrize("case", CLEAN)
+def test_the_clean_result(target, folder, tmp_path, monkeypatch, case):
+    CLEAN[case](folder)
+    folder.rename(tmp_path / "my model")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    convert_checkpoint("~/my model", "~/new folder/out")
+    out = tmp_path / "new folder" / "out"
+    assert_same_engine(target, out)
+    assert (out / "chat_template.jinja").read_text() == tiny.TEMPLATE
+    assert not any(path.is_symlink() for path in out.rglob("*"))
+
+
+def test_stored_biases_win_over_their_flags(tmp_path):
+    source = tiny.save(tiny.model(attention_bias=True, mlp_bias=True), tmp_path / "source")
+    stale = tiny.clone(source, tmp_path)
+    tiny.edit_json(stale / "config.json", attention_bias=False, mlp_bias=...)
+    convert_checkpoint(stale, tmp_path / "out", verify=True)
+    assert_same_engine(source, tmp_path / "out")
+
+
+def test_eos_lists_and_generation_defaults_carry_over(folder, tmp_path):
+    tiny.edit_json(folder / "generation_config.json", eos_token_id=[7, 9], do_sample=True, top_k=5)
+    convert_checkpoint(folder, tmp_path / "out")
+    defaults = jaxspec.Engine(tmp_path / "out")._intake.defaults
+    assert (defaults.eos_token_ids, defaults.samples, defaults.params.top_k) == ((7, 9), True, 5)
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_tied_bfloat16_model_as_bin_files(tmp_path, shards):
+    source = tiny.save(tiny.model(tie_word_embeddings=True).to(torch.bfloat16), tmp_path / "source")
+    save_as_bin(copy := tiny.clone(source, tmp_path), shards)
+    assert list(convert_checkpoint(copy, tmp_path / "out").skipped) == ["lm_head.weight"]
+    assert_same_engine(source, tmp_path / "out")
+
+
+def test_one_of_several_files_can_be_named(target, folder, tmp_path):
+    renamed(str, "best.pt")(folder)
+    torch.save({}, folder / "last.pt")
+    with pytest.raises(JaxspecError, match=r"several weight files \(best.pt, last.pt\)"):
+        convert_checkpoint(folder, tmp_path / "out")
+    convert_checkpoint(folder / "best.pt", tmp_path / "out")
+    assert_same_engine(target, tmp_path / "out")
+
+
+FP8 = {
+    "_scale_inv": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [32, 20]},
+    "_scale": {
+        "quant_method": "compressed-tensors",
+        "config_groups": {
+            "a": {"weights": {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [32, 20]}}
+        },
+    },
+}
+
+
+@pytest.mark.parametrize(("ending", "dtype"), [("_scale_inv", "auto"), ("_scale_inv", "float32"), ("_scale", "auto")])
+def test_fp8_with_ragged_blocks(folder, tmp_path, ending, dtype):
+    plain = shutil.copytree(folder, tmp_path / "plain")
+    tensors, expected = take_tensors(folder), take_tensors(plain)
+    for name in [name for name in tensors if "_proj" in name]:
+        rows, columns = tensors[name].shape
+        scales = torch.rand(math.ceil(rows / 32), math.ceil(columns / 20)) / 100 + 0.002
+        spread = torch.kron(scales, torch.ones(32, 20))[:rows, :columns]
+        tensors[name], tensors[name + ending] = (
+            (tensors[name] / spread).clamp(-448, 448).to(torch.float8_e4m3fn),
+            scales,
+        )
+        expected[name] = (tensors[name].float() * spread).to(torch.bfloat16 if dtype == "auto" else torch.float32)
+    save_file(tensors | {UP.replace("weight", "input_scale"): torch.ones(1)}, folder / "model.safetensors")
+    save_file(expected, plain / "model.safetensors")
+    tiny.edit_json(folder / "config.json", quantization_config=FP8[ending], dtype="bfloat16")
+    assert list(convert_checkpoint(folder, tmp_path / "out", dtype=dtype).skipped) == [
+        UP.replace("weight", "input_scale")
+    ]
+    assert_same_engine(plain, tmp_path / "out")
+    assert_same_engine(folder, tmp_path / "out", dtype=dtype)
+    tiny.edit_tensors(folder, lambda tensors: tensors.update({UP + ending: torch.ones(1, 1)}))
+    with pytest.raises(
+        JaxspecError, match=rf"{UP}{ending} is F32 \[1, 1\], but blocks of \[32, 20\] call for \[3, 3\]"
+    ):
+        convert_checkpoint(folder, tmp_path / "other")
+
+
+ADAPTERS = {
+    "attention": {"target_modules": ["q_proj", "v_proj"]},
+    "patterns": {
+        "target_modules": "all-linear",
+        "use_rslora": True,
+        "rank_pattern": {"0.mlp.up_proj": 2},
+        "alpha_pattern": {"o_proj": 3},
+    },
+    "a tied embedding": {"target_modules": ["embed_tokens"]},
+    "a saved head and new tokens": {"target_modules": ["k_proj"], "modules_to_save": ["lm_head", "embed_tokens"]},
+}
+
+
+def save_adapter(folder, case):
+    """PEFT's own files, and the model that PEFT runs with them."""
+    import peft
+
+    base = tiny.model(tie_word_embeddings=True)
+    base.name_or_path = str(tiny.save(base, folder / "base"))
+    if "new tokens" in case:
+        base.resize_token_embeddings(tiny.VOCAB + 3, mean_resizing=False)
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **ADAPTERS[case]))
+    for weight in (weight for weight in adapted.parameters() if weight.requires_grad):
+        weight.data = 0.2 * torch.randn_like(weight)
+    adapted.save_pretrained(folder / "adapter", safe_serialization=case != "patterns")
+    return folder / "adapter", adapted.eval()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("case", ADAPTERS)
+def test_a_peft_adapter_is_merged(tmp_path, case):
+    (adapter, reference), prompt = save_adapter(tmp_path, case), tiny.prompt(9)
+    (adapter / "chat_template.jinja").write_text("its own")
+    convert_checkpoint(adapter, tmp_path / "out")
+    assert_same_engine(adapter, tmp_path / "out")
+    shutil.rmtree(tmp_path / "base")
+    engine = jaxspec.Engine(tmp_path / "out", None, chunk_tokens=16)
+    (top,) = engine.generate(prompt, max_tokens=1, logprobs=engine._runner.vocab_size).top_logprobs
+    expected = reference(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).detach()
+    np.testing.assert_allclose([top[token] for token in range(len(expected))], expected, atol=1e-4)
+    assert engine.tokenizer.chat_template == "its own"
+
+
+def test_an_adapter_whose_base_has_moved_or_which_is_no_plain_lora(tmp_path):
+    adapter, _ = save_adapter(tmp_path, "attention")
+    moved = (tmp_path / "base").rename(tmp_path / "moved")
+    with pytest.raises(JaxspecError, match=r"is an adapter.*does not exist.*--base"):
+        convert_checkpoint(adapter, tmp_path / "out")
+    assert convert_checkpoint(adapter, tmp_path / "out", base=moved).written
+    original = (adapter / "adapter_config.json").read_text()
+    for field, value in [("use_dora", True), ("init_lora_weights", "pissa"), ("peft_type", "IA3")]:
+        (adapter / "adapter_config.json").write_text(json.dumps(json.loads(original) | {field: value}))
+        with pytest.raises(JaxspecError, match=field if value is True else value):
+            convert_checkpoint(adapter, tmp_path / "other", base=moved)
+    (moved / "adapter_config.json").write_text(original)
+    with pytest.raises(JaxspecError, match="both a whole model and an adapter"):
+        convert_checkpoint(moved, tmp_path / "other")
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def with_code(folder):
+    torch.save(take_tensors(folder) | {"x": MakesAFolder(folder.parent / "made")}, folder / "model.pt")
+
+
+def without(name):
+    return lambda folder: [sharded(None)(folder), (folder / name).unlink()]
+
+
+def write(name, content):
+    return lambda folder: (folder / name).write_text(content)
+
+
+def cut_shard(folder):
+    sharded(dict)(folder)
+    os.truncate(path := folder / "model-00002-of-00002.safetensors", path.stat().st_size - 1)
+
+
+def broken_link(folder):
+    take_tensors(folder)
+    (folder / "model.safetensors").symlink_to("gone")
+
+
+REFUSED = {
+    "00002-of-00002.safetensors .* not a whole": cut_shard,
+    "has no model-00001-of-00002": without("model-00001-of-00002.safetensors"),
+    "model.safetensors .* Git LFS pointer": write("model.safetensors", POINTER),
+    "tokenizer.json .* Git LFS pointer": write("tokenizer.json", POINTER),
+    "link to a file that is gone": broken_link,
+    "config.json .* as JSON": write("config.json", '{"model_type": "llama",}'),
+    "generation_config.json .* as JSON": write("generation_config.json", "[" * 100_000),
+    "outside its folder": index_of(x="../model.safetensors"),
+    "/model.safetensors, which is outside": index_of(x="/model.safetensors"),
+    "could run code": with_code,
+    "twice.* as module.model": lambda folder: tiny.edit_tensors(
+        folder, lambda t: t.update({f"module.{UP}": t[UP] + 1})
+    ),
+    "num_hidden_layers .* is 1000000000": config(num_hidden_layers=10**9),
+    "head_dim .* is 1099511627776": config(head_dim=2**40),
+    "vocab_size .* is 1000000000000000": config(vocab_size=10**15),
+    "quantised with gptq": config(quantization_config={"quant_method": "gptq", "bits": 4}),
+    "quantised with bitsandbytes": config(quantization_config={"load_in_4bit": True}),
+    "quantised with MLX": config(quantization={"bits": 4, "group_size": 64}),
+    "quantised with fp8.*scale for each block": config(
+        quantization_config={"quant_method": "fp8", "weight_block_size": None}
+    ),
+    "GGUF": lambda folder: (folder / "model.safetensors").rename(folder / "model.gguf"),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_a_refusal_is_one_line_and_writes_nothing(folder, tmp_path, capsys, message):
+    REFUSED[message](folder)
+    capsys.readouterr()
+    assert cli.main(["convert", str(folder), str(tmp_path / "out")]) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n"), [path.name for path in tmp_path.iterdir()]) == ("", 1, ["copy"])
+    assert re.search(message, err)
+
+
+class Gated(huggingface_hub.errors.GatedRepoError):
+    def __init__(self):
+        OSError.__init__(self, "403")
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [(Gated(), "is gated. Accept its terms"), (ConnectionError("no route"), r"\(no route\).*network")],
+)
+def test_a_hub_model_that_cannot_be_had(tmp_path, monkeypatch, error, message):
+    def fail(*args, **options):
+        raise error
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    with pytest.raises(JaxspecError, match=message):
+        convert_checkpoint("some/model", tmp_path / "out")
+
+
+@pytest.mark.real_weights
+def test_a_dry_run_downloads_no_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    report = convert_checkpoint("HuggingFaceTB/SmolLM2-1.7B-Instruct", tmp_path / "out", dry_run=True)
+    assert report.parameters == 1_711_376_384
+    assert 0 < sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 2e7
+
+
+ODD_VALUES = st.sampled_from(
+    [..., None, True, 0, -1, 1, 3, 1.5, 2**31, 10**30, math.nan, "", "x", [], [[]], {}, {"a": 1}]
+)
+
+
+def mutated(data, fields):
+    """One value, at any depth, is removed or replaced."""
+    key = data.draw(st.sampled_from(sorted(fields) if isinstance(fields, dict) else range(len(fields))))
+    goes_deeper = isinstance(fields[key], dict | list) and fields[key] and data.draw(st.integers(0, 4))
+    fields[key] = mutated(data, fields[key]) if goes_deeper else data.draw(ODD_VALUES)
+    if fields[key] is ...:
+        del fields[key]
+    return fields
+
+
+def convert_or_refuse(target, draft, out):
+    """Any other exception fails the test."""
+    try:
+        convert_checkpoint(target, out, draft)
+    except JaxspecError:
+        assert not out.exists()
+    else:
+        assert open_model(Source(out, None, "model")).tensors.headers
+        shutil.rmtree(out)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name",
+    cases(["model", "mtp, moe", "mtp, nemotron", "assistant", "dflash", "eagle3", "speech"], ["model"]),
+)
+def test_any_change_to_a_config_converts_or_is_refused(pair, tmp_path, name):
+    target, draft = tiny.clone(pair(name).target, tmp_path / "target"), pair(name).draft
+    draft = draft if isinstance(draft, str) else tiny.clone(draft, tmp_path / "draft")
+    paths = [path for one in (target, draft) if not isinstance(one, str) for path in sorted(one.glob("*config.json"))]
+    originals = {path: path.read_text() for path in paths if "tokenizer" not in path.name}
+
+    @settings(max_examples=int(os.environ.get("JAXSPEC_MUTATIONS", 50)))
+    @given(st.data())
+    def check(data):
+        for path, text in originals.items():
+            path.write_text(text)
+        path = data.draw(st.sampled_from([path for path in originals if tiny.read_json(path)]))
+        path.write_text(json.dumps(mutated(data, tiny.read_json(path))))
+        convert_or_refuse(target, draft, tmp_path / "out")
+
+    check()
+
+
+def test_any_change_to_a_header_converts_or_is_refused(folder, tmp_path):
+    original = (folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(original[:8], "little")
+
+    @settings(max_examples=100)
+    @given(st.data(), st.none() | st.tuples(st.integers(0, end - 1), st.integers(0, 255)))
+    def check(data, byte):
+        if byte:
+            changed = original[: byte[0]] + bytes([byte[1]]) + original[byte[0] + 1 :]
+        else:
+            header = json.dumps(mutated(data, json.loads(original[8:end]))).encode()
+            changed = len(header).to_bytes(8, "little") + header + original[end:]
+        (folder / "model.safetensors").write_bytes(changed)
+        convert_or_refuse(folder, "auto", tmp_path / "out")
+
+    check()
+
+
+def test_a_cache_folder_without_its_snapshot(tmp_path):
+    (tmp_path / "refs").mkdir()
+    (tmp_path / "refs" / "main").write_text("0" * 40)
+    with pytest.raises(JaxspecError, match="snapshot that is missing"):
+        jaxspec.Engine(tmp_path)
+
+
+def test_an_adapters_inline_template_wins_and_no_path_is_stored(target, tmp_path):
+    tiny.edit_json((base := tiny.clone(target, tmp_path)) / "config.json", _name_or_path="/private/place")
+    peft.get_peft_model(tiny.model(), peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
+    settings = tiny.read_json(base / "tokenizer_config.json") | {"chat_template": "mine"}
+    (tmp_path / "adapter" / "tokenizer_config.json").write_text(json.dumps(settings))
+    out = convert_checkpoint(tmp_path / "adapter", tmp_path / "out", base=base).out
+    assert jaxspec.Engine(out).tokenizer.chat_template == "mine"
+    assert "private" not in (out / "config.json").read_text()

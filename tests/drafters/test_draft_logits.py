@@ -1,0 +1,130 @@
+"""Every drafter's logits against an independent oracle. A broken drafter gives the same output, only more slowly."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxspec
+from jaxspec.drafters.base import Verified
+from jaxspec.scheduler.depth import Depths
+from tests.conftest import cases
+from tests.support import pairs, tiny
+from tests.support.steering import steering
+
+WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "eagle3")]
+ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3", "speech"]
+SAMPLE = ONE_OF_EACH[:5]
+
+
+def check_draft_logits(pair, depth=3, prompts=None, max_tokens=None, **options):
+    """Prompts end inside the first page, and past a page, a chunk and a window. The last request reuses a slot."""
+    usual = [pair.script[:37]] if pair.script else [tiny.prompt(20), tiny.prompt(37, seed=1), tiny.prompt(1, seed=2)]
+    prompts, max_tokens = prompts or usual, max_tokens or (19 if pair.script else max(24, 8 * depth))
+    options = {"chunk_tokens": 7, "max_batch": 2, "cache_tokens": 112, "quantize": "none"} | options
+    plain = pair.engine(None, chunk_tokens=16, max_batch=1).generate(prompts, max_tokens=max_tokens)
+    with steering([pair.spoken(prompt) + out.token_ids for prompt, out in zip(prompts, plain, strict=True)]) as calls:
+        outs = pair.engine(depth=depth, **options).generate(prompts, max_tokens=max_tokens)
+
+    for out, expected in zip(outs, plain, strict=True):
+        tiny.assert_same(out, expected)
+        assert set(out.stats.tokens_by_step) == set(range(1, depth + 2))
+    compared = []
+    for call in {(*call.tokens, -1, *call.drafts, call.logits.tobytes()): call for call in calls}.values():
+        assert call.chosen == call.logits.argmax()
+        if (expected := pair.oracle(call.tokens, call.drafts)) is not None:
+            np.testing.assert_allclose(call.logits, expected, atol=1e-4, equal_nan=False)
+            compared.append(len(call.drafts))
+    assert min(compared.count(index) for index in range(depth)) >= 3
+    return outs
+
+
+@pytest.fixture(autouse=True)
+def _release_executables_after_each_test():
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("name", cases(WITH_ORACLE, SAMPLE))
+def test_draft_logits_after_accepts_and_rejections(pair, name):
+    check_draft_logits(pair(name))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "options", [{"chunk_tokens": 20}, {"kernels": "xla"}, {"kernels": "pallas-interpret"}], ids=str
+)
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, "mtp, mimo, three steps", "speculators dflash-sliding"])
+def test_draft_logits_in_other_chunks_and_kernels(pair, name, options):
+    check_draft_logits(pair(name), **options)
+
+
+@pytest.mark.parametrize("name", cases([*ONE_OF_EACH[:4], "mtp, mimo, three steps", "trained head"], ["mtp"]))
+def test_draft_logits_after_steps_of_depth_0(monkeypatch, pair, name):
+    depths, build = itertools.cycle([3, 3, 0]), jaxspec.Engine
+    monkeypatch.setattr("jaxspec.scheduler.depth.LADDER", (0, 3))
+    monkeypatch.setattr(Depths, "choose", lambda self, *args: self.deepest and next(depths))
+    monkeypatch.setattr(jaxspec, "Engine", lambda *args, **options: build(*args, **options | {"depth": "auto"}))
+    outs = check_draft_logits(pair(name), max_batch=1, prompts=[tiny.prompt(20)], max_tokens=90)
+    assert len(outs[0].stats.tokens_by_step) > outs[0].stats.drafted[0] + 5
+
+
+REUSING = [*ONE_OF_EACH, "recurrent model", "mtp, mimo, three steps", "mtp, two steps, tied", "dflash, sliding"]
+REUSING += ["trained head"]
+
+
+@pytest.mark.parametrize("name", cases(REUSING, ["mtp, two steps, tied"]))
+def test_draft_logits_after_a_reused_prefix(pair, name):
+    """The last prompt has as few tokens of its own as any head allows."""
+    stem = pair(name).script or tiny.prompt(50)
+    prompts = [stem[:37]] * 2 if pair(name).script else [stem, [*stem[:40], 1, 2, 3], stem[:35]]
+    outs = check_draft_logits(pair(name), prompts=prompts, chunk_tokens=16, max_batch=4, cache_tokens=256)
+    assert [out.stats.reused_tokens for out in outs] == [0, *[32] * (len(prompts) - 1)]
+
+
+SHARDED = [*REUSING, "mtp, moe", "mtp, nemotron, latent, two long steps", "assistant, 26b, untied"]
+SHARDED += ["assistant, 31b, no centroids"]
+
+
+@pytest.mark.parametrize("name", cases(SHARDED, ["model"]))
+def test_tokens_and_draft_logits_on_several_devices(pair, name):
+    has_two_or_six_heads = any(word in name for word in ("speculators", "speech", "nemotron"))
+    check_draft_logits(pair(name), tensor_parallel=2 if has_two_or_six_heads else 4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("depth", "chunk_tokens"), [(1, 7), (2, 1), (5, 2)])
+def test_stored_steps_at_other_depths_and_in_chunks_shorter_than_their_lag(pair, depth, chunk_tokens):
+    check_draft_logits(pair("mtp, mimo, three steps"), depth, chunk_tokens=chunk_tokens)
+
+
+@pytest.mark.exhaustive
+def test_the_assistants_wider_window_fits_a_ring_with_no_spare_position(tmp_path):
+    """A window of 12 and 4 tokens a pass fill one page."""
+    check_draft_logits(pairs.assistant(tmp_path, "e2b", sliding_window=12), chunk_tokens=4)
+
+
+def test_the_comparison_fails_for_a_draft_that_reads_other_layers(tmp_path):
+    pair = pairs.original_eagle3(tmp_path, "eagle3-plain", eagle_aux_hidden_state_layer_ids=[2, 3, 5])
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        check_draft_logits(pair)
+
+
+@pytest.mark.exhaustive
+def test_the_comparison_fails_for_a_draft_that_gets_placeholders_in_place_of_audio(monkeypatch, pair):
+    monkeypatch.setattr("jaxspec.decoding.step.Verified", lambda *args, proposed, **audio: Verified(*args, proposed))
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        check_draft_logits(pair("speech"))
+
+
+def test_the_nemotron_head_against_the_stored_logits_of_nemo_automodel():
+    folder = pairs.FIXTURES.parent / "automodel"
+    expected = np.load(folder / "expected.npz")
+    tokens, lengths = expected["tokens"].tolist(), (1, 17, 38)
+    with steering([tokens]) as calls:
+        engine = jaxspec.Engine(folder, depth=1, chunk_tokens=16, max_batch=1, quantize="none")
+    for length in lengths:  # The bias makes the prompt pass choose the stored token.
+        engine.generate(tokens[:length], max_tokens=3, logit_bias={tokens[length]: 100})
+    first = [next(call for call in calls if call.tokens == tokens[: length + 1]) for length in lengths]
+    np.testing.assert_allclose([call.logits for call in first], expected["logits"][np.array(lengths) - 1], atol=1e-4)

@@ -1,0 +1,253 @@
+"""The promise, for every drafter: the tokens and logprobs of plain decoding."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import run_state_machine_as_test
+
+from jaxspec import SamplingParams
+from tests.conftest import cases
+from tests.support import tiny
+from tests.support.gpu_emulation import pools_full_of_nan
+from tests.support.traffic import PARAMS, TOKENS, Traffic
+
+DRAFTERS = [
+    "ngram",
+    "model",
+    "mtp",
+    "assistant",
+    "dflash",
+    "eagle3",
+    "speech",
+    "mtp, mimo, three steps",
+    "recurrent model",
+    "trained head",
+]
+LOOP = [5, 6, 7] * 7
+PROMPTS = [tiny.prompt(1), tiny.prompt(37, seed=1), LOOP, tiny.prompt(16, seed=2)]
+FUSED = [SamplingParams(temperature=0), *(SamplingParams(temperature=t, seed=7) for t in (1, 0.3, 0.7))]
+TOP_K = [
+    SamplingParams(temperature=0.6, seed=1, top_k=20, top_p=0.95),
+    SamplingParams(temperature=1, seed=2, min_p=0.1),
+    SamplingParams(temperature=0),
+    SamplingParams(temperature=1, seed=3, top_k=64, logit_bias={9: 4}, stop_token_ids=[9], min_tokens=6),
+]
+FULL = [
+    SamplingParams(temperature=0, logprobs=5, prompt_logprobs=2),
+    SamplingParams(temperature=0.8, seed=1, top_k=20, top_p=0.9, min_p=0.02, logprobs=0),
+    SamplingParams(temperature=0.2, seed=2, repetition_penalty=1.3, presence_penalty=-1, frequency_penalty=0.2),
+    SamplingParams(temperature=1, seed=3, logit_bias={9: 4}, stop_token_ids=[9], min_tokens=6, logprobs=2),
+]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _dirty_pools():
+    with pools_full_of_nan():
+        yield
+
+
+@pytest.fixture(scope="module")
+def engine(engine):
+    """These engines are not shared with other modules, whose pools may have started as zeros."""
+    return functools.cache(engine.__wrapped__)
+
+
+def check_against_solo_plain(speculative, plain, prompts, params, **options):
+    outs = speculative.generate(prompts, params, **options)
+    for out, prompt, one in zip(outs, prompts, params, strict=True):
+        tiny.assert_same(out, plain.generate(prompt, one, **options))
+    tiny.assert_no_page_is_held(speculative)
+    return outs
+
+
+class Contender:
+    """A drafter with its tiny target. Its engines are shared between the tests that follow one another."""
+
+    def __init__(self, pair):
+        self.engine = functools.cache(lambda **options: pair.engine(chunk_tokens=16, **options))
+        self.plain = pair.engine(None, chunk_tokens=16, reuse_prefixes=False)
+        self.least_hits = int(pair.draft != "ngram")  # With the target's noise, even random weights guess some tokens.
+
+
+@pytest.fixture(scope="module", params=cases(DRAFTERS, ["model", "mtp"]))
+def drafter(request, pair):
+    yield Contender(pair(request.param))
+    jax.clear_caches()
+
+
+ROUTES = pytest.mark.parametrize("params", [FUSED, FULL], ids=["fused", "full"])
+
+
+def test_the_pools_of_these_tests_start_as_nan(engine):
+    speculative = engine("model")
+    speculative.generate([1], max_tokens=2)
+    state = speculative._runner._state.rebuilt()
+    assert all(np.isnan(pool.pages[0]).all() for pool in [*state.cache, *state.draft.cache])
+
+
+@pytest.mark.parametrize(
+    ("depth", "params"),
+    [
+        pytest.param(depth, params, id=f"{depth}-{mode}", marks=[pytest.mark.exhaustive] * (depth != 4))
+        for depth in (1, 2, 4, 7)
+        for mode, params in {"fused": FUSED, "full": FULL, **({"top-k": TOP_K} if depth == 4 else {})}.items()
+    ],
+)
+def test_every_drafter_and_depth_gives_plain_decoding(drafter, depth, params):
+    speculative = drafter.engine(depth=depth, max_batch=4)
+    outs = check_against_solo_plain(speculative, drafter.plain, PROMPTS, params, max_tokens=60)
+    assert sum(out.stats.drafted[0] for out in outs) > sum(out.stats.accepted[0] for out in outs) >= drafter.least_hits
+
+
+@pytest.mark.exhaustive
+@ROUTES
+@pytest.mark.parametrize("kernels", ["xla", "pallas-interpret"])
+def test_every_set_of_kernels_gives_plain_decoding(drafter, kernels, params):
+    speculative = drafter.engine(depth=3, kernels=kernels, max_batch=2, cache_tokens=256)
+    assert {name for operation, name in speculative.kernels.items() if operation != "matmul"} == {kernels}
+    check_against_solo_plain(speculative, drafter.plain, PROMPTS, params, max_tokens=20)
+
+
+def test_one_word_repeated(drafter):
+    check_against_solo_plain(drafter.engine(depth=4, max_batch=4), drafter.plain, ["a" * 48], FUSED[:1], max_tokens=40)
+
+
+def test_output_runs_to_the_context_limit_beside_another_request(drafter):
+    prompts = [tiny.prompt(tiny.CONTEXT - room, seed=room) for room in (1, 2, 5)]
+    outs = check_against_solo_plain(drafter.engine(depth=4, max_batch=4), drafter.plain, [*prompts, LOOP], FUSED)
+    assert [len(out.token_ids) for out in outs] == [1, 2, 5, tiny.CONTEXT - len(LOOP)]
+
+
+def test_four_requests_in_a_pool_that_fits_two(drafter):
+    prompts, speculative = [tiny.prompt(10, seed) for seed in range(4)], drafter.engine(cache_tokens=96, max_batch=4)
+    check_against_solo_plain(speculative, drafter.plain, prompts, FULL, max_tokens=38)
+
+
+def check_warm_equals_cold(drafter, earlier, prompt):
+    """Returns how many of the prompt's tokens were reused."""
+    engine, options = drafter.engine(depth=4, max_batch=4), {"max_tokens": 30, "seed": 1, "logprobs": 2}
+    engine._turns._scheduler.start_afresh()
+    cold = engine.generate(prompt, **options)
+    engine._turns._scheduler.start_afresh()
+    engine.generate(earlier, **options)
+    warm = engine.generate(prompt, **options)
+    tiny.assert_same(warm, cold)
+    tiny.assert_same(warm, drafter.plain.generate(prompt, **options))
+    assert (warm.stats.tokens_by_step, warm.stats.accepted) == (cold.stats.tokens_by_step, cold.stats.accepted)
+    assert cold.stats.reused_tokens == 0
+    return warm.stats.reused_tokens
+
+
+def test_two_prompts_that_share_exactly_two_pages(drafter):
+    """A head that reads ahead cannot use the second page. A snapshot after it is then of no use either."""
+    earlier, reuse = tiny.prompt(50), drafter.engine(depth=4, max_batch=4)._turns._scheduler._reuse
+    reused = check_warm_equals_cold(drafter, earlier, [*earlier[:32], earlier[32] ^ 1, *tiny.prompt(9, seed=1)])
+    assert reused == (32 if not reuse.lookahead else 0 if reuse.needs_snapshot else 16)
+
+
+def test_a_second_turn_starts_from_the_first(drafter):
+    """Pages hold the answer too. A snapshot is taken within the prompt."""
+    earlier, reuse = tiny.prompt(55), drafter.engine(depth=4, max_batch=4)._turns._scheduler._reuse
+    answer = drafter.plain.generate(earlier, max_tokens=30, seed=1).token_ids
+    assert check_warm_equals_cold(drafter, earlier, [*earlier, *answer, 1, 2]) == (32 if reuse.needs_snapshot else 80)
+
+
+def test_nan_in_the_drafter_changes_nothing(drafter, monkeypatch):
+    speculative = drafter.engine(depth=4, max_batch=4)
+    runner, options = speculative._runner, {"max_tokens": 12, "temperature": 0}
+    models = runner.models()
+    own = {id(weight) for weight in jax.tree.leaves(nnx.state(models.drafter)) if weight.dtype == np.float32}
+    poisoned = [weight * np.nan if id(weight) in own else weight for weight in runner._weights]
+    assert len(own) >= drafter.least_hits
+    monkeypatch.setattr(runner, "_weights", poisoned)
+    try:
+        tiny.assert_same(speculative.generate(LOOP, **options), drafter.plain.generate(LOOP, **options))
+    finally:
+        speculative._turns._scheduler.start_afresh()
+
+
+def test_both_routes_choose_alike(engine):
+    for seed in range(5):
+        fused, full = (engine().generate(LOOP, seed=seed, max_tokens=40, logprobs=k) for k in (None, 0))
+        assert fused.token_ids == full.token_ids
+
+
+@pytest.mark.parametrize("right_for", range(5))
+def test_logprobs_of_accepted_corrected_and_bonus_tokens(engine, target, right_for):
+    prompt = tiny.prompt(11)
+    script = prompt + engine().generate(prompt, max_tokens=31).token_ids
+    out = tiny.scripted(target, [script], right_for).generate(prompt, max_tokens=31, logprobs=5)
+    tiny.assert_matches_reference(target, prompt, out)
+    assert [len(top) for top in out.top_logprobs] == [5] * 31
+    assert set(out.stats.tokens_by_step[:-1]) == {right_for + 1}
+    assert out.stats.acceptance == [1] * right_for + [0] * (4 - right_for)
+
+
+def test_logprobs_are_taken_before_any_edit(engine, target):
+    options = {"temperature": 3, "top_k": 5, "repetition_penalty": 2, "logit_bias": {3: 2}, "logprobs": 40}
+    out = engine("model").generate(LOOP, seed=0, max_tokens=10, **options)
+    expected = tiny.reference_logprobs(target, LOOP + out.token_ids)[len(LOOP) - 1 : -1]
+    np.testing.assert_allclose(out.logprobs, expected[np.arange(10), out.token_ids], atol=1e-4)
+    np.testing.assert_allclose([list(top.values()) for top in out.top_logprobs], -np.sort(-expected)[:, :40], atol=1e-4)
+
+
+@pytest.mark.parametrize("length", [1, 16, 17, 45])
+def test_prompt_logprobs_across_chunks_for_one_row_of_a_batch(engine, target, length):
+    prompt = tiny.prompt(length)
+    asking, other = engine("model").generate(
+        [prompt, LOOP], [SamplingParams(prompt_logprobs=3), SamplingParams()], max_tokens=5
+    )
+    assert asking.prompt_logprobs[0] is None
+    expected = tiny.reference_logprobs(target, prompt)[:-1]
+    for entry, token, row in zip(asking.prompt_logprobs[1:], prompt[1:], expected, strict=True):
+        assert set(entry) == {token, *np.argsort(-row)[:3]}
+        np.testing.assert_allclose(list(entry.values()), row[list(entry)], atol=1e-4)
+    assert other.prompt_logprobs is None
+    tiny.assert_same(other, engine().generate(LOOP, max_tokens=5))
+
+
+def test_a_request_may_fill_the_pool_exactly(engine):
+    out = engine("model", cache_tokens=96, max_batch=4).generate(LOOP, max_tokens=96 - len(LOOP))
+    tiny.assert_same(out, engine().generate(LOOP, max_tokens=96 - len(LOOP)))
+
+
+def test_padding_rows_touch_no_live_request(engine):
+    """Five requests fill a bucket of eight. Its padding reads the last slot, where an earlier request left junk."""
+    speculative = engine("model")
+    speculative.generate([tiny.prompt(40, seed) for seed in range(8)], max_tokens=3)
+    check_against_solo_plain(speculative, engine(), [*PROMPTS, LOOP], [*FULL, FUSED[1]], max_tokens=30)
+
+
+REQUESTS = st.lists(st.tuples(st.lists(TOKENS, min_size=1, max_size=50), PARAMS), min_size=1, max_size=7)
+
+
+@settings(max_examples=20)
+@given(REQUESTS)
+def test_any_batch_in_a_tight_pool_equals_solo_plain_runs(drafter, requests):
+    prompts, params = map(list, zip(*requests, strict=True))
+    check_against_solo_plain(drafter.engine(cache_tokens=96, max_batch=4), drafter.plain, prompts, params)
+
+
+def test_random_traffic_in_a_tight_pool_equals_solo_plain_runs(drafter):
+    engine, budget = drafter.engine(cache_tokens=96, max_batch=4), settings(max_examples=5, stateful_step_count=20)
+    run_state_machine_as_test(lambda: Traffic(engine, drafter.plain), settings=budget)
+
+
+@pytest.mark.exhaustive
+def test_the_same_traffic_with_no_drafter(engine):
+    tight, budget = engine(cache_tokens=96, max_batch=4), settings(max_examples=15, stateful_step_count=20)
+    run_state_machine_as_test(lambda: Traffic(tight, engine(reuse_prefixes=False)), settings=budget)
+
+
+@settings(max_examples=20)
+@given(REQUESTS)
+@example([(tiny.prompt(10, seed), dataclasses.replace(one, max_tokens=38)) for seed, one in enumerate(FULL)])
+def test_the_same_holds_with_no_drafter(engine, requests):
+    prompts, params = map(list, zip(*requests, strict=True))
+    check_against_solo_plain(engine(cache_tokens=96, max_batch=4), engine(), prompts, params)

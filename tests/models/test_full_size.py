@@ -1,0 +1,97 @@
+"""Published sizes, built with abstract weights, against transformers on its meta device."""
+
+import copy
+import math
+import types
+
+import jax
+import pytest
+import torch
+import transformers
+from flax import nnx
+from transformers.modeling_layers import MtpModel
+
+from benchmarks import shapes
+from jaxspec.convert import weights
+from jaxspec.convert.files.tensors import Header
+from jaxspec.layers.weights import SHAPES_ONLY
+from tests.oracles import dflash
+from tests.oracles.checkpoints import shapes_of
+from tests.oracles.targets import text_config
+
+
+def ours(plan):
+    return sum(math.prod(weight.shape) for weight in jax.tree.leaves(nnx.state(plan.module, nnx.Param)))
+
+
+def theirs(*modules):
+    return sum(weight.numel() for module in modules for weight in module.parameters())
+
+
+def reference(fields):
+    if "text_config" in fields:
+        fields = {"model_type": f"{fields['model_type']}_text"} | fields["text_config"]
+    return transformers.AutoModelForCausalLM.from_config(text_config(fields))
+
+
+def assert_fits(plan, model):
+    """Every tensor of transformers' model has its place, by name and by shape."""
+    headers = {name: Header(None, shape, "BF16") for name, shape in shapes_of(model).items()}
+    assert weights.locate(plan, types.SimpleNamespace(name="the reference", headers=headers))
+    assert ours(plan) == theirs(model)
+
+
+@pytest.fixture(autouse=True)
+def _without_memory():
+    with torch.device("meta"):
+        yield
+
+
+@pytest.mark.parametrize("name", shapes.TARGETS)
+def test_target(name):
+    assert_fits(shapes.plans(shapes.TARGETS[name], None, SHAPES_ONLY)[0], reference(shapes.TARGETS[name]))
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-27B", "Qwen3.5-35B-A3B", "MiMo-7B"])
+def test_mtp_head(name):
+    target = reference(shapes.TARGETS[name])
+    target.config.update({"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]})
+    assert ours(shapes.plans(shapes.TARGETS[name], "mtp", SHAPES_ONLY)[1]) == theirs(MtpModel(target, 1).layers)
+
+
+def test_nemotron_head():
+    fields = shapes.TARGETS["Nemotron 3.5 30B-A3B"]
+    layers, hidden = reference(fields).model.layers, fields["hidden_size"]
+    attention, moe = layers[5], layers[6]
+    assert (attention.block_type, moe.block_type) == ("full_attention", "moe")
+    assert (
+        ours(shapes.plans(fields, "mtp", SHAPES_ONLY)[1]) == theirs(attention, moe) + 2 * hidden * hidden + 3 * hidden
+    )
+
+
+def drafter(target, method):
+    fields = shapes.DRAFTS[f"{target} {method}"]
+    return copy.deepcopy(fields), shapes.plans(shapes.TARGETS[target], fields, SHAPES_ONLY)[1]
+
+
+def test_gemma4_assistant():
+    fields, plan = drafter("Gemma 4 E2B", "assistant")
+    assert_fits(plan, transformers.Gemma4AssistantForCausalLM(transformers.AutoConfig.for_model(**fields)))
+
+
+@pytest.mark.parametrize("target", ["Qwen3-8B", "Qwen3.5-27B"])
+def test_dflash(target):
+    fields, plan = drafter(target, "DFlash")
+    assert ours(plan) == theirs(dflash.build({"hidden_act": "silu", "rms_norm_eps": 1e-6} | fields))
+    assert plan.module.max_depth == 15
+
+
+def test_eagle3():
+    """transformers has no EAGLE-3, so its parts are added to a one-layer Llama."""
+    fields, plan = drafter("Qwen3-8B", "EAGLE-3")
+    llama, hidden = reference(fields).model, fields["hidden_size"]
+    attention = llama.layers[0].self_attn
+    widening = theirs(attention.q_proj, attention.k_proj, attention.v_proj)
+    fc, hidden_norm, head = 3 * hidden * hidden, hidden, 32000 * hidden
+    assert ours(plan) == theirs(llama.layers, llama.norm) + widening + fc + hidden_norm + head
+    assert plan.module.taps == (2, 18, 33)

@@ -1,0 +1,119 @@
+"""int8 weights and the trimmed head. The oracle is transformers, on weights that PyTorch has rounded."""
+
+import numpy as np
+import pytest
+import torch
+
+import jaxspec
+from jaxspec import loader as loading
+from tests.conftest import cases
+from tests.drafters.test_draft_logits import check_draft_logits
+from tests.oracles import qwen
+from tests.oracles.targets import target_logits
+from tests.support import pairs, tiny
+
+ALONE = tiny.USUAL | {"max_batch": 1}
+
+
+def rounded(folder, destination):
+    def to_int8_and_back(tensors):
+        for name, tensor in tensors.items():
+            if tensor.ndim == 2:
+                scales = tensor.float().abs().amax(1, keepdim=True) / 127
+                tensor = (tensor.float() / scales).round() * scales
+            tensors[name] = tensor.float()
+
+    tiny.edit_tensors(copy := tiny.clone(folder, destination), to_int8_and_back)
+    return copy
+
+
+def has_int8(engine):
+    return any(weight.dtype == np.int8 for weight in engine._runner._weights)
+
+
+@pytest.fixture(scope="module")
+def half(tmp_path_factory):
+    return tiny.save(tiny.model().to(torch.bfloat16), tmp_path_factory.mktemp("half"))
+
+
+ROUTES = {"cpu": {}, "xla": {"kernels": "xla"}, "pallas": {"kernels": "pallas-interpret"}}
+ROUTES |= {"sharded": {"tensor_parallel": 2}}
+
+
+@pytest.mark.parametrize("route", cases(ROUTES, ["cpu", "sharded"]))
+def test_an_int8_target_is_the_model_with_rounded_weights(target, tmp_path, route):
+    engine, prompt = jaxspec.Engine(target, quantize="int8", **ALONE, **ROUTES[route]), tiny.prompt(20)
+    out = engine.generate(prompt, max_tokens=20, logprobs=3)
+    tiny.assert_matches_reference(rounded(target, tmp_path), prompt, out)
+    assert engine.generate(prompt, max_tokens=20).token_ids == out.token_ids
+
+
+@pytest.mark.parametrize("name", cases(["mtp, moe", "assistant", "dflash", "eagle3", "mtp, nemotron", "speech"], []))
+def test_each_family_and_drafter_in_int8(pair, name):
+    options = {"max_tokens": 60, "seed": 0, "temperature": 3, "logprobs": 0, "prompt_logprobs": 0}
+    out, plain, whole = (
+        pair(name).engine(draft, quantize=quantize, **ALONE).generate(tiny.prompt(40), **options)
+        for draft, quantize in [(..., "int8"), (None, "int8"), (None, "none")]
+    )
+    tiny.assert_same(out, plain)
+    ours, theirs = ([next(iter(one.values())) for one in run.prompt_logprobs[1:] if one] for run in (out, whole))
+    assert 0 < np.median(np.abs(np.subtract(ours, theirs))) < 0.1
+    assert out.stats.accepted[0]
+
+
+def test_only_a_16_bit_drafter_is_quantised_by_default(target, half):
+    def is_quantised(draft, **options):
+        return has_int8(jaxspec.Engine(half, draft, **options))
+
+    assert is_quantised(half)
+    assert is_quantised(target, dtype="bfloat16")
+    assert not any(is_quantised(draft) for draft in (target, "ngram", None))
+    assert not any(
+        is_quantised(half, **one) for one in ({"quantize": "none"}, {"dtype": "float32"}, {"kernels": "xla"})
+    )
+
+
+def test_an_int8_draft_changes_no_output_and_drafts_as_the_rounded_model(half, tmp_path):
+    options = {"max_tokens": 100, "seed": 1, "logprobs": 1}
+    plain, out, expected = (
+        jaxspec.Engine(half, draft, **ALONE).generate([1], **options) for draft in (None, half, rounded(half, tmp_path))
+    )
+    assert (out.token_ids, out.logprobs) == (plain.token_ids, plain.logprobs)
+    assert out.stats.tokens_by_step == expected.stats.tokens_by_step
+    assert 0.5 < out.stats.acceptance[-1] < 1
+
+
+@pytest.mark.exhaustive
+def test_the_logits_of_a_default_int8_draft_model(half, tmp_path):
+    oracle = rounded(half, tmp_path)
+    pair = pairs.Pair(half, half, lambda tokens, drafts: target_logits(oracle, tokens + drafts)[-1])
+    check_draft_logits(pair, quantize="auto")
+
+
+@pytest.mark.exhaustive
+def test_the_logits_of_an_int8_head(tmp_path):
+    """Weights that are rounded already survive quantising."""
+    folder = rounded(qwen.save_mimo(tmp_path / "whole"), tmp_path)
+    pair = pairs.Pair(folder, "mtp", lambda tokens, drafts: qwen.mtp_logits(folder, tokens, drafts)[-1])
+    check_draft_logits(pair, quantize="int8")
+
+
+def test_a_head_gets_its_own_copy_of_the_targets_lm_head(tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "TRIMMED_SIZE", 32)
+    engine = jaxspec.Engine(folder := qwen.save_mimo(tmp_path), dtype="bfloat16", **ALONE)
+    whole, own = engine._loaded.target.head, engine._loaded.drafter.vocabulary.lm_head
+    assert (whole.weight.dtype.name, whole.trimmed_size) == ("bfloat16", 0)
+    assert (own.weight.get_value().values.dtype.name, own.trimmed_size) == ("int8", 32)
+    options = {"max_tokens": 40, "seed": 1, "logprobs": 1}
+    expected = jaxspec.generate(folder, [1], draft=None, dtype="bfloat16", **ALONE, **options)
+    tiny.assert_same(engine.generate([1], **options), expected)
+
+
+@pytest.mark.parametrize("logprobs", [None, 0], ids=["fused", "full"])
+def test_a_trimmed_head_gives_way_to_the_whole_one_for_text_with_high_ids(tmp_path, monkeypatch, logprobs):
+    monkeypatch.setattr(loading, "TRIMMED_SIZE", 128)
+    folder = tiny.save(tiny.chain([1, 2, 3, 200, 4, 5, 6]).to(torch.bfloat16), tmp_path)
+    engine = jaxspec.Engine(folder, folder, **ALONE)
+    low, high = (engine.generate([*[filler] * 30, 1], max_tokens=6, logprobs=logprobs) for filler in (9, 209))
+    assert low.token_ids == high.token_ids == [2, 3, 200, 4, 5, 6]
+    assert (low.stats.tokens_by_step, high.stats.tokens_by_step) == ([2, 3], [5])

@@ -1,0 +1,214 @@
+"""Tiny targets with their drafters, and for each an oracle of its draft logits."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+import jaxspec
+from tests.oracles import dflash, gemma4, nemotron_h, qwen, trained_head
+from tests.oracles.targets import target_logits
+from tests.support import tiny
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "speculators"
+SLIDING, FULL = gemma4.SLIDING, gemma4.FULL
+
+
+class Pair(NamedTuple):
+    target: Path
+    draft: Any  # As `Engine` takes it.
+    # From a round's tokens and its earlier drafts, to the next draft's logits. None where it does not know them.
+    oracle: Callable[[list[int], list[int]], np.ndarray | None] | None = None
+    script: list[int] | None = None  # The one sequence that a stored oracle knows.
+    locator: int | None = None  # Of a speech model.
+
+    def spoken(self, prompt):
+        """For a speech model, the prompt with up to 20 of its tokens turned into audio frames."""
+        if self.locator is None or isinstance(prompt, str) or len(prompt) < 6:
+            return prompt
+        frames = min(len(prompt) - 3, 20)
+        return [*prompt[:2], *[self.locator] * frames, *prompt[2 + frames :]]
+
+    def with_clips(self, tokens):
+        """What was `spoken`, as a user passes it: with one locator, and a clip of as many frames."""
+        frames = len([*itertools.takewhile(lambda token: token == self.locator, tokens[2:22])])
+        return (tokens[:3] + tokens[2 + frames :], [clip(frames)]) if frames else (tokens, [])
+
+    def target_logprobs(self, tokens):
+        """Returns the oracle's logprobs [tokens, vocab] of what follows each of these `spoken` tokens."""
+        if self.locator is None:
+            return tiny.reference_logprobs(self.target, tokens)
+        from tests.oracles import speech
+
+        return special.log_softmax(speech.logits(self.target, *self.with_clips(tokens)), axis=-1)
+
+    def engine(self, draft=..., **options):
+        """A speech model's engine makes its prompts `spoken`, so that tests of text serve for audio too."""
+        engine = jaxspec.Engine(self.target, self.draft if draft is ... else draft, **{"depth": 4} | options)
+
+        def with_audio(call, prompts, *args, **options):
+            if isinstance(prompts, str) or isinstance(prompts[0], int):
+                prompt, clips = self.with_clips(self.spoken(prompts))
+                return call(prompt, *args, audio=clips, **options)
+            prompts, audio = zip(*(self.with_clips(self.spoken(prompt)) for prompt in prompts), strict=True)
+            return call(list(prompts), *args, audio=list(audio), **options)
+
+        if self.locator is not None:
+            engine.generate, engine.stream = partial(with_audio, engine.generate), partial(with_audio, engine.stream)
+        return engine
+
+
+@functools.cache
+def clip(frames):
+    from tests.oracles import perception
+
+    return perception.speech(2, seed=frames)[: 1280 * frames]
+
+
+def ngram(folder):
+    return Pair(tiny.save(tiny.model(), folder), "ngram")
+
+
+def model(folder, recurrent=False):
+    if recurrent:
+        target, draft = (qwen.save_qwen3_5(folder / str(seed), seed=seed) for seed in (0, 1))
+    else:
+        target = tiny.save(tiny.model(), folder / "target")
+        draft = tiny.save(tiny.disturbed(tiny.model()), folder / "draft")
+    return Pair(target, draft, lambda tokens, drafts: target_logits(draft, tokens + drafts)[-1])
+
+
+def mtp(folder, save=qwen.save_qwen3_5, **options):
+    return Pair(save(folder, **options), "mtp", lambda tokens, drafts: qwen.mtp_logits(folder, tokens, drafts)[-1])
+
+
+def trained(folder):
+    target = tiny.save(tiny.model(), folder / "target")
+    head = trained_head.save_head(folder / "head", target)
+    return Pair(target, head, partial(trained_head.head_logits, head, target))
+
+
+def nemotron(folder, **options):
+    nemotron_h.save_nemotron_h(folder, **options)
+    return Pair(folder, "mtp", lambda tokens, drafts: nemotron_h.head_logits(folder, tokens, drafts)[-1])
+
+
+def speech_export(folder, kind, **options):
+    from tests.oracles import speech  # It needs a newer transformers than the other oracles.
+
+    folder = speech.save_export(folder / "export", kind, llm={"max_position_embeddings": tiny.CONTEXT}, **options)
+
+    def oracle(tokens, drafts):
+        return speech.head_logits(folder, *pair.with_clips(tokens), drafts)[-1]
+
+    pair = Pair(folder, "auto", oracle, locator=speech.locator(folder))
+    return pair
+
+
+def assistant(folder, size, sliding_window=8, **options):
+    target = gemma4.save_gemma4(folder / "target", size, sliding_window=sliding_window)
+    draft = gemma4.save_assistant(folder / "draft", target, **options)
+    return Pair(target, draft, lambda tokens, drafts: gemma4.assistant_logits(draft, target, tokens, drafts)[-1])
+
+
+def original_dflash(folder, family, layers=3, block_size=8, **options):
+    target = folder / "target"
+    if family == "qwen3_5":
+        qwen.save_qwen3_5(target, steps=0)
+    else:
+        tiny.save(tiny.model(family, num_hidden_layers=layers), target)
+    draft = dflash.save_dflash(folder / "draft", target, block_size, **options)
+    return Pair(target, draft, lambda tokens, drafts: dflash.dflash_logits(draft, target, tokens)[len(drafts)])
+
+
+def stored(case, draft=None):
+    """A speculators draft, or a copy of it in another layout, against the logits that the package computed."""
+    expected = dict(np.load(FIXTURES / case / "expected.npz"))
+    script = expected["tokens"].tolist()
+
+    def oracle(tokens, drafts):
+        known = expected["logits"][len(drafts), len(tokens) - 1]
+        if np.isnan(known).any() or (case.startswith("eagle3") and script[: len(tokens + drafts)] != tokens + drafts):
+            return None
+        logits = np.full(96, -np.inf)
+        logits[expected["token_ids"]] = known
+        return logits
+
+    return Pair(FIXTURES / str(expected["target"]), draft or FIXTURES / case, oracle, script)
+
+
+def original_eagle3(folder, case, prefix="", layer="midlayer.", without=(), **changes):
+    """A speculators draft, rewritten as EAGLE's authors and other trainers save theirs."""
+    draft = tiny.clone(FIXTURES / case, folder)
+    old = tiny.read_json(draft / "config.json")
+    kept = {name: old[name] for name in ("draft_vocab_size", "norm_before_residual") if old[name]}
+    fields = old["transformer_layer_config"] | kept | {"architectures": ["LlamaForCausalLMEagle3"]}
+    (draft / "config.json").write_text("{}")
+    tiny.edit_json(draft / "config.json", **fields | changes)
+
+    def rename(tensors):
+        for name in [*tensors]:
+            tensor, lead = tensors.pop(name), "" if name.startswith("lm_head") else prefix
+            if name not in without:
+                tensors[lead + name.replace("layers.0.", layer)] = tensor
+
+    tiny.edit_tensors(draft, rename)
+    return stored(case, draft)
+
+
+def eagle3(folder):
+    """A speculators draft, with new embeddings and a new vocabulary map for a target that has the tiny tokenizer."""
+    target = tiny.save(tiny.model("qwen3", hidden_size=32, num_hidden_layers=4), folder / "target")
+    draft = tiny.clone(FIXTURES / "eagle3-qwen3", folder)
+    layers = tiny.read_json(draft / "config.json")["transformer_layer_config"] | {"vocab_size": tiny.VOCAB}
+    tiny.edit_json(draft / "config.json", transformer_layer_config=layers, eagle_aux_hidden_state_layer_ids=[1, 2, 3])
+    tiny.edit_tensors(draft, lambda tensors: [tensors.pop(name) for name in ("embed_tokens.weight", "t2d")])
+    return Pair(target, draft)
+
+
+partial = functools.partial
+NESTED_TAPS = {"eagle_aux_hidden_state_layer_ids": [0, 2, 5], "use_aux_hidden_state": True}
+PAIRS = {
+    "ngram": ngram,
+    "model": model,
+    "recurrent model": partial(model, recurrent=True),
+    "mtp": mtp,
+    "mtp, moe": partial(mtp, moe=True),
+    "mtp, moe, fused, text only": partial(mtp, moe=True, fused_head_experts=True, multimodal=False),
+    "mtp, two steps, tied": partial(mtp, steps=2, tie_word_embeddings=True),
+    "mtp, mimo": partial(mtp, save=qwen.save_mimo),
+    "mtp, mimo, three steps": partial(mtp, save=qwen.save_mimo, steps=3),
+    "mtp, nemotron": nemotron,
+    "mtp, nemotron, latent, two long steps": partial(nemotron, latent=True, steps=2, head_pattern="*E*E"),
+    "trained head": trained,
+    "speech": partial(speech_export, kind="A"),
+    "speech, unrolled, per expert": partial(speech_export, kind="B", steps=2, repeated=False, packed=False),
+    "assistant": partial(assistant, size="e2b"),
+    "assistant, e4b": partial(assistant, size="e4b", layer_types=[SLIDING, SLIDING, FULL]),
+    "assistant, 26b, untied": partial(assistant, size="26b", tie_word_embeddings=False),
+    "assistant, 31b, no centroids": partial(assistant, size="31b", centroids=False),
+    "dflash": partial(original_dflash, family="qwen3"),
+    "dflash, llama, default taps": partial(
+        original_dflash, family="llama", layers=6, dflash_config={"mask_token_id": 3}
+    ),
+    "dflash, qwen3.5, long block": partial(original_dflash, family="qwen3_5", block_size=20),
+    "dflash, sliding": partial(original_dflash, family="qwen3", layer_types=[SLIDING, FULL]),
+    "eagle3": eagle3,
+    "eagle3, original": partial(original_eagle3, case="eagle3-plain"),
+    "eagle3, original, plain name": partial(original_eagle3, case="eagle3-llama", architectures=["LlamaForCausalLM"]),
+    "eagle3, original, nested taps": partial(original_eagle3, case="eagle3-qwen3", eagle_config=NESTED_TAPS),
+    "eagle3, original, stale layer count": partial(
+        original_eagle3, case="eagle3-plain", num_hidden_layers=40, layer_types=...
+    ),
+    "eagle3, original, sliding": partial(original_eagle3, case="eagle3-sliding", layer_types=...),
+    "eagle3, prefixed": partial(original_eagle3, case="eagle3-llama", prefix="model.", layer="layers.0."),
+    **{
+        f"speculators {path.name}": lambda folder, case=path.name: stored(case)
+        for path in sorted(FIXTURES.iterdir())
+        if not path.name.startswith("target")
+    },
+}

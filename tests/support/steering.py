@@ -1,0 +1,73 @@
+"""Records a drafter's logits while an engine runs, and decides which of its drafts are accepted."""
+
+import contextlib
+import dataclasses
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxspec
+from jaxspec.drafters.scripted import Scripted
+from jaxspec.loader import Loader
+from jaxspec.sampling.sampler import Sampler
+from tests.support import tiny
+
+
+class Call(NamedTuple):
+    tokens: list[int]
+    drafts: list[int]  # The earlier ones of its round.
+    logits: np.ndarray
+    chosen: int
+
+
+class Steered(jaxspec.Drafter):
+    """Notes each choice of a drafter in `calls`, then overrules it, so that random weights meet every acceptance."""
+
+    def __init__(self, inner, scripts, calls):
+        self.inner, self.taps, self.oracle = inner, inner.taps, Scripted(scripts)
+        self.lookahead, self.lag, self.rests = inner.lookahead, inner.lag, inner.rests
+
+        def note(tokens, length, room, drafts, first, logits, chosen):
+            for row, column in np.argwhere(first + np.arange(chosen.shape[1]) < room[:, None] - 1):
+                sequence, earlier = tokens[row, : length[row]].tolist(), drafts[row, : first + column].tolist()
+                calls.append(Call(sequence, earlier, logits[row, column], chosen[row, column]))
+
+        self.note = lambda *values: note(*map(np.array, values))
+
+    def init_state(self, layout):
+        return self.inner.init_state(layout)
+
+    def observe(self, state, context, verified):
+        return self.inner.observe(state, context, verified)
+
+    def catch_up(self, state, context, width):
+        return self.inner.catch_up(state, context, width)
+
+    def propose(self, state, context, depth):
+        rows, note = context.rows, self.note
+        right = self.oracle.propose((), context, depth)[0].tokens
+        # Rounds accept all drafts, none, one, two and so on, which takes them to the lengths at which these stand.
+        accepted = jnp.resize(jnp.array([n for n in (depth, *range(depth)) for _ in range(n + 1)]), tiny.CONTEXT)
+        is_right = jnp.arange(depth) < accepted[rows.length - rows.prompt_length - 1][:, None]
+        forced = jnp.where(is_right, right, (right + 1) % context.target.vocab_size)
+
+        class Overruling(Sampler):
+            def choose(self, head, hidden, drafts, first=0):
+                choice = super().choose(head, hidden, drafts, first)
+                logits = head.shards.max(head.own_logits(hidden, self.vocab_size))
+                jax.debug.callback(note, rows.tokens, rows.length, rows.room, forced, first, logits, choice.tokens)
+                return choice._replace(tokens=jax.lax.dynamic_slice_in_dim(forced, first, hidden.shape[1], 1))
+
+        sampler = Overruling(rows, context.sampler.mode, context.target.head.compute.kernels)
+        return self.inner.propose(state, dataclasses.replace(context, sampler=sampler), depth)
+
+
+@contextlib.contextmanager
+def steering(scripts):
+    """Wraps the drafter of each new engine in `Steered`, and yields the list of its calls."""
+    calls, load = [], Loader.drafter
+    with mock.patch.object(Loader, "drafter", lambda *args: (Steered(load(*args)[0], scripts, calls), None)):
+        yield calls
