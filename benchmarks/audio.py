@@ -24,7 +24,7 @@ from jaxspec.audio.limits import RATE
 from jaxspec.convert.audio.perception import plan
 from jaxspec.convert.files.reading import read_tensors
 from jaxspec.convert.files.source import Source
-from jaxspec.convert.weights import fill
+from jaxspec.convert.weights import load_weights
 from jaxspec.distributed.devices import Devices
 from jaxspec.layers.weights import Compute
 from jaxspec.ops.kernels import choose_kernels
@@ -50,7 +50,9 @@ CONFORMER = {"d_model": 512, "n_heads": 4, "n_layers": 8, "ff_expansion_factor":
 def load(folder: Path, kernels: str) -> AudioEncoder:
     compute = Compute(choose_kernels(kernels, jax.devices()[0]), jnp.dtype("float32"))
     fields, tensors = json.loads((folder / "config.json").read_text()), read_tensors(Source(folder, None, "model"))
-    return AudioEncoder(fill(plan(fields, tensors.headers, HIDDEN, compute), tensors, compute.kernels, None, Devices()))
+    return AudioEncoder(
+        load_weights(plan(fields, tensors.headers, HIDDEN, compute), tensors, compute.kernels, None, Devices())
+    )
 
 
 def timed(work: Callable[[], Any]) -> float:

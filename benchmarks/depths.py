@@ -12,7 +12,7 @@ from flax import nnx
 import jaxspec
 from jaxspec.bench.result import Figures
 from jaxspec.bench.timing import as_if_warm, timed_round
-from jaxspec.scheduler.depth import LADDER
+from jaxspec.scheduler.depth import CANDIDATE_DEPTHS
 
 PROMPT_TOKENS = 48
 
@@ -22,7 +22,7 @@ def spoil(engine: jaxspec.Engine) -> None:
     drafter = nnx.clone(engine._loaded.drafter)
     gain = drafter.model.norm.weight
     gain[...] *= np.random.default_rng(0).choice(np.float32([-1, 1]), gain.shape)
-    engine._start(engine._loaded._replace(drafter=drafter), LADDER)
+    engine._start(engine._loaded._replace(drafter=drafter), CANDIDATE_DEPTHS)
 
 
 def speeds(args: argparse.Namespace, size: int) -> dict[int | str, float]:

@@ -27,13 +27,13 @@ from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.engine.dispatcher import Dispatcher
-from jaxspec.engine.model_runner import Runner
-from jaxspec.layers.kv_cache import Layout, pages_for
+from jaxspec.engine.model_runner import ModelRunner
+from jaxspec.layers.kv_cache import CacheConfig, pages_for
 from jaxspec.layers.weights import Compute, Matrix, TokenIds
 from jaxspec.models import configs, qwen3
 from jaxspec.ops.kernels import Kernels, choose_kernels
 from jaxspec.sampling_params import GenerationDefaults
-from jaxspec.scheduler.depth import Depths
+from jaxspec.scheduler.depth import DepthController
 from jaxspec.scheduler.request import Request
 from jaxspec.scheduler.scheduler import Scheduler
 
@@ -106,9 +106,13 @@ def build(target: Any, draft: Any, kernels: Kernels, weights: RandomWeights) -> 
     target_plan, draft_plan = shapes.plans(target, draft, compute)
     model = weights.fill(target_plan.module)
     drafters = {0: NoDrafter(), DEPTH: weights.fill(_drafter(draft_plan, target, compute))}
-    layout = Layout(pages_for(CONTEXT), 1, CONTEXT, CHUNK)
-    runners = {depth: Runner(step.Models(model, drafter), layout, Devices()) for depth, drafter in drafters.items()}
-    return {depth: Scheduler(Dispatcher(one, Depths([depth]), CHUNK), reuse=None) for depth, one in runners.items()}
+    layout = CacheConfig(pages_for(CONTEXT), 1, CONTEXT, CHUNK)
+    runners = {
+        depth: ModelRunner(step.Models(model, drafter), layout, Devices()) for depth, drafter in drafters.items()
+    }
+    return {
+        depth: Scheduler(Dispatcher(one, DepthController([depth]), CHUNK), reuse=None) for depth, one in runners.items()
+    }
 
 
 def _drafter(plan: Plan | None, target: Any, compute: Compute) -> Drafter:

@@ -19,7 +19,7 @@ from jaxspec.convert.names import Plan
 from jaxspec.convert.report import Report
 from jaxspec.errors import CheckpointError, OptionError, OutputError
 from jaxspec.layers.weights import SHAPES_ONLY
-from jaxspec.utils import validation as checks
+from jaxspec.utils import validation
 from jaxspec.utils.progress import progress_bar
 
 DRAFTERS = {"none": "none", "mtp": "its own MTP head", "ngram": "n-grams"}
@@ -52,10 +52,10 @@ def convert_checkpoint(
         revision: The source's branch, tag or commit on the hub.
         progress: Show or hide the bar. By default it shows in a terminal or a notebook.
     """
-    verify, dry_run = checks.boolean("verify", verify), checks.boolean("dry_run", dry_run)
-    overwrite = checks.boolean("overwrite", overwrite)
+    verify, dry_run = validation.boolean("verify", verify), validation.boolean("dry_run", dry_run)
+    overwrite = validation.boolean("overwrite", overwrite)
     wanted, path = weights.parse_dtype(dtype), staging.output_path(out)
-    progress = checks.boolean_or_none("progress", progress)
+    progress = validation.boolean_or_none("progress", progress)
     if verify and dry_run:
         raise OptionError("verify needs the weights, which dry_run does not read. Choose one of them.")
     if verify:

@@ -21,7 +21,7 @@ USUAL = {r"\.mixer\.": ".self_attn.", r"\.experts\.up_proj": ".experts.gate_up_p
 
 
 @dataclasses.dataclass(frozen=True)
-class NameTable:
+class WeightMapping:
     """Leads from a weight's dotted path to the checkpoint tensors that fill it."""
 
     renames: Mapping[str, str]  # Patterns and their replacements, applied in turn.
@@ -31,10 +31,10 @@ class NameTable:
     transposed: str = ""  # A pattern for tensors that are stored as [..., inputs, outputs].
     verbatim: bool = False  # Each weight is one tensor, even if it is fused or a stack.
 
-    def extended(self, renames: Mapping[str, str], *ignored: str) -> "NameTable":
+    def extended(self, renames: Mapping[str, str], *ignored: str) -> "WeightMapping":
         return dataclasses.replace(self, renames={**self.renames, **renames}, ignored=(*self.ignored, *ignored))
 
-    def under(self, prefix: str) -> "NameTable":
+    def under(self, prefix: str) -> "WeightMapping":
         """For the same tensors inside a larger checkpoint."""
         ignored = tuple(f"{re.escape(prefix)}(?:{pattern})" for pattern in self.ignored)
         return dataclasses.replace(self, renames={**self.renames, "^": prefix}, ignored=ignored)
@@ -66,7 +66,7 @@ class Plan(NamedTuple):
     """A module with unfilled weights, and where to find them."""
 
     module: Any
-    names: NameTable
+    names: WeightMapping
 
 
 def _unfuse(name: str) -> list[str]:

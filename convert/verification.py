@@ -20,7 +20,7 @@ from jaxspec.convert.files.torch_files import import_torch
 from jaxspec.convert.files.upstream import quietly, transformers
 from jaxspec.distributed.devices import Devices
 from jaxspec.errors import CheckpointError
-from jaxspec.layers.kv_cache import Layout, View, pages_for
+from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig, pages_for
 from jaxspec.layers.weights import SHAPES_ONLY
 from jaxspec.ops.kernels import choose_kernels
 from jaxspec.utils.progress import notice
@@ -59,13 +59,13 @@ def _ours(checkpoint: Checkpoint, tokens: np.ndarray) -> list[np.ndarray]:
     devices, pages = Devices(), pages_for(len(tokens))
     compute = dataclasses.replace(SHAPES_ONLY, kernels=choose_kernels("auto", devices.local[0]))
     graph, arrays = nnx.split(
-        weights.fill(checkpoint.plan(compute), checkpoint.tensors, compute.kernels, None, devices)
+        weights.load_weights(checkpoint.plan(compute), checkpoint.tensors, compute.kernels, None, devices)
     )
 
     def run(arrays: Any) -> list[jax.Array]:
         model, zero = nnx.merge(graph, arrays), jnp.zeros(1, jnp.int32)
-        view = View(zero, 1 + jnp.arange(pages)[None], zero, zero + len(tokens))
-        cache = model.init_cache(Layout(pages, 1, len(tokens), len(tokens)))
+        view = AttentionMetadata(zero, 1 + jnp.arange(pages)[None], zero, zero + len(tokens))
+        cache = model.init_cache(CacheConfig(pages, 1, len(tokens), len(tokens)))
         features, _, _ = model(jnp.asarray(tokens)[None], cache, view, tuple(range(len(model.layers))))
         return [*features.taps, features.hidden, model.head.own_logits(features.hidden, model.vocab_size)]
 

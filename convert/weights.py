@@ -56,7 +56,7 @@ def locate(plan: Plan, tensors: Tensors) -> list[Located]:
     return found
 
 
-def fill(
+def load_weights(
     plan: Plan,
     tensors: Tensors,
     kernels: Kernels,
@@ -99,17 +99,17 @@ def fill(
 def _place(value: np.ndarray, variable: nnx.Variable, kernels: Kernels, devices: Devices) -> jax.Array:
     lay_out = kernels.pack if isinstance(variable, Matrix) else np.asarray
     if split := split_of(variable):
-        return devices.pieces(lambda shard: lay_out(split.piece(value, shard)))
-    return devices.whole(lay_out(value))
+        return devices.shard(lambda shard: lay_out(split.take_shard(value, shard)))
+    return devices.replicate(lay_out(value))
 
 
 def _place_quantised(value: np.ndarray, variable: nnx.Variable, kernels: Kernels, devices: Devices) -> Int8:
     """It is quantised whole, so the result does not depend on the number of devices."""
     values, scales = quantise(value)
     if split := split_of(variable):
-        placed = devices.pieces(lambda shard: split.piece(scales, shard) if split.axis < scales.ndim else scales)
+        placed = devices.shard(lambda shard: split.take_shard(scales, shard) if split.axis < scales.ndim else scales)
     else:
-        placed = devices.whole(scales)
+        placed = devices.replicate(scales)
     return Int8(_place(values, variable, kernels, devices), placed)
 
 

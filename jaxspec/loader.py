@@ -16,7 +16,7 @@ from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Tensors
 from jaxspec.convert.names import Plan
 from jaxspec.distributed.devices import Devices
-from jaxspec.distributed.sharding import WHOLE, IndivisibleError, Shards
+from jaxspec.distributed.sharding import UNSHARDED, IndivisibleError, Shards
 from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.ngram import NGram
@@ -24,7 +24,7 @@ from jaxspec.drafters.none import NoDrafter
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.engine import memory
 from jaxspec.errors import OptionError
-from jaxspec.layers.vocab_embedding import TokenTable
+from jaxspec.layers.vocab_embedding import VocabEmbedding
 from jaxspec.layers.weights import SHAPES_ONLY, Compute
 from jaxspec.models.base import Target
 from jaxspec.ops.kernels import Kernels
@@ -60,12 +60,12 @@ class Loader:
         """Refuses a model that cannot fit the devices, before its weights are downloaded."""
         count = self.devices.shards.count
         try:
-            outline = checkpoint.outline(dataclasses.replace(SHAPES_ONLY, shards=self.devices.shards))
+            abstract_model = checkpoint.abstract_model(dataclasses.replace(SHAPES_ONLY, shards=self.devices.shards))
         except IndivisibleError as error:
             fitting = ", ".join(str(n) for n in range(1, max(2 * count, 8) + 1) if _divides(n, checkpoint))
             raise OptionError(f"For {checkpoint.name}, {error}. Set tensor_parallel to one of {fitting}.") from None
         narrowest = INT8 if self.quantize == "int8" else self._weight_dtype or jnp.dtype("bfloat16")
-        memory.check_room(checkpoint.name, memory.weight_bytes(outline, narrowest), self.devices)
+        memory.check_room(checkpoint.name, memory.weight_bytes(abstract_model, narrowest), self.devices)
 
     def model(self, checkpoint: Checkpoint) -> Target:
         return self._fill(checkpoint.plan(self._compute(checkpoint)), checkpoint.tensors, self.quantize == "int8")
@@ -99,7 +99,7 @@ class Loader:
                 raise OptionError(f'For {choice.name}, {error}. Lower tensor_parallel or use draft="ngram".') from None
         compute = self._compute(model)
         if not _divides(compute.shards.count, model):  # A draft is small enough for each device to run all of it.
-            compute = dataclasses.replace(compute, shards=WHOLE)
+            compute = dataclasses.replace(compute, shards=UNSHARDED)
         return DraftModel(self._fill_drafter(model.plan(compute), model.tensors, target)), DraftFacts(model.max_context)
 
     @property
@@ -120,7 +120,7 @@ class Loader:
         target_plan, nodes = target.plan(self._compute(target)), [node for _, node in nnx.iter_graph(plan.module)]
         head, dtype = target_plan.module.head, self._weight_dtype or target.tensors.main_dtype
         target_bytes = memory.weight_bytes(target_plan.module, INT8 if self.quantize == "int8" else dtype)
-        for table in [head, *(node for node in nodes if isinstance(node, TokenTable))]:
+        for table in [head, *(node for node in nodes if isinstance(node, VocabEmbedding))]:
             saved = (min(table.size, target.config.vocab_size) - TRIMMED_SIZE) * table.weight.shape[1]
             if table.token_ids is None and table.shards.count == 1 and saved >= LEAST_TRIMMED_SHARE * target_bytes:
                 table.trimmed_size = TRIMMED_SIZE
@@ -134,12 +134,14 @@ class Loader:
         module, dtype = part or plan.module, INT8 if int8 else self._weight_dtype or tensors.main_dtype
         memory.check_room(tensors.name, memory.weight_bytes(module, dtype), self.devices)
         with notice(f"Loading {type(module).__name__}"):
-            return weights.fill(plan, tensors, self.kernels, self._weight_dtype, self.devices, int8=int8, part=part)
+            return weights.load_weights(
+                plan, tensors, self.kernels, self._weight_dtype, self.devices, int8=int8, part=part
+            )
 
 
 def _divides(count: int, checkpoint: Checkpoint) -> bool:
     try:
-        checkpoint.outline(dataclasses.replace(SHAPES_ONLY, shards=Shards(count)))
+        checkpoint.abstract_model(dataclasses.replace(SHAPES_ONLY, shards=Shards(count)))
     except IndivisibleError:
         return False
     return True

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from jaxspec.errors import OptionError
-from jaxspec.utils import validation as checks
+from jaxspec.utils import validation
 
 _LARGE = 1e30  # Still finite in float32 after it meets a logit or the noise.
 
@@ -56,12 +56,12 @@ class SamplingParams:
     prompt_logprobs: int | None = None
 
     def __new__(cls, **options: Any) -> Self:
-        checks.known_names(options, OPTION_NAMES)
+        validation.known_names(options, OPTION_NAMES)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value = checks.plain(getattr(self, field.name))
+            value = validation.plain(getattr(self, field.name))
             if value is not None or field.default is not None:
                 object.__setattr__(self, field.name, _CHECKS[field.name](field.name, value))
         if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
@@ -78,7 +78,7 @@ def _strings(name: str, value: Any) -> tuple[str, ...]:
 def _token_ids(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, Iterable) or isinstance(value, str | bytes):
         raise OptionError(f"{name} must be a list of token ids, not {value!r}.")
-    return tuple(checks.integer(f"Each id in {name}", checks.plain(token), 0) for token in value)
+    return tuple(validation.integer(f"Each id in {name}", validation.plain(token), 0) for token in value)
 
 
 def _biases(name: str, value: Any) -> dict[int, float]:
@@ -86,28 +86,28 @@ def _biases(name: str, value: Any) -> dict[int, float]:
         raise OptionError(f"{name} must be a dict from token id to bias, not {value!r}.")
     # JSON turns integer keys into strings.
     tokens = _token_ids(name, [int(key) if isinstance(key, str) and key.isdecimal() else key for key in value])
-    biases = [checks.real(f"Each bias in {name}", bias, -math.inf, _LARGE) for bias in value.values()]
+    biases = [validation.real(f"Each bias in {name}", bias, -math.inf, _LARGE) for bias in value.values()]
     return {token: bias if bias >= -_LARGE else -math.inf for token, bias in zip(tokens, biases, strict=True)}
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "max_tokens": partial(checks.integer, lowest=1),
-    "min_tokens": partial(checks.integer, lowest=0),
-    "temperature": partial(checks.real, lowest=0, highest=_LARGE),
-    "top_k": partial(checks.integer, lowest=-1),
-    "top_p": partial(checks.real, lowest=0, highest=1, above=True),
-    "min_p": partial(checks.real, lowest=0, highest=1),
-    "seed": partial(checks.integer, lowest=-(2**63), highest=2**64 - 1),
-    "n": partial(checks.integer, lowest=1),
+    "max_tokens": partial(validation.integer, lowest=1),
+    "min_tokens": partial(validation.integer, lowest=0),
+    "temperature": partial(validation.real, lowest=0, highest=_LARGE),
+    "top_k": partial(validation.integer, lowest=-1),
+    "top_p": partial(validation.real, lowest=0, highest=1, above=True),
+    "min_p": partial(validation.real, lowest=0, highest=1),
+    "seed": partial(validation.integer, lowest=-(2**63), highest=2**64 - 1),
+    "n": partial(validation.integer, lowest=1),
     "stop": _strings,
     "stop_token_ids": _token_ids,
-    "ignore_eos": checks.boolean,
-    "repetition_penalty": partial(checks.real, lowest=1 / _LARGE, highest=_LARGE),
-    "presence_penalty": partial(checks.real, lowest=-2, highest=2),
-    "frequency_penalty": partial(checks.real, lowest=-2, highest=2),
+    "ignore_eos": validation.boolean,
+    "repetition_penalty": partial(validation.real, lowest=1 / _LARGE, highest=_LARGE),
+    "presence_penalty": partial(validation.real, lowest=-2, highest=2),
+    "frequency_penalty": partial(validation.real, lowest=-2, highest=2),
     "logit_bias": _biases,
-    "logprobs": partial(checks.integer, lowest=0),
-    "prompt_logprobs": partial(checks.integer, lowest=0),
+    "logprobs": partial(validation.integer, lowest=0),
+    "prompt_logprobs": partial(validation.integer, lowest=0),
 }
 OPTION_NAMES = tuple(_CHECKS)
 # Overrules a checkpoint's defaults, so that its logits and the noise alone decide each token.

@@ -19,13 +19,13 @@ from jaxspec.decoding import step
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.engine import model_runner as runner
 from jaxspec.engine.dispatcher import FEWEST_TOP_LOGPROBS
-from jaxspec.layers.kv_cache import PAGE_SIZE, Layout
+from jaxspec.layers.kv_cache import PAGE_SIZE, CacheConfig
 from jaxspec.layers.weights import Compute
 from jaxspec.ops.kernels import pallas_kernels
 from jaxspec.scheduler.request import Request
 
 CONTEXT = 1024
-LAYOUT = Layout(pages=8192, slots=32, max_context=40960, longest_write=512)
+LAYOUT = CacheConfig(pages=8192, slots=32, max_context=40960, longest_write=512)
 OPTIONS = {
     "greedy": SamplingParams(temperature=0),
     "top-k 20 and top-p 0.95": SamplingParams(temperature=0.6, top_k=20, top_p=0.95),

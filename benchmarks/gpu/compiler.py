@@ -27,7 +27,7 @@ def abstract(plan):
     """The plan's module, with the shapes of one device's bfloat16 weights in place of arrays."""
     for _, variable in nnx.iter_graph(plan.module):
         if isinstance(variable, nnx.Variable):
-            shape = split.piece_shape(variable.shape) if (split := split_of(variable)) else variable.shape
+            shape = split.shard_shape(variable.shape) if (split := split_of(variable)) else variable.shape
             dtype = jax.numpy.bfloat16 if isinstance(variable, Matrix) else variable.dtype
             variable.set_value(jax.ShapeDtypeStruct(shape, dtype))
     return plan.module

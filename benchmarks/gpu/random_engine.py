@@ -15,10 +15,10 @@ from jaxspec import SamplingParams
 from jaxspec.decoding import step
 from jaxspec.distributed.devices import Devices
 from jaxspec.engine.dispatcher import Dispatcher
-from jaxspec.engine.model_runner import Runner
-from jaxspec.layers.kv_cache import Layout, pages_for
+from jaxspec.engine.model_runner import ModelRunner
+from jaxspec.layers.kv_cache import CacheConfig, pages_for
 from jaxspec.layers.weights import Compute, Matrix, TokenIds
-from jaxspec.scheduler.depth import Depths
+from jaxspec.scheduler.depth import DepthController
 from jaxspec.scheduler.request import Request
 from jaxspec.scheduler.scheduler import Scheduler
 from jaxspec.utils import compile_cache
@@ -55,9 +55,9 @@ class RandomEngine:
         self.depth, self._vocab_size = depth, models.target.vocab_size
         # All engines have one layout, so that those of different batch sizes share their prompt programs.
         pages = setup.batch * pages_for(setup.context + max(setup.context, 64))
-        self.layout = Layout(pages, setup.batch, models.target.max_context, setup.chunk_tokens)
-        self._runner = Runner(models, self.layout, Devices())
-        dispatcher = Dispatcher(self._runner, Depths([depth]), setup.chunk_tokens, padding_is_free=False)
+        self.layout = CacheConfig(pages, setup.batch, models.target.max_context, setup.chunk_tokens)
+        self._runner = ModelRunner(models, self.layout, Devices())
+        dispatcher = Dispatcher(self._runner, DepthController([depth]), setup.chunk_tokens, padding_is_free=False)
         dispatcher.fewest_rows = batch
         self._scheduler, self._hits_before = Scheduler(dispatcher, reuse=None), len(cache_hits)
 

@@ -5,14 +5,14 @@ from collections.abc import Collection
 from jaxspec.audio.conformer import ConformerConfig, ConformerTower, ConformerTowerConfig
 from jaxspec.audio.limits import RATE
 from jaxspec.convert.audio.perception_fields import IGNORED, RENAMES, Block, read_log_mel
-from jaxspec.convert.names import NameTable, Plan
+from jaxspec.convert.names import Plan, WeightMapping
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.weights import Compute
 
 SUBSAMPLINGS = (2, 4, 8, 16)
 # NeMo numbers the subsampling's layers in one sequence, ReLUs included.
 STRIDED, POINTWISE = (0, 2, 5, 8), (3, 6, 9)
-NAMES = NameTable(
+NAMES = WeightMapping(
     {
         **RENAMES,
         r"\.input\.pre_encode\.": ".pre_encode.",

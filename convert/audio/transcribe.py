@@ -12,12 +12,12 @@ from jaxspec.audio.transformer import TransformerConfig
 from jaxspec.audio.windows import Windows
 from jaxspec.convert.audio.perception_fields import IGNORED, RENAMES, Block, read_log_mel
 from jaxspec.convert.files.upstream import read_config
-from jaxspec.convert.names import NameTable, Plan
+from jaxspec.convert.names import Plan, WeightMapping
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.rotary import Rotary
 from jaxspec.layers.weights import Compute
 
-NAMES = NameTable(
+NAMES = WeightMapping(
     {
         **RENAMES,
         r"\.encoder\.embedding\.silence$": ".sortformer_modules.learnable_sil_emb",

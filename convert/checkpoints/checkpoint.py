@@ -15,10 +15,10 @@ from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import FLOAT_TYPES, Tensors
 from jaxspec.convert.files.tokenizer import load_tokenizer
 from jaxspec.convert.files.upstream import read_config
-from jaxspec.convert.names import NameTable, Plan
+from jaxspec.convert.names import Plan, WeightMapping
 from jaxspec.convert.weights import locate
 from jaxspec.errors import CheckpointError
-from jaxspec.inputs.prompts import Locator
+from jaxspec.inputs.prompts import AudioPlaceholder
 from jaxspec.layers.weights import SHAPES_ONLY, Compute
 from jaxspec.sampling_params import GenerationDefaults
 
@@ -46,7 +46,7 @@ class Checkpoint:
         try:
             self._whole_config = read_config(fp8.without_settings(self._fields), self._family.config_type)
             self.config = _text_config(self._whole_config)
-            self.max_context = self.outline(SHAPES_ONLY).max_context
+            self.max_context = self.abstract_model(SHAPES_ONLY).max_context
         except Exception as error:  # Besides our refusals: whatever transformers' validators raise.
             raise CheckpointError(f"config.json of {self.name} cannot be used: {error}") from error
 
@@ -69,7 +69,7 @@ class Checkpoint:
         return fp8.without_settings(self._fields)
 
     @property
-    def locator(self) -> Locator | None:
+    def placeholder(self) -> AudioPlaceholder | None:
         """None for a model that takes no audio."""
         return None
 
@@ -91,7 +91,7 @@ class Checkpoint:
                 digest.update(self.tensors.read(name)[:4].astype(FLOAT_TYPES["BF16"]).tobytes())
         return digest.hexdigest()[:16]
 
-    def outline(self, compute: Compute) -> Any:
+    def abstract_model(self, compute: Compute) -> Any:
         """The model as its config alone describes it, which needs no download."""
         return self._family.build(self.config, compute)
 
@@ -116,14 +116,14 @@ class Checkpoint:
     def _own_name(self, name: str) -> str:
         return name.replace("model.language_model.", "model.")
 
-    def _names(self) -> NameTable:
+    def _names(self) -> WeightMapping:
         return self._family.names(self.config, self.tensors.headers)
 
     def _config_to_build(self) -> Any:
         return copy.copy(self.config)
 
     @functools.cached_property
-    def _as_stored(self) -> tuple[Any, NameTable]:
+    def _as_stored(self) -> tuple[Any, WeightMapping]:
         """The config and the names. Where a flag disagrees with the tensors, they win."""
         config, names, stored = self._config_to_build(), self._names(), self.tensors.headers
         for flag, path in FLAGS.items():

@@ -12,9 +12,9 @@ from jaxspec.convert.files import fp8, tokenizer
 from jaxspec.convert.files.lora import Lora
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Tensors
-from jaxspec.convert.names import NameTable, Plan
+from jaxspec.convert.names import Plan, WeightMapping
 from jaxspec.errors import CheckpointError, JaxspecError
-from jaxspec.inputs.prompts import Locator
+from jaxspec.inputs.prompts import AudioPlaceholder
 from jaxspec.layers.weights import Compute
 
 BACKBONE, OWN_EMBEDDING = "llm_backbone", "embed_tokens.weight"
@@ -56,13 +56,13 @@ class SpeechCheckpoint(Checkpoint):
         return fp8.without_settings(kept | {"llm_config": self._fields})
 
     @functools.cached_property
-    def locator(self) -> Locator:
+    def placeholder(self) -> AudioPlaceholder:
         if self.tokenizer is None:
-            return Locator(self._tag, self._export.get("audio_token_id", self.config.vocab_size))
+            return AudioPlaceholder(self._tag, self._export.get("audio_token_id", self.config.vocab_size))
         follows_text = perception.is_transcribe(self._export)
         # Nemotron's template would open a block of reasoning, which its transcription prompts leave empty.
         options = {"enable_thinking": False} if self.config.model_type == "nemotron_h" else {}
-        return Locator(self._tag, self.tokenizer.convert_tokens_to_ids(self._tag), options, follows_text)
+        return AudioPlaceholder(self._tag, self.tokenizer.convert_tokens_to_ids(self._tag), options, follows_text)
 
     @functools.cached_property
     def tensors(self) -> Tensors:
@@ -105,7 +105,7 @@ class SpeechCheckpoint(Checkpoint):
             return self._family.names(self.config, self._decoder_tensors).rename(name)
         return name.removeprefix(self._prefix)
 
-    def _names(self) -> NameTable:
+    def _names(self) -> WeightMapping:
         names = self._family.names(self.config, self._decoder_tensors).under(self._prefix).extended({}, *NOT_DECODER)
         if OWN_EMBEDDING not in self.tensors.headers:
             return names

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from jaxspec.convert.drafters.pairing import DRAFT_NAMES, Pairing
-from jaxspec.convert.names import NameTable, Plan
+from jaxspec.convert.names import Plan, WeightMapping
 from jaxspec.drafters.eagle3 import LAYERS, Eagle3, Eagle3Config
 from jaxspec.layers.weights import Compute
 from jaxspec.models import configs
@@ -41,7 +41,7 @@ def _has_midlayer(stored: Collection[str]) -> bool:
     return any("midlayer." in name for name in stored)
 
 
-def _names(stored: Collection[str]) -> NameTable:
+def _names(stored: Collection[str]) -> WeightMapping:
     renames = {r"^hidden_norm\.": "layers.0.hidden_norm."}
     if _has_midlayer(stored):
         renames[r"^layers\.0\."] = "midlayer."

@@ -5,7 +5,7 @@ import numpy as np
 from jaxspec.convert.drafters.pairing import Pairing
 from jaxspec.convert.files.tensors import Tensors
 from jaxspec.convert.files.upstream import read_config
-from jaxspec.convert.names import USUAL, NameTable, Plan
+from jaxspec.convert.names import USUAL, Plan, WeightMapping
 from jaxspec.drafters.gemma4_assistant import Gemma4Assistant
 from jaxspec.layers.weights import Compute
 from jaxspec.models import gemma4
@@ -41,7 +41,7 @@ def plan(pairing: Pairing, compute: Compute) -> Plan:
         r"^head\.token_ids": ORDERING,
         r"^head\.": "masked_embedding.",
     }
-    names = NameTable(renames, (EMBEDDING,), {"head.weight": _by_cluster} if config.use_ordered_embeddings else {})
+    names = WeightMapping(renames, (EMBEDDING,), {"head.weight": _by_cluster} if config.use_ordered_embeddings else {})
     return Plan(Gemma4Assistant(config, target, compute), names)
 
 

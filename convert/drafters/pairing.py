@@ -13,10 +13,10 @@ from jaxspec.convert.files.reading import read_tensors
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Header, Tensors
 from jaxspec.convert.files.upstream import read_config
-from jaxspec.convert.names import USUAL, NameTable
+from jaxspec.convert.names import USUAL, WeightMapping
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.errors import CheckpointError
-from jaxspec.layers.vocab_embedding import TokenTable
+from jaxspec.layers.vocab_embedding import VocabEmbedding
 from jaxspec.layers.weights import Compute
 from jaxspec.models import configs
 from jaxspec.utils.validation import is_integer
@@ -27,7 +27,7 @@ def _add_own_index(offsets: np.ndarray, tensors: Tensors) -> np.ndarray:
 
 
 # What DFlash and EAGLE-3 name alike. `t2d` repeats what `d2t` says, and `verifier_*` are the target's, for training.
-DRAFT_NAMES = NameTable(
+DRAFT_NAMES = WeightMapping(
     {**USUAL, r"^vocabulary\.lm_head\.token_ids": "d2t", r"^vocabulary\.": ""},
     (r"(model\.)?t2d", r"verifier_.*", ROPE_BUFFERS),
     {"vocabulary.lm_head.token_ids": _add_own_index},
@@ -115,16 +115,16 @@ class Pairing:
             raise OtherTargetError(f"it reads the inputs of layers {list(taps)}, but the target has {layers} layers")
         return taps
 
-    def vocabulary(self, hidden: int, names: NameTable, compute: Compute, *, may_borrow_head: bool) -> Vocabulary:
+    def vocabulary(self, hidden: int, names: WeightMapping, compute: Compute, *, may_borrow_head: bool) -> Vocabulary:
         """The draft's own embedding and head where it stores them, and else the target's."""
         size, embedding, head = self.target.vocab_size, None, None
         if names.rename("vocabulary.embed_tokens.weight") in self.stored or hidden != self.target.hidden_size:
-            embedding = TokenTable(size, hidden, compute)
+            embedding = VocabEmbedding(size, hidden, compute)
         elif self.target.model_type.startswith("gemma"):
             raise CheckpointError("it has no embedding, and whether it expects Gemma's scaled or plain is not known.")
         stored_head = self.stored.get(names.rename("vocabulary.lm_head.weight"))
         rows = self.fields.get("draft_vocab_size") or (stored_head.shape[0] if stored_head else size)
         is_mapped = rows != size or names.rename("vocabulary.lm_head.token_ids") in self.stored
         if stored_head or rows != size or not may_borrow_head:
-            head = TokenTable(rows, hidden, compute, reduced_from=size if is_mapped else 0)
+            head = VocabEmbedding(rows, hidden, compute, reduced_from=size if is_mapped else 0)
         return Vocabulary(embedding, head)

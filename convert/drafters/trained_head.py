@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from jaxspec.convert.drafters.pairing import OtherTargetError, Pairing
-from jaxspec.convert.names import NameTable, Plan
+from jaxspec.convert.names import Plan, WeightMapping
 from jaxspec.drafters import mtp
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.errors import CheckpointError
@@ -13,13 +13,13 @@ from jaxspec.layers.block import Block
 from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.norm import RMSNorm
 from jaxspec.layers.rotary import Rotary
-from jaxspec.layers.vocab_embedding import TokenTable
+from jaxspec.layers.vocab_embedding import VocabEmbedding
 from jaxspec.layers.weights import Compute
 from jaxspec.utils.validation import is_integer
 
 NAME, MODEL_TYPE = "trained MTP head", "jaxspec_mtp"
 STATE_FOLDER = "training"  # Beside the head: what its run needs to resume.
-NAMES = NameTable({}, verbatim=True)  # So the modules' attribute names are part of the stored format.
+NAMES = WeightMapping({}, verbatim=True)  # So the modules' attribute names are part of the stored format.
 TRAITS = {"hidden_size": "hidden size", "vocab_size": "vocabulary size", "num_hidden_layers": "number of layers"}
 SIZES = "num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size", "sliding_window"
 
@@ -58,7 +58,7 @@ def build(fields: dict[str, Any], model: Any, compute: Compute) -> mtp.MTP:
     if not is_integer(rows := fields["draft_vocab_size"]) or not 1 <= rows <= vocab_size:
         raise CheckpointError(f"draft_vocab_size must be from 1 to {vocab_size}, not {rows!r}.")
     soft_cap = getattr(model.config, "final_logit_softcapping", None)
-    table = TokenTable(rows, hidden, compute, soft_cap=soft_cap, reduced_from=vocab_size)
+    table = VocabEmbedding(rows, hidden, compute, soft_cap=soft_cap, reduced_from=vocab_size)
     head.vocabulary = Vocabulary(head.vocabulary.embed_tokens, table)
     return head
 

@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from jaxspec.convert.families import llama
-from jaxspec.convert.names import NameTable
+from jaxspec.convert.names import WeightMapping
 from jaxspec.models import configs, gemma4
 
 TOWERS = r"model\.(vision_tower|audio_tower|embed_vision|embed_audio)\..*"
 
 
-def names(config: Any, stored: Collection[str]) -> NameTable:
+def names(config: Any, stored: Collection[str]) -> WeightMapping:
     kinds = config.layer_types
     without_values = _attention_of(
         i for i, kind in enumerate(kinds) if config.attention_k_eq_v and kind == configs.FULL

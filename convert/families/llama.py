@@ -4,16 +4,16 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from jaxspec.convert.names import USUAL, NameTable
+from jaxspec.convert.names import USUAL, WeightMapping
 
 ROPE_BUFFERS = r".*\.rotary_emb\.inv_freq"  # The config determines them.
 
 
-def names(config: Any, stored: Collection[str]) -> NameTable:
+def names(config: Any, stored: Collection[str]) -> WeightMapping:
     prefix = "model.language_model."  # In a multimodal checkpoint.
     if not any(name.startswith(prefix) for name in stored):
         prefix = "model."
-    return NameTable({**USUAL, r"^(?!lm_head\.)": prefix}, (ROPE_BUFFERS,))
+    return WeightMapping({**USUAL, r"^(?!lm_head\.)": prefix}, (ROPE_BUFFERS,))
 
 
 def count_numbered(prefix: str, stored: Collection[str]) -> int:

@@ -5,14 +5,14 @@ from collections.abc import Collection
 from typing import Any
 
 from jaxspec.convert.families import llama
-from jaxspec.convert.names import USUAL, NameTable, Plan
+from jaxspec.convert.names import USUAL, Plan, WeightMapping
 from jaxspec.drafters import mtp
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.layers.weights import Compute
 from jaxspec.models import configs, qwen2
 
 HEAD = "model.mtp_layers."
-HEAD_NAMES = NameTable(
+HEAD_NAMES = WeightMapping(
     {
         **USUAL,
         r"^steps\.": HEAD,
@@ -26,7 +26,7 @@ HEAD_NAMES = NameTable(
 )
 
 
-def names(config: Any, stored: Collection[str]) -> NameTable:
+def names(config: Any, stored: Collection[str]) -> WeightMapping:
     return llama.names(config, stored).extended({}, f"{re.escape(HEAD)}.*")
 
 

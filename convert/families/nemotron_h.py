@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from jaxspec.convert.names import NameTable, Plan
+from jaxspec.convert.names import Plan, WeightMapping
 from jaxspec.drafters import mtp
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.errors import CheckpointError
@@ -15,7 +15,7 @@ KERNEL_METADATA = r".*\._extra_state"
 PACKED = r".*\.experts\.(gate_and_up_projs|down_projs)"  # [experts, inputs, outputs]. There is no gate half.
 
 
-def names(config: Any, stored: Collection[str]) -> NameTable:
+def names(config: Any, stored: Collection[str]) -> WeightMapping:
     prefix = "backbone." if any(name.startswith("backbone.") for name in stored) else "model."
 
     def whichever(*spellings: str) -> str:
@@ -27,7 +27,7 @@ def names(config: Any, stored: Collection[str]) -> NameTable:
         r"^(?!lm_head\.)": prefix,
         **_mixer_names([name for name in stored if name.startswith(prefix)]),
     }
-    return NameTable(renames, (r"mtp\..*", KERNEL_METADATA), transposed=PACKED)
+    return WeightMapping(renames, (r"mtp\..*", KERNEL_METADATA), transposed=PACKED)
 
 
 def count_steps(stored: Collection[str]) -> int:
@@ -52,7 +52,7 @@ def plan_head(config: Any, stored: Collection[str], compute: Compute) -> Plan | 
         parts |= {"embedding_norm": f"{owners[0]}.enorm", "state_norm": f"{owners[0]}.hnorm"}
         parts |= {"join": f"{owners[0]}.eh_proj", "output_norm": f"{owners[-1]}.final_layernorm"}
         renames |= {rf"^steps\.{step}\.{part}\b": name for part, name in parts.items()}
-    table = NameTable(renames | _mixer_names(stored), (r"(?!mtp\.).*", KERNEL_METADATA), transposed=PACKED)
+    table = WeightMapping(renames | _mixer_names(stored), (r"(?!mtp\.).*", KERNEL_METADATA), transposed=PACKED)
     return Plan(mtp.MTP(hidden, steps, Vocabulary(), compute), table)
 
 

@@ -4,14 +4,14 @@ from collections.abc import Collection
 from typing import Any
 
 from jaxspec.convert.families import llama
-from jaxspec.convert.names import USUAL, NameTable, Plan
+from jaxspec.convert.names import USUAL, Plan, WeightMapping
 from jaxspec.drafters import mtp
 from jaxspec.drafters.vocabulary import Vocabulary
-from jaxspec.layers.vocab_embedding import TokenTable
+from jaxspec.layers.vocab_embedding import VocabEmbedding
 from jaxspec.layers.weights import Compute
 from jaxspec.models import configs, qwen3_5
 
-HEAD_NAMES = NameTable(
+HEAD_NAMES = WeightMapping(
     {
         **USUAL,
         r"^steps\.(\d+)\.layers\.0\.": r"mtp.layers.\1.",
@@ -25,7 +25,7 @@ HEAD_NAMES = NameTable(
 )
 
 
-def names(config: Any, stored: Collection[str]) -> NameTable:
+def names(config: Any, stored: Collection[str]) -> WeightMapping:
     delta = {
         r"self_attn(?=\.(in_proj|conv1d|A_log|dt_bias|norm|out_proj)\b)": "linear_attn",
         "in_proj": "in_proj_qkvzba",
@@ -41,5 +41,5 @@ def plan_head(config: Any, stored: Collection[str], compute: Compute) -> Plan | 
     layers = [qwen3_5.layer(config, configs.FULL, compute) for _ in range(count)]
     steps = [mtp.Step(hidden, [layer], norm, compute, state_first=False) for layer in layers]
     has_embedding = getattr(config, "mtp_use_dedicated_embeddings", False) or "mtp.embed_tokens.weight" in stored
-    vocabulary = Vocabulary(TokenTable(config.vocab_size, hidden, compute) if has_embedding else None)
+    vocabulary = Vocabulary(VocabEmbedding(config.vocab_size, hidden, compute) if has_embedding else None)
     return Plan(mtp.MTP(hidden, steps, vocabulary, compute), HEAD_NAMES)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from jaxspec.convert.families import gemma4, llama, mimo, nemotron_h, qwen3_5
-from jaxspec.convert.names import NameTable, Plan
+from jaxspec.convert.names import Plan, WeightMapping
 from jaxspec.layers.weights import Compute
 from jaxspec.models.base import Target
 from jaxspec.models.gemma4 import Gemma4
@@ -21,7 +21,7 @@ class Family(NamedTuple):
 
     architecture: str  # The class that it reproduces.
     build: Callable[[Any, Compute], Target]  # A model with unfilled weights.
-    names: Callable[[Any, Collection[str]], NameTable] = llama.names
+    names: Callable[[Any, Collection[str]], WeightMapping] = llama.names
     plan_head: Callable[[Any, Collection[str], Compute], Plan | None] | None = None  # Its MTP head, if one is stored.
     config_type: str | None = None  # Whose config class reads its config, where transformers has none for it.
     aliases: tuple[str, ...] = ()  # Other names of its architecture.

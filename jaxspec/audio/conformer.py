@@ -13,7 +13,7 @@ from jaxspec.audio.features import LogMel, LogMelConfig, normalised
 from jaxspec.audio.layers import EPSILON, Dense, FeedForward, Kernel, LayerNorm, blend, contract, each_head, sinusoids
 from jaxspec.audio.stages import Stages, bucket, padded
 from jaxspec.audio.subsampling import Subsampling
-from jaxspec.layers.weights import Compute, Constant, unfilled
+from jaxspec.layers.weights import Compute, Constant, abstract_weight
 
 MAX_POSITIONS = 5000  # 400 s. One head's scores then take about 400 MB.
 
@@ -41,7 +41,9 @@ class RelativeAttention(nnx.Module):
             Dense(width, width, compute, bias=config.bias) for _ in range(4)
         )
         self.linear_pos = Dense(width, width, compute, bias=False)
-        self.pos_bias_u, self.pos_bias_v = (nnx.Param(unfilled(self.heads, width // self.heads)) for _ in range(2))
+        self.pos_bias_u, self.pos_bias_v = (
+            nnx.Param(abstract_weight(self.heads, width // self.heads)) for _ in range(2)
+        )
 
     def __call__(self, x: jax.Array, live: jax.Array, distances: jax.Array) -> jax.Array:
         """`distances` [2 * rows, width] encodes how far a query is ahead of its key, from rows down to 1 - rows."""
@@ -65,8 +67,8 @@ class RelativeAttention(nnx.Module):
 
 class BatchNorm(nnx.Module):
     def __init__(self, size: int):
-        self.weight, self.bias = nnx.Param(unfilled(size)), nnx.Param(unfilled(size))
-        self.running_mean, self.running_var = Constant(unfilled(size)), Constant(unfilled(size))
+        self.weight, self.bias = nnx.Param(abstract_weight(size)), nnx.Param(abstract_weight(size))
+        self.running_mean, self.running_var = Constant(abstract_weight(size)), Constant(abstract_weight(size))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         gain = self.weight[...] * lax.rsqrt(self.running_var[...] + EPSILON)

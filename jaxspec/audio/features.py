@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxspec.audio.limits import RATE
 from jaxspec.audio.stages import Stages
-from jaxspec.layers.weights import Constant, unfilled
+from jaxspec.layers.weights import Constant, abstract_weight
 
 BLOCK_FRAMES = 256  # Every clip is taken in blocks of this size, so the front end compiles once.
 LOG_GUARD, DEVIATION_GUARD = 2.0**-24, 1e-5
@@ -31,8 +31,8 @@ class LogMelConfig:
 class LogMel(nnx.Module):
     def __init__(self, config: LogMelConfig):
         self.config = config
-        self.filters = Constant(unfilled(1, config.bins, config.fft // 2 + 1)) if config.stored else None
-        self.window = Constant(unfilled(config.window)) if config.stored else None
+        self.filters = Constant(abstract_weight(1, config.bins, config.fft // 2 + 1)) if config.stored else None
+        self.window = Constant(abstract_weight(config.window)) if config.stored else None
 
     def __call__(self, samples: jax.Array, count: jax.Array) -> jax.Array:
         """[BLOCK_FRAMES, bins] for the samples under those frames' windows and the one before. `count` are real."""

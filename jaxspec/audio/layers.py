@@ -9,7 +9,7 @@ from flax import nnx
 from jax import lax
 
 from jaxspec.layers.linear import Linear
-from jaxspec.layers.weights import Compute, unfilled
+from jaxspec.layers.weights import Compute, abstract_weight
 from jaxspec.ops.matmul import exact_precision
 from jaxspec.ops.rows import normalise
 
@@ -31,8 +31,8 @@ class Kernel(nnx.Module):
     """A convolution's weight [outputs, inputs of a group, *taps] and bias, as they are stored."""
 
     def __init__(self, *shape: int, bias: bool = True):
-        self.weight = nnx.Param(unfilled(*shape))
-        self.bias = nnx.Param(unfilled(shape[0])) if bias else None
+        self.weight = nnx.Param(abstract_weight(*shape))
+        self.bias = nnx.Param(abstract_weight(shape[0])) if bias else None
 
     def mix(self, x: jax.Array, dtype: jnp.dtype) -> jax.Array:
         """[..., inputs * taps] to [..., outputs]: a convolution across channels, given the patches."""
@@ -51,7 +51,7 @@ class Kernel(nnx.Module):
 
 class LayerNorm(nnx.Module):
     def __init__(self, size: int):
-        self.weight, self.bias = nnx.Param(unfilled(size)), nnx.Param(unfilled(size))
+        self.weight, self.bias = nnx.Param(abstract_weight(size)), nnx.Param(abstract_weight(size))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return normalise(x - x.mean(axis=-1, keepdims=True), EPSILON) * self.weight[...] + self.bias[...]

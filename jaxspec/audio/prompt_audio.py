@@ -11,7 +11,7 @@ import numpy as np
 from jaxspec.audio.clips import read_clip
 from jaxspec.audio.encoder import AudioEncoder
 from jaxspec.errors import PromptError
-from jaxspec.inputs.prompts import Locator
+from jaxspec.inputs.prompts import AudioPlaceholder
 from jaxspec.models.base import Audio
 
 
@@ -36,22 +36,22 @@ class Clip:
 class PromptAudio:
     """`tokens` is the prompt with each locator repeated for every frame of its clip. A prompt's samples share it."""
 
-    def __init__(self, tokens: list[int], clips: Sequence[Any], locator: Locator, encoder: AudioEncoder):
-        is_locator = np.array(tokens) == locator.token_id
-        if is_locator.sum() != len(clips):
+    def __init__(self, tokens: list[int], clips: Sequence[Any], placeholder: AudioPlaceholder, encoder: AudioEncoder):
+        is_placeholder = np.array(tokens) == placeholder.token_id
+        if is_placeholder.sum() != len(clips):
             raise PromptError(
-                f"The prompt has {is_locator.sum()} audio locators ({locator.tag}, id {locator.token_id}), but "
-                f"{len(clips)} clips were given. Give a list with one clip for each: a file, an array or a tuple "
+                f"The prompt has {is_placeholder.sum()} audio locators ({placeholder.tag}, id {placeholder.token_id}), "
+                f"but {len(clips)} clips were given. Give a list with one clip for each: a file, an array or a tuple "
                 "(array, rate)."
             )
         self._encoder, self._clips = encoder, [self._read(index, clip, encoder) for index, clip in enumerate(clips)]
         repeats = np.ones(len(tokens), int)
-        repeats[is_locator] = [encoder.positions(clip.length) for clip in self._clips]
+        repeats[is_placeholder] = [encoder.positions(clip.length) for clip in self._clips]
         self.tokens: list[int] = np.repeat(tokens, repeats).tolist()
-        self.positions = np.flatnonzero(np.repeat(is_locator, repeats))
+        self.positions = np.flatnonzero(np.repeat(is_placeholder, repeats))
         self._frames = np.zeros((0, 0), np.float32)  # [len(positions), hidden], once encoded
         self._digests = [clip.digest for clip in self._clips]
-        self._clip_starts = (np.cumsum(repeats) - repeats)[is_locator]
+        self._clip_starts = (np.cumsum(repeats) - repeats)[is_placeholder]
 
     def digests(self, start: int, end: int) -> bytes:
         """Of the clips that begin in this range. Their tokens say nothing about what they hold."""

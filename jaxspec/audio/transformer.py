@@ -13,7 +13,7 @@ from jax import lax
 from jaxspec.audio.layers import Dense, FeedForward, LayerNorm, blend, contract, each_head
 from jaxspec.audio.stages import Stages
 from jaxspec.layers.rotary import Rotary
-from jaxspec.layers.weights import Compute, unfilled
+from jaxspec.layers.weights import Compute, abstract_weight
 from jaxspec.ops import rows
 
 
@@ -68,7 +68,7 @@ class TransformerBlock(nnx.Module):
 class FrameEmbedding(nnx.Module):
     def __init__(self, config: TransformerConfig, compute: Compute, with_silence: bool):
         self.proj, self.norm = Dense(config.inputs, config.width, compute, bias=False), LayerNorm(config.width)
-        self.silence = nnx.Param(unfilled(config.width)) if with_silence else None
+        self.silence = nnx.Param(abstract_weight(config.width)) if with_silence else None
 
     def __call__(self, stacked: jax.Array, silent: jax.Array | None = None) -> jax.Array:
         """[rows, inputs] to [rows, width]. The `silent` [rows] get the learned embedding of silence."""

@@ -11,7 +11,7 @@ from jaxspec.bench.timing import as_if_warm, require_steps, timed_round
 from jaxspec.engine.engine import ENGINE_OPTIONS, Engine
 from jaxspec.errors import OptionError
 from jaxspec.sampling_params import OPTION_NAMES, SamplingParams
-from jaxspec.utils import validation as checks
+from jaxspec.utils import validation
 from jaxspec.utils.progress import progress_bar
 
 USUAL = {"max_tokens": 64, "seed": 0, "max_batch": 1, "reuse_prefixes": False}
@@ -36,14 +36,14 @@ def benchmark(
         options: Those of `Engine` and `SamplingParams`. By default it decodes 64 tokens greedily, a prompt at a time.
             `max_batch` prompts run together, and are repeated to fill the last batch.
     """
-    checks.known_names(options, (*ENGINE_OPTIONS, *OPTION_NAMES))
-    progress = checks.boolean_or_none("progress", progress)
+    validation.known_names(options, (*ENGINE_OPTIONS, *OPTION_NAMES))
+    progress = validation.boolean_or_none("progress", progress)
     options = {name: value for name, value in options.items() if value is not None or name in ENGINE_OPTIONS}
     options = USUAL | ({} if options.keys() & ASK_FOR_SAMPLING else {"temperature": 0}) | options
     params = SamplingParams(**{name: options.pop(name) for name in OPTION_NAMES if name in options})
     if params.n > 1 or params.max_tokens == 1:
         raise OptionError("A benchmark needs n of 1 and max_tokens of at least 2. For a batch, set max_batch.")
-    questions = read_questions(prompts, None if limit is None else checks.integer("limit", limit, 1))
+    questions = read_questions(prompts, None if limit is None else validation.integer("limit", limit, 1))
 
     engine = Engine(model, **options)
     engine._share_memory(2)

@@ -12,8 +12,8 @@ from flax import nnx
 
 from jaxspec.cpu_kernels import calls, library
 from jaxspec.layers.experts import Experts
-from jaxspec.layers.kv_cache import PAGE_SIZE, Layout, Pool
-from jaxspec.layers.vocab_embedding import TokenTable
+from jaxspec.layers.kv_cache import PAGE_SIZE, CacheConfig, PagedKVCache
+from jaxspec.layers.vocab_embedding import VocabEmbedding
 
 PROBE_BYTES = 2**30  # More than any processor's caches.
 
@@ -40,11 +40,11 @@ class Probe:
         return self._passes * PROBE_BYTES / seconds
 
 
-def plain_step_bytes(target: Any, layout: Layout, context: float) -> float:
+def plain_step_bytes(target: Any, layout: CacheConfig, context: float) -> float:
     """On one device, for one row: the weights that a token meets, and the cache of a context."""
     shares: dict[int, float] = {}
     for _, module in nnx.iter_graph(target):
-        if isinstance(module, TokenTable) and module is not target.head:
+        if isinstance(module, VocabEmbedding) and module is not target.head:
             shares[id(module.weight)] = 0
         elif isinstance(module, Experts):
             shares |= dict.fromkeys(map(id, (module.up_proj, module.down_proj)), module.per_token / module.count)
@@ -55,8 +55,8 @@ def plain_step_bytes(target: Any, layout: Layout, context: float) -> float:
         for array in jax.tree.leaves(weight.get_value())
     )
     cache = jax.eval_shape(lambda: target.init_cache(layout))
-    for part in jax.tree.leaves(cache, is_leaf=lambda node: isinstance(node, Pool)):
-        if isinstance(part, Pool):
+    for part in jax.tree.leaves(cache, is_leaf=lambda node: isinstance(node, PagedKVCache)):
+        if isinstance(part, PagedKVCache):
             pages = context / PAGE_SIZE if part.shared else min(context / PAGE_SIZE, part.per_slot)
             total += pages * part.pages.size * part.pages.dtype.itemsize / part.pages.shape[0]
         else:

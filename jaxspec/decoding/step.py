@@ -9,9 +9,9 @@ from jax import lax
 
 from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal, Verified
 from jaxspec.errors import OptionError
-from jaxspec.layers.kv_cache import Layout, holds_history_in_slots
+from jaxspec.layers.kv_cache import CacheConfig, holds_history_in_slots
 from jaxspec.models.base import Audio, Cache, Target
-from jaxspec.sampling.sampler import Choice, Logprobs, Sampler, SamplerMode
+from jaxspec.sampling.sampler import Logprobs, Sampler, SamplerMode, SamplerOutput
 from jaxspec.sampling.sequences import Sequences
 
 
@@ -43,7 +43,7 @@ class Bucket:
     deepest: int = 0  # The most drafts in any of the engine's steps.
 
 
-class Outcome(NamedTuple):
+class StepOutput(NamedTuple):
     """The little that the host reads after a step."""
 
     tokens: jax.Array  # [batch, width]
@@ -54,12 +54,12 @@ class Outcome(NamedTuple):
     logprobs: Logprobs | None  # [batch, width, ...]
 
 
-def init_state(models: Models, layout: Layout) -> State:
-    sequences = Sequences.empty(layout.slots, layout.max_context, models.target.vocab_size)
-    return State(sequences, models.target.init_cache(layout), models.drafter.init_state(layout))
+def init_state(models: Models, cache_config: CacheConfig) -> State:
+    sequences = Sequences.empty(cache_config.slots, cache_config.max_context, models.target.vocab_size)
+    return State(sequences, models.target.init_cache(cache_config), models.drafter.init_state(cache_config))
 
 
-def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tuple[State, Outcome]:
+def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tuple[State, StepOutput]:
     """Gives every unfinished row from 1 to `bucket.width` tokens."""
     target, drafter = models
     context = _context(target, state, batch, bucket)
@@ -86,7 +86,7 @@ def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tup
 
 def prefill(
     models: Models, state: State, batch: Batch, starts: jax.Array, audio: Audio | None = None, *, bucket: Bucket
-) -> tuple[State, tuple[Outcome, jax.Array]]:
+) -> tuple[State, tuple[StepOutput, jax.Array]]:
     """Runs one chunk of each row's prompt, from starts [batch]. The last chunk also gives a token.
 
     `audio` covers one position more than the chunk, since a drafter is told what follows each. This returns the final
@@ -166,8 +166,8 @@ def _within_bounds(proposal: Proposal, context: Context, depth: int) -> Proposal
 
 
 def _accept(
-    sequences: Sequences, context: Context, bucket: Bucket, choice: Choice, proposal: Proposal, active: jax.Array
-) -> tuple[Sequences, Outcome]:
+    sequences: Sequences, context: Context, bucket: Bucket, choice: SamplerOutput, proposal: Proposal, active: jax.Array
+) -> tuple[Sequences, StepOutput]:
     """Keeps the target's tokens up to the first that differs from its draft, is a stop token or could not be chosen."""
     rows, offsets = context.rows, jnp.arange(choice.tokens.shape[1])
 
@@ -186,11 +186,11 @@ def _accept(
         logprobs = _logprobs_if(
             jnp.any(rows.wants_logprobs & (counts > 0)), choice, bucket.top_logprobs, context.target
         )
-    outcome = Outcome(choice.tokens, counts, proposal.counts, accepted, failed, logprobs)
+    outcome = StepOutput(choice.tokens, counts, proposal.counts, accepted, failed, logprobs)
     return sequences.append(context.slots, choice.tokens, counts, finished), outcome
 
 
-def _logprobs_if(wanted: jax.Array, choice: Choice, top: int, target: Target) -> Logprobs:
+def _logprobs_if(wanted: jax.Array, choice: SamplerOutput, top: int, target: Target) -> Logprobs:
     """Returns the logprobs of the chosen tokens, or zeros if no row wants them."""
 
     def compute() -> Logprobs:

@@ -21,14 +21,14 @@ class Devices:
         self.local = [device for device in self.all if device.process_index == jax.process_index()]
         self.mesh = jax.sharding.Mesh(np.array(self.all), (AXIS,)) if count > 1 else None
 
-    def whole(self, value: Any) -> jax.Array:
+    def replicate(self, value: Any) -> jax.Array:
         if self.mesh is None:
             return jax.device_put(value, self.local[0])
         if isinstance(value, jax.Array) and value.sharding.device_set == set(self.all):
             return value
         return self._assemble([value] * len(self.local), jax.P())
 
-    def pieces(self, make: Callable[[int], Any]) -> Any:
+    def shard(self, make: Callable[[int], Any]) -> Any:
         """`make` gives one shard's arrays. It runs only for this process's devices, one after another."""
         made = []
         for device in self.local:
@@ -36,7 +36,7 @@ class Devices:
                 made.append(jax.device_put(make(self.all.index(device)), device))
         if self.mesh is None:
             return made[0]
-        return jax.tree.map(lambda *own: self._assemble(own, piece_spec(own[0])), *made)
+        return jax.tree.map(lambda *own: self._assemble(own, shard_spec(own[0])), *made)
 
     def least(self, number: int) -> int:
         """Over the processes, which must all plan alike."""
@@ -56,7 +56,7 @@ class Devices:
         return jax.make_array_from_single_device_arrays(shape, jax.NamedSharding(self.mesh, spec), arrays)
 
 
-def piece_spec(array: Any) -> jax.P:
+def shard_spec(array: Any) -> jax.P:
     """A scalar has no axis to be joined along."""
     return jax.P(AXIS) if array.ndim else jax.P()
 

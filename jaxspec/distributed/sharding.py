@@ -21,7 +21,7 @@ class IndivisibleError(OptionError):
     """The number of shards does not suit a layer's sizes."""
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     """A stretch of a weight's axis, made of units that are never cut, such as heads."""
 
     units: int
@@ -35,20 +35,20 @@ class Split:
 
     shards: int
     axis: int
-    runs: tuple[Run, ...]
+    segments: tuple[Segment, ...]
 
-    def piece(self, weight: np.ndarray, shard: int) -> np.ndarray:
+    def take_shard(self, weight: np.ndarray, shard: int) -> np.ndarray:
         """Runs that reach past the weight repeat its last entry."""
         indices, offset = [], 0
-        for units, size, each in self.runs:
+        for units, size, each in self.segments:
             first = offset + shard * units // self.shards * size
             indices.append(np.arange(first, first + each * size))
             offset += units * size
         return weight.take(np.concatenate(indices), self.axis, mode="clip")
 
-    def piece_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def shard_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         sizes = list(shape)
-        sizes[self.axis] = sum(run.each * run.size for run in self.runs)
+        sizes[self.axis] = sum(segment.each * segment.size for segment in self.segments)
         return tuple(sizes)
 
 
@@ -56,14 +56,14 @@ class Split:
 class Shards:
     count: int = 1
 
-    def run(self, units: int, name: str, size: int = 1, *, may_copy: bool = False) -> Run:
+    def segment(self, units: int, name: str, size: int = 1, *, may_copy: bool = False) -> Segment:
         """`name` is what the units are called in a refusal."""
         if units % self.count and not (may_copy and self.count % units == 0):
             raise IndivisibleError(f"{self.count} devices cannot share {units} {name} equally")
-        return Run(units, size, max(units // self.count, 1))
+        return Segment(units, size, max(units // self.count, 1))
 
-    def split(self, axis: int, *runs: Run) -> Split | None:
-        return Split(self.count, axis, runs) if runs and self.count > 1 else None
+    def split(self, axis: int, *segments: Segment) -> Split | None:
+        return Split(self.count, axis, segments) if segments and self.count > 1 else None
 
     @property
     def index(self) -> jax.Array | int:
@@ -95,4 +95,4 @@ class Shards:
         return jnp.where(best > -jnp.inf, winners, 0), best
 
 
-WHOLE = Shards()
+UNSHARDED = Shards()

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxspec.layers.kv_cache import Layout, View
+from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
 from jaxspec.models.base import Audio, Cache, Features, Target
 from jaxspec.sampling.sampler import Sampler
 from jaxspec.sampling.sequences import Sequences
@@ -35,8 +35,8 @@ class Context:
     sampler: Sampler  # Chooses with the target's options and noise.
     deepest: int = 0  # No earlier step had more drafts.
 
-    def view(self, starts: jax.Array, counts: jax.Array) -> View:
-        return View(self.slots, self.page_table, starts, counts)
+    def view(self, starts: jax.Array, counts: jax.Array) -> AttentionMetadata:
+        return AttentionMetadata(self.slots, self.page_table, starts, counts)
 
     def loop(self, start: int, stop: int, body: Callable[[jax.Array, Any], Any], carry: Any) -> Any:
         """Runs `lax.fori_loop`. It is unrolled on a GPU, where a loop would split the step's CUDA graph."""
@@ -51,7 +51,7 @@ class Context:
 class Verified(NamedTuple):
     """The tokens that the target has just processed and kept: a prompt chunk, or a step's accepted tokens."""
 
-    view: View  # Its counts are the kept tokens.
+    view: AttentionMetadata  # Its counts are the kept tokens.
     tokens: jax.Array  # [batch, width]
     following: jax.Array  # [batch, width]: the token after each, from the prompt or as the target chose it
     features: Features
@@ -75,7 +75,7 @@ class Drafter(nnx.Module):
     rests: bool = False  # It observes no step of depth 0, and has `catch_up` called before it next proposes.
     may_be_overruled: bool = False  # `observe` does not rely on the verified drafts being its own.
 
-    def init_state(self, layout: Layout) -> DraftState:
+    def init_state(self, layout: CacheConfig) -> DraftState:
         return ()
 
     def propose(self, state: DraftState, context: Context, depth: int) -> tuple[Proposal, DraftState]:

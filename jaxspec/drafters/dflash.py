@@ -15,7 +15,7 @@ from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.layers.attention import Attention, AttentionConfig
 from jaxspec.layers.block import Block
-from jaxspec.layers.kv_cache import Layout, Pool, View
+from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig, PagedKVCache
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.norm import Norm
@@ -41,11 +41,13 @@ class ContextAttention(Attention):
         self.kv_proj = self.projection(hidden, self.kv_heads, self.kv_heads)
         self.q_norm, self.k_norm = norm(config.head_dim), norm(config.head_dim)
 
-    def remember(self, x: jax.Array, pool: Pool, view: View) -> Pool:
+    def remember(self, x: jax.Array, pool: PagedKVCache, view: AttentionMetadata) -> PagedKVCache:
         keys, values = jnp.split(self.split_heads(self.kv_proj(x)), 2, axis=2)
         return self.store(self.k_norm(keys), values, pool, view)
 
-    def __call__(self, x: jax.Array, pool: Pool, view: View) -> tuple[jax.Array, Pool, None]:
+    def __call__(
+        self, x: jax.Array, pool: PagedKVCache, view: AttentionMetadata
+    ) -> tuple[jax.Array, PagedKVCache, None]:
         pool = self.remember(x, pool, view)
         return self.o_proj(self.attend(self.q_norm(self.split_heads(self.q_proj(x))), pool, view)), pool, None
 
@@ -71,10 +73,10 @@ class DFlash(Drafter):
         self.layers: Any = nnx.List([layer(kind) for kind in configs.layer_types(config.layers)])
         self.norm = norm(hidden)
 
-    def init_state(self, layout: Layout) -> list[Pool]:
+    def init_state(self, layout: CacheConfig) -> list[PagedKVCache]:
         return [layer.mixer.init_cache(layout, overhang=self.block_size) for layer in self.layers]
 
-    def propose(self, state: list[Pool], context: Context, depth: int) -> tuple[Proposal, list[Pool]]:
+    def propose(self, state: list[PagedKVCache], context: Context, depth: int) -> tuple[Proposal, list[PagedKVCache]]:
         newest, wanted, pools = context.rows.length - 1, context.wanted(depth), list(state)
         view = context.view(newest, jnp.where(wanted > 0, self.block_size, 0))
         view = view._replace(anchors=newest - 1 if self.anchored_window else None)
@@ -87,7 +89,7 @@ class DFlash(Drafter):
         choice = context.sampler.choose(self.vocabulary.head(context.target), hidden, tokens[:, :0])
         return Proposal(choice.tokens, wanted), pools
 
-    def observe(self, state: list[Pool], context: Context, verified: Verified) -> list[Pool]:
+    def observe(self, state: list[PagedKVCache], context: Context, verified: Verified) -> list[PagedKVCache]:
         view = verified.view
         rows = self.hidden_norm(self.fc(view.zero_padding(jnp.concatenate(verified.features.taps, axis=-1))))
         return [layer.mixer.remember(rows, pool, view) for layer, pool in zip(self.layers, state, strict=True)]

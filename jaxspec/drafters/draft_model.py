@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
-from jaxspec.layers.kv_cache import Layout, View
+from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
 from jaxspec.models.base import Cache, Target
 
 
@@ -39,7 +39,7 @@ class DraftModel(Drafter):
     def __init__(self, model: Target, least_confidence: float = 0):
         self.model, self.least_confidence = model, least_confidence
 
-    def init_state(self, layout: Layout) -> DraftModelState:
+    def init_state(self, layout: CacheConfig) -> DraftModelState:
         return DraftModelState(self.model.init_cache(layout), jnp.zeros(layout.slots, jnp.int32))
 
     def propose(self, state: DraftModelState, context: Context, depth: int) -> tuple[Proposal, DraftModelState]:
@@ -95,6 +95,8 @@ class DraftModel(Drafter):
         cache, seen = lax.while_loop(lambda carry: (carry[1] < ends).any(), take_chunk, start)
         return DraftModelState(cache, state.seen.at[context.slots].set(seen, mode="drop"))
 
-    def _forward(self, tokens: jax.Array, cache: Cache, view: View, kept: jax.Array) -> tuple[jax.Array, Cache]:
+    def _forward(
+        self, tokens: jax.Array, cache: Cache, view: AttentionMetadata, kept: jax.Array
+    ) -> tuple[jax.Array, Cache]:
         features, cache, pending = self.model(tokens, cache, view)
         return features.hidden, self.model.commit(cache, pending, view, kept)

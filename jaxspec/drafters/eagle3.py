@@ -10,7 +10,7 @@ from flax import nnx
 from jaxspec.drafters.shifted import Shifted
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.layers.attention import SelfAttention
-from jaxspec.layers.kv_cache import Layout, Pool, View
+from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig, PagedKVCache
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.weights import Compute
 from jaxspec.models import configs, llama, qwen3
@@ -46,7 +46,7 @@ class Eagle3(Shifted):
         # The first layer attends over the embedding and the state side by side.
         self.layers[0].mixer = SelfAttention(hidden, self.layers[0].mixer.config, norm, compute, inputs=2 * hidden)
 
-    def init_caches(self, layout: Layout) -> list[list[Pool]]:
+    def init_caches(self, layout: CacheConfig) -> list[list[PagedKVCache]]:
         return [[layer.mixer.init_cache(layout) for layer in self.layers]]
 
     def from_target(self, features: Features) -> jax.Array:
@@ -55,8 +55,8 @@ class Eagle3(Shifted):
         return self.fc(joined if self.input_norm is None else self.input_norm(joined))
 
     def forward(
-        self, step: int, embeddings: jax.Array, states: jax.Array, cache: list[Pool], view: View
-    ) -> tuple[jax.Array, list[Pool]]:
+        self, step: int, embeddings: jax.Array, states: jax.Array, cache: list[PagedKVCache], view: AttentionMetadata
+    ) -> tuple[jax.Array, list[PagedKVCache]]:
         first, normed, pools = self.layers[0], self.hidden_norm(states), list(cache)
         joined = jnp.concatenate([first.input_layernorm(embeddings), normed], axis=-1)
         x, pools[0], _ = first.add_branches(normed if self.norm_before_residual else states, joined, pools[0], view)

@@ -12,9 +12,9 @@ from flax import nnx
 
 from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
 from jaxspec.layers.centroid_head import CentroidHead
-from jaxspec.layers.kv_cache import Layout
+from jaxspec.layers.kv_cache import CacheConfig
 from jaxspec.layers.linear import Linear
-from jaxspec.layers.vocab_embedding import Head, TokenTable
+from jaxspec.layers.vocab_embedding import Head, VocabEmbedding
 from jaxspec.layers.weights import Compute
 from jaxspec.models import configs, gemma4
 
@@ -46,9 +46,11 @@ class Gemma4Assistant(Drafter):
                 text.vocab_size, text.hidden_size, *clusters, compute, text.final_logit_softcapping
             )
         else:
-            self.head = TokenTable(text.vocab_size, text.hidden_size, compute, soft_cap=text.final_logit_softcapping)
+            self.head = VocabEmbedding(
+                text.vocab_size, text.hidden_size, compute, soft_cap=text.final_logit_softcapping
+            )
 
-    def init_state(self, layout: Layout) -> jax.Array:
+    def init_state(self, layout: CacheConfig) -> jax.Array:
         """[slots, 1, backbone]: the target's final state at each request's last verified position."""
         return jnp.zeros((layout.slots, 1, self.backbone), self.dtype)
 

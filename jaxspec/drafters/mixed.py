@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal, Verified
 from jaxspec.drafters.ngram import longest_match
-from jaxspec.layers.kv_cache import Layout
+from jaxspec.layers.kv_cache import CacheConfig
 
 LONGEST = 4
 MEMORY = 64  # Steps.
@@ -27,7 +27,7 @@ class Mixed(Drafter):
         self.head, self.taps, self.max_depth = head, head.taps, head.max_depth
         self.lookahead, self.lag = head.lookahead, head.lag
 
-    def init_state(self, layout: Layout) -> MixedState:
+    def init_state(self, layout: CacheConfig) -> MixedState:
         guesses, match = jnp.zeros((layout.slots, 2), jnp.int32), jnp.zeros(layout.slots, jnp.int32)
         return MixedState(self.head.init_state(layout), guesses, match, jnp.zeros(LONGEST + 1))
 

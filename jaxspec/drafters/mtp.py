@@ -9,7 +9,7 @@ from flax import nnx
 
 from jaxspec.drafters.shifted import Shifted
 from jaxspec.drafters.vocabulary import Vocabulary
-from jaxspec.layers.kv_cache import Layout, View
+from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.norm import Norm
 from jaxspec.layers.weights import Compute
@@ -21,7 +21,9 @@ class Step(nnx.Module):
         self.join = Linear(2 * hidden, hidden, compute)
         self.layers, self.output_norm = nnx.List(layers), norm(hidden)
 
-    def __call__(self, embeddings: jax.Array, states: jax.Array, cache: list, view: View) -> tuple[jax.Array, list]:
+    def __call__(
+        self, embeddings: jax.Array, states: jax.Array, cache: list, view: AttentionMetadata
+    ) -> tuple[jax.Array, list]:
         halves = [self.embedding_norm(embeddings), self.state_norm(states)]
         x = self.join(jnp.concatenate(halves[::-1] if self.state_first else halves, axis=-1))
         pools = list(cache)
@@ -37,10 +39,10 @@ class MTP(Shifted):
         super().__init__(hidden, vocabulary, compute, len(steps))
         self.steps = nnx.List(steps)
 
-    def init_caches(self, layout: Layout) -> list[list]:
+    def init_caches(self, layout: CacheConfig) -> list[list]:
         return [[layer.mixer.init_cache(layout) for layer in step.layers] for step in self.steps]
 
     def forward(
-        self, step: int, embeddings: jax.Array, states: jax.Array, cache: list, view: View
+        self, step: int, embeddings: jax.Array, states: jax.Array, cache: list, view: AttentionMetadata
     ) -> tuple[jax.Array, list]:
         return self.steps[step](embeddings, states, cache, view)

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
 from jaxspec.drafters.vocabulary import Vocabulary
-from jaxspec.layers.kv_cache import Layout, View
+from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
 from jaxspec.layers.weights import Compute
 from jaxspec.models.base import Features
 
@@ -33,11 +33,11 @@ class Shifted(Drafter):
         self.hidden, self.vocabulary, self.dtype = hidden, vocabulary, compute.dtype
         self.lookahead, self.lag = steps, steps - 1
 
-    def init_caches(self, layout: Layout) -> list[Any]:
+    def init_caches(self, layout: CacheConfig) -> list[Any]:
         raise NotImplementedError
 
     def forward(
-        self, step: int, embeddings: jax.Array, states: jax.Array, cache: Any, view: View
+        self, step: int, embeddings: jax.Array, states: jax.Array, cache: Any, view: AttentionMetadata
     ) -> tuple[jax.Array, Any]:
         """One step's outputs and cache. All arrays are [batch, width, hidden]."""
         raise NotImplementedError
@@ -48,7 +48,7 @@ class Shifted(Drafter):
     def to_head(self, outputs: jax.Array) -> jax.Array:
         return outputs
 
-    def init_state(self, layout: Layout) -> ShiftedState:
+    def init_state(self, layout: CacheConfig) -> ShiftedState:
         caches = self.init_caches(layout)
         return ShiftedState(caches, jnp.zeros((layout.slots, len(caches), self.hidden), self.dtype))
 
@@ -62,7 +62,7 @@ class Shifted(Drafter):
             choice = context.sampler.choose(head, self.to_head(outputs[:, -1:]), drafts, index)
             return drafts.at[:, index].set(choice.tokens[:, 0])
 
-        def view(index: Any, starts: jax.Array, width: int) -> View:
+        def view(index: Any, starts: jax.Array, width: int) -> AttentionMetadata:
             return context.view(starts, jnp.where(index < wanted, width, 0))._replace(anchors=last_row)
 
         def reuse_last_step(index: jax.Array, carry: tuple) -> tuple:
@@ -99,7 +99,7 @@ class Shifted(Drafter):
         return ShiftedState(caches, state.newest.at[context.slots].set(jnp.concatenate(newest, 1), mode="drop"))
 
     def _run(
-        self, step: int, embeddings: jax.Array, states: jax.Array, cache: Any, view: View, context: Context
+        self, step: int, embeddings: jax.Array, states: jax.Array, cache: Any, view: AttentionMetadata, context: Context
     ) -> tuple[jax.Array, Any]:
         """`forward`, without the rows before the request's first own one, where later steps may start."""
         missing = jnp.maximum(context.rows.reused - view.starts, 0)

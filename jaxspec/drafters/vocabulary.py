@@ -3,18 +3,18 @@
 import jax
 from flax import nnx
 
-from jaxspec.layers.vocab_embedding import TokenTable
+from jaxspec.layers.vocab_embedding import VocabEmbedding
 from jaxspec.models.base import Target
 
 
 class Vocabulary(nnx.Module):
     """Borrows from the target whichever of the two the drafter does not have."""
 
-    def __init__(self, embed_tokens: TokenTable | None = None, lm_head: TokenTable | None = None):
+    def __init__(self, embed_tokens: VocabEmbedding | None = None, lm_head: VocabEmbedding | None = None):
         self.embed_tokens, self.lm_head = embed_tokens, lm_head
 
     def embed(self, target: Target, tokens: jax.Array) -> jax.Array:
         return (target if self.embed_tokens is None else self.embed_tokens).embed(tokens)
 
-    def head(self, target: Target) -> TokenTable:
+    def head(self, target: Target) -> VocabEmbedding:
         return target.head if self.lm_head is None else self.lm_head

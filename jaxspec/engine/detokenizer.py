@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from jaxspec.inputs.prompts import Tokenizer
 
 
-class OutputText:
+class Detokenizer:
     def __init__(self, tokenizer: Tokenizer | None, stops: Sequence[str], prompt: list[int]):
         self.text = ""
         self.stopped = False

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from jaxspec.decoding import step
-from jaxspec.engine.model_runner import Runner
+from jaxspec.engine.model_runner import ModelRunner
 from jaxspec.layers.kv_cache import NULL_PAGE
 from jaxspec.models.base import Audio
 from jaxspec.sampling.sampler import Logprobs, SamplerMode
 from jaxspec.sampling.sequences import Sequences
-from jaxspec.scheduler.depth import Depths, Shape
-from jaxspec.scheduler.kv_cache_manager import Seat
+from jaxspec.scheduler.depth import BatchShape, DepthController
+from jaxspec.scheduler.kv_cache_manager import RunningRequest
 
 FEWEST_TOP_LOGPROBS = 32
 CATCH_UP_TOKENS = 32
@@ -23,14 +23,16 @@ NARROW_CHUNK = 128  # Up to about this width, an H100's pass takes as long as re
 class Dispatcher:
     """No method waits for the device."""
 
-    def __init__(self, runner: Runner, depths: Depths, chunk_tokens: int, *, padding_is_free: bool = True):
+    def __init__(
+        self, runner: ModelRunner, depths: DepthController, chunk_tokens: int, *, padding_is_free: bool = True
+    ):
         self.runner, self.layout, self.depths = runner, runner.layout, depths
         self._chunk_widths = sorted(
             {chunk_tokens, chunk_tokens if padding_is_free else min(chunk_tokens, NARROW_CHUNK)}
         )
         self.fewest_rows = 1  # A step is padded to at least this batch size.
 
-    def admit(self, seat: Seat) -> None:
+    def admit(self, seat: RunningRequest) -> None:
         row = seat.request.device_row(self.layout.max_context, self.runner.vocab_size, seat.reused)
         self.runner(step.admit, np.int32(seat.slot), row)
         if seat.snapshot is not None:
@@ -43,7 +45,9 @@ class Dispatcher:
         """Returns the narrowest compiled width that holds the rest of a prompt, or else the widest."""
         return next((width for width in self._chunk_widths if remaining <= width), self._chunk_widths[-1])
 
-    def prefill(self, seat: Seat, start: int, width: int, audio: Audio | None) -> tuple[step.Outcome, Logprobs | None]:
+    def prefill(
+        self, seat: RunningRequest, start: int, width: int, audio: Audio | None
+    ) -> tuple[step.StepOutput, Logprobs | None]:
         """The chunk's outcome, and its prompt logprobs if they are wanted."""
         request, (_, mode, top) = seat.request, self.shape([seat])
         starts, bucket = np.array([start], np.int32), step.Bucket(width, mode, top)
@@ -55,15 +59,15 @@ class Dispatcher:
         top = self._top_width(request.params.prompt_logprobs or 0)
         return outcome, self.runner(step.score_prompt, hidden, following, top=top)
 
-    def shape(self, seats: list[Seat]) -> Shape:
+    def shape(self, seats: list[RunningRequest]) -> BatchShape:
         mode, asked = max(seat.request.sampler_mode for seat in seats), (seat.request.params.logprobs for seat in seats)
         return self._shape(len(seats), mode, max(count or 0 for count in asked))
 
-    def decode(self, seats: list[Seat], shape: Shape, depth: int) -> step.Outcome:
+    def decode(self, seats: list[RunningRequest], shape: BatchShape, depth: int) -> step.StepOutput:
         bucket = step.Bucket(depth + 1, shape.mode, shape.top_logprobs, self.depths.deepest)
         return self.runner(step.decode, self._batch(seats, shape.rows), bucket=bucket)
 
-    def catch_up(self, seats: list[Seat]) -> None:
+    def catch_up(self, seats: list[RunningRequest]) -> None:
         """For one seat, or none."""
         bucket = step.Bucket(min(CATCH_UP_TOKENS, self.layout.longest_write))
         self.runner(step.catch_up, self._batch(seats, 1), bucket=bucket)
@@ -91,13 +95,15 @@ class Dispatcher:
         self.depths.all_are_ready = True
         run.wait()
 
-    def _shape(self, rows: int, mode: SamplerMode, top_logprobs: int = 0) -> Shape:
-        return Shape(self._batch_size(rows), mode, self._top_width(top_logprobs) if mode == SamplerMode.FULL else 0)
+    def _shape(self, rows: int, mode: SamplerMode, top_logprobs: int = 0) -> BatchShape:
+        return BatchShape(
+            self._batch_size(rows), mode, self._top_width(top_logprobs) if mode == SamplerMode.FULL else 0
+        )
 
     def _batch_size(self, rows: int) -> int:
         return min(_next_power_of_two(max(rows, self.fewest_rows)), self.layout.max_batch)
 
-    def _batch(self, seats: list[Seat], size: int) -> step.Batch:
+    def _batch(self, seats: list[RunningRequest], size: int) -> step.Batch:
         slots = np.full(size, self.layout.slots, np.int32)
         page_table = np.full((size, self.layout.table_width), NULL_PAGE, np.int32)
         for row, seat in enumerate(seats):

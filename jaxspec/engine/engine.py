@@ -19,24 +19,23 @@ from jaxspec.drafters.adaptive import adapt
 from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.engine.dispatcher import Dispatcher
-from jaxspec.engine.input_processor import Intake, Params, params_of_each
-from jaxspec.engine.lock import Turns
+from jaxspec.engine.input_processor import InputProcessor, Params, params_of_each
+from jaxspec.engine.lock import FairLock
 from jaxspec.engine.memory import Memory, default_max_batch, plan_layout
-from jaxspec.engine.model_runner import Runner
+from jaxspec.engine.model_runner import ModelRunner
 from jaxspec.errors import JaxspecWarning, OptionError, PromptError
 from jaxspec.inputs import prompts
 from jaxspec.inputs.prompts import Prompt
-from jaxspec.layers.kv_cache import PAGE_SIZE, Layout
+from jaxspec.layers.kv_cache import PAGE_SIZE, CacheConfig
 from jaxspec.loader import Loader
 from jaxspec.ops.kernels import OPERATIONS, choose_kernels
 from jaxspec.outputs.completion import Piece
 from jaxspec.sampling_params import OPTION_NAMES, SamplingParams
-from jaxspec.scheduler.depth import Depths, ladder_for, parse_depth
-from jaxspec.scheduler.kv_cache_manager import SNAPSHOT_SLOTS, Reuse
+from jaxspec.scheduler.depth import DepthController, ladder_for, parse_depth
+from jaxspec.scheduler.kv_cache_manager import SNAPSHOT_SLOTS, PrefixCacheConfig
 from jaxspec.scheduler.request import Request
 from jaxspec.scheduler.scheduler import Scheduler
-from jaxspec.utils import compile_cache
-from jaxspec.utils import validation as checks
+from jaxspec.utils import compile_cache, validation
 from jaxspec.utils.progress import progress_bar
 
 
@@ -89,19 +88,19 @@ class Engine:
         revision: str | None = None,
         **unknown: Any,
     ):
-        checks.known_names(unknown, ENGINE_OPTIONS)
-        devices = Devices(checks.integer("tensor_parallel", tensor_parallel, 1))
-        device, reuse_prefixes = devices.local[0], checks.boolean("reuse_prefixes", reuse_prefixes)
+        validation.known_names(unknown, ENGINE_OPTIONS)
+        devices = Devices(validation.integer("tensor_parallel", tensor_parallel, 1))
+        device, reuse_prefixes = devices.local[0], validation.boolean("reuse_prefixes", reuse_prefixes)
         depth = parse_depth(depth)
         if max_batch is not None:
-            max_batch = checks.integer("max_batch", max_batch, 1)
+            max_batch = validation.integer("max_batch", max_batch, 1)
         if chunk_tokens is None:
             chunk_tokens = 128 if device.platform == "cpu" else 512
-        chunk_tokens = checks.integer("chunk_tokens", chunk_tokens, 1)
+        chunk_tokens = validation.integer("chunk_tokens", chunk_tokens, 1)
         if cache_tokens is not None:
-            cache_tokens = checks.integer("cache_tokens", cache_tokens, 1)
+            cache_tokens = validation.integer("cache_tokens", cache_tokens, 1)
         if max_context is not None:
-            max_context = checks.integer("max_context", max_context, 2)
+            max_context = validation.integer("max_context", max_context, 2)
         chosen = choose_kernels(kernels, device)
         self.kernels = dict(zip(OPERATIONS, chosen.names, strict=True))
         loader = Loader(dtype, chosen, devices, device.platform, quantize="none" if quantize is None else quantize)
@@ -119,47 +118,49 @@ class Engine:
         ladder = ladder_for(depth, drafter, may_vary=devices.local == devices.all)
         if ladder == (0,) and not isinstance(drafter, NoDrafter):
             drafter = NoDrafter()
-        locator, audio_encoder = checkpoint.locator, loader.audio_encoder(checkpoint)
-        self.audio_token = locator.tag if locator else None
-        self.audio_token_id = locator.token_id if locator else None
+        placeholder, audio_encoder = checkpoint.placeholder, loader.audio_encoder(checkpoint)
+        self.audio_token = placeholder.tag if placeholder else None
+        self.audio_token_id = placeholder.token_id if placeholder else None
         self.partial_results: list[Any] | None = None
 
         self._devices, self._reuse_prefixes, self._asked_cache_tokens = devices, reuse_prefixes, cache_tokens
         self._chunk_tokens, target = min(chunk_tokens, self.max_context), loader.model(checkpoint)
         self._has_native_kernels = chosen.are_native
         self._new_intake = functools.partial(
-            Intake,
+            InputProcessor,
             tokenizer=self.tokenizer,
             defaults=defaults,
-            locator=locator,
+            placeholder=placeholder,
             audio_encoder=audio_encoder,
             vocab_size=target.vocab_size,
             max_context=self.max_context,
             seeds=random.Random(devices.entropy()),
         )
-        models, one_slot = Models(target, drafter), Layout(0, 1, self.max_context, self._chunk_tokens)
+        models, one_slot = Models(target, drafter), CacheConfig(0, 1, self.max_context, self._chunk_tokens)
         self.max_batch = max_batch or default_max_batch(models, one_slot, Memory.of(devices))
         self._start(models, ladder)
 
     def _start(self, models: Models, ladder: tuple[int, ...], engines: int = 1) -> None:
         """Sets up all that follows from the weights and the depths."""
-        depths = Depths(ladder, self._devices.local[0].platform, padding_is_free=self._has_native_kernels)
+        depths = DepthController(ladder, self._devices.local[0].platform, padding_is_free=self._has_native_kernels)
         self._loaded = models
         self.depth: int | str = "auto" if len(ladder) > 1 else depths.deepest
         if self.depth == "auto":
             models = models._replace(drafter=adapt(models.drafter, padding_is_free=self._has_native_kernels))
-        layout = Layout(0, self.max_batch, self.max_context, longest_write=max(self._chunk_tokens, depths.deepest + 1))
-        reuse = Reuse.of(models, layout) if self._reuse_prefixes else None
+        layout = CacheConfig(
+            0, self.max_batch, self.max_context, longest_write=max(self._chunk_tokens, depths.deepest + 1)
+        )
+        reuse = PrefixCacheConfig.of(models, layout) if self._reuse_prefixes else None
         if reuse and reuse.needs_snapshot:
             layout = dataclasses.replace(layout, slots=self.max_batch + SNAPSHOT_SLOTS, spare_slots=SNAPSHOT_SLOTS)
         layout = plan_layout(models, layout, self._asked_cache_tokens, Memory.of(self._devices), engines)
         self.cache_tokens = layout.pages * PAGE_SIZE
         self._intake = self._new_intake(cache_tokens=self.cache_tokens, depth=depths.deepest)
-        self._runner = Runner(models, layout, self._devices)
+        self._runner = ModelRunner(models, layout, self._devices)
         self._dispatcher = Dispatcher(
             self._runner, depths, self._chunk_tokens, padding_is_free=self._has_native_kernels
         )
-        self._turns = Turns(Scheduler(self._dispatcher, reuse))
+        self._turns = FairLock(Scheduler(self._dispatcher, reuse))
 
     def _share_memory(self, engines: int) -> None:
         """Shrinks a default pool until this many engines fit with equal pools. `_at_depth` then builds the others."""
@@ -194,7 +195,7 @@ class Engine:
 
         `progress` shows or hides a bar. By default, a long batch gets one in a terminal or a notebook.
         """
-        progress = checks.boolean_or_none("progress", progress)
+        progress = validation.boolean_or_none("progress", progress)
         groups = self._intake.requests(prompt, params, audio, options)
         try:
             self._finish([request for group in groups for request in group], progress)
@@ -289,7 +290,7 @@ def generate(
 
     To generate more than once, keep an `Engine`.
     """
-    checks.known_names(options, ENGINE_OPTIONS + OPTION_NAMES)
+    validation.known_names(options, ENGINE_OPTIONS + OPTION_NAMES)
     engine_options = {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
     params_of_each(params, options, len(prompts.split_batch(prompt)[0]))  # A bad option should not wait for a download.
     return Engine(model, **engine_options).generate(prompt, params, audio=audio, progress=progress, **options)

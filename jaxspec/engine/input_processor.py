@@ -11,16 +11,16 @@ from jaxspec.errors import OptionError, PromptError
 from jaxspec.inputs import prompts
 from jaxspec.sampling_params import OPTION_NAMES, GenerationDefaults, SamplingParams
 from jaxspec.scheduler.request import Request
-from jaxspec.utils import validation as checks
+from jaxspec.utils import validation
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Intake:
+class InputProcessor:
     tokenizer: prompts.Tokenizer | None
     defaults: GenerationDefaults
-    locator: prompts.Locator | None
+    placeholder: prompts.AudioPlaceholder | None
     audio_encoder: AudioEncoder | None
     vocab_size: int
     max_context: int
@@ -46,11 +46,11 @@ class Intake:
 
     def _samples(self, prompt: Any, clips: list[Any], given: SamplingParams) -> list[Request]:
         params = self.defaults.apply(given)
-        tokens, clips = prompts.encode(prompt, clips, self.tokenizer, self.vocab_size, self.locator)
+        tokens, clips = prompts.encode(prompt, clips, self.tokenizer, self.vocab_size, self.placeholder)
         self._check_against_model(params)
         audio = None
-        if self.locator and self.audio_encoder and (clips or self.locator.token_id in tokens):
-            audio = PromptAudio(tokens, clips, self.locator, self.audio_encoder)
+        if self.placeholder and self.audio_encoder and (clips or self.placeholder.token_id in tokens):
+            audio = PromptAudio(tokens, clips, self.placeholder, self.audio_encoder)
             tokens = audio.tokens
         shared: dict[str, Any] = {
             "seed": self.seeds.getrandbits(64) if params.seed is None else params.seed,
@@ -64,9 +64,9 @@ class Intake:
     def _check_against_model(self, params: SamplingParams) -> None:
         for name in ("stop_token_ids", "logit_bias"):
             for token in getattr(params, name) or ():
-                checks.integer(f"Each id in {name}", token, 0, self.vocab_size - 1)
+                validation.integer(f"Each id in {name}", token, 0, self.vocab_size - 1)
         for name in ("logprobs", "prompt_logprobs"):
-            checks.integer(name, getattr(params, name) or 0, 0, self.vocab_size)
+            validation.integer(name, getattr(params, name) or 0, 0, self.vocab_size)
         if params.stop and self.tokenizer is None:
             raise OptionError("stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
 
@@ -92,7 +92,7 @@ class Intake:
 
 def params_of_each(params: Params, options: dict[str, Any], count: int) -> list[SamplingParams]:
     """The sampling options of each of `count` prompts."""
-    checks.known_names(options, OPTION_NAMES)
+    validation.known_names(options, OPTION_NAMES)
     params = SamplingParams() if params is None else params
     each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * count
     if not all(isinstance(one, SamplingParams) for one in each):

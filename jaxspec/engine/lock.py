@@ -11,7 +11,7 @@ from jaxspec.scheduler.scheduler import Scheduler
 Result = TypeVar("Result")
 
 
-class Turns:
+class FairLock:
     def __init__(self, scheduler: Scheduler):
         self._scheduler, self._thread = scheduler, threading.local()
         # A plain lock goes back to the thread that has just released it. The next in line holds the turnstile.

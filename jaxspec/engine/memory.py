@@ -18,7 +18,7 @@ from flax import nnx
 from jaxspec.decoding import step
 from jaxspec.distributed.devices import Devices
 from jaxspec.errors import OptionError
-from jaxspec.layers.kv_cache import PAGE_SIZE, Layout, pages_for
+from jaxspec.layers.kv_cache import PAGE_SIZE, CacheConfig, pages_for
 from jaxspec.layers.weights import Matrix, split_of
 
 # The default pool takes this share of the memory beside the weights. A CPU's memory also serves other programs.
@@ -98,7 +98,7 @@ def weight_bytes(module: Any, matrix_dtype: np.dtype) -> int:
     total = 0
     for _, weight in nnx.iter_graph(module):
         if isinstance(weight, nnx.Variable):
-            shape = split.piece_shape(weight.shape) if (split := split_of(weight)) else weight.shape
+            shape = split.shard_shape(weight.shape) if (split := split_of(weight)) else weight.shape
             total += math.prod(shape) * (matrix_dtype.itemsize if isinstance(weight, Matrix) else 4)
     return total
 
@@ -112,12 +112,12 @@ def check_room(name: str, needed: int, devices: Devices) -> None:
     )
 
 
-def state_bytes(models: step.Models, layout: Layout) -> int:
+def state_bytes(models: step.Models, layout: CacheConfig) -> int:
     shapes = jax.eval_shape(lambda: step.init_state(models, layout))
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
 
 
-def default_max_batch(models: step.Models, layout: Layout, memory: Memory) -> int:
+def default_max_batch(models: step.Models, layout: CacheConfig, memory: Memory) -> int:
     """Returns 8 for a CPU, and up to 32 for a GPU, where 32 rows with 4 drafts each cost little more than one row."""
     if not memory.is_gpu:
         return 8
@@ -127,8 +127,8 @@ def default_max_batch(models: step.Models, layout: Layout, memory: Memory) -> in
 
 
 def plan_layout(
-    models: step.Models, layout: Layout, cache_tokens: int | None, memory: Memory, engines: int = 1
-) -> Layout:
+    models: step.Models, layout: CacheConfig, cache_tokens: int | None, memory: Memory, engines: int = 1
+) -> CacheConfig:
     """Gives pages to a layout that has none.
 
     The default pool leaves room for this many `engines` with equal pools on the same weights.

@@ -10,11 +10,11 @@ import jax
 from flax import nnx
 
 from jaxspec.decoding import step
-from jaxspec.distributed.devices import Devices, piece_spec
+from jaxspec.distributed.devices import Devices, shard_spec
 from jaxspec.distributed.sharding import AXIS
 from jaxspec.engine.memory import Reservation, state_bytes
 from jaxspec.errors import OptionError
-from jaxspec.layers.kv_cache import Layout
+from jaxspec.layers.kv_cache import CacheConfig
 from jaxspec.layers.weights import split_of
 from jaxspec.utils.progress import notice
 
@@ -77,7 +77,7 @@ def jitted(program: Program, structure: Structure, mesh: jax.sharding.Mesh | Non
     def run(weights: list[jax.Array], state: FlatState, *args: Any) -> tuple[FlatState, Any]:
         if mesh is None:
             return run_shard(weights, state, args)
-        own = jax.tree.map(piece_spec, state)
+        own = jax.tree.map(shard_spec, state)
         specs: dict[str, Any] = {"in_specs": ([*structure.specs], own, jax.P()), "out_specs": (own, jax.P())}
         # Kernel calls do not say how their results vary between devices, so that check cannot run.
         return jax.shard_map(run_shard, mesh=mesh, check_vma=False, **specs)(weights, state, args)
@@ -86,14 +86,14 @@ def jitted(program: Program, structure: Structure, mesh: jax.sharding.Mesh | Non
     return jax.jit(run, donate_argnums=1)
 
 
-class Runner:
-    def __init__(self, models: step.Models, layout: Layout, devices: Devices):
+class ModelRunner:
+    def __init__(self, models: step.Models, layout: CacheConfig, devices: Devices):
         self.layout, self.vocab_size, self._mesh = layout, models.target.vocab_size, devices.mesh
         self.drafter_rests, self.longest_compilation = models.drafter.rests, 0.0
         self._structure, weights = flatten(models)
         placed = zip(weights, self._structure.specs, strict=True)
-        self._weights = [weight if spec else devices.whole(weight) for weight, spec in placed]
-        self._init_state = lambda: devices.pieces(lambda shard: _unshared(step.init_state(models, layout), weights))
+        self._weights = [weight if spec else devices.replicate(weight) for weight, spec in placed]
+        self._init_state = lambda: devices.shard(lambda shard: _unshared(step.init_state(models, layout), weights))
         self._state: FlatState | None = None
         self._reservation = Reservation(devices, state_bytes(models, layout))
         self._compiled: dict[Hashable, Any] = {}

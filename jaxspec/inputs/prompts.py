@@ -13,7 +13,7 @@ Tokenizer = Any  # One of transformers'.
 NO_AUDIO = "This model takes only text. For audio, load a NeMo SpeechLM export."
 
 
-class Locator(NamedTuple):
+class AudioPlaceholder(NamedTuple):
     """The token that marks where a clip goes. Its id may lie past the vocabulary."""
 
     tag: str
@@ -38,11 +38,11 @@ def clips_of_each(audio: Any, prompts: int, is_batch: bool) -> list[list[Any]]:
 
 
 def encode(
-    prompt: Any, clips: list[Any], tokenizer: Tokenizer | None, vocab_size: int, locator: Locator | None
+    prompt: Any, clips: list[Any], tokenizer: Tokenizer | None, vocab_size: int, placeholder: AudioPlaceholder | None
 ) -> tuple[list[int], list[Any]]:
     """The prompt's token ids, and its clips: those given, or those in its messages."""
     prompt = plain(prompt)
-    if clips and locator is None:
+    if clips and placeholder is None:
         raise PromptError(NO_AUDIO)
     if not isinstance(prompt, str | list):
         raise PromptError(
@@ -51,7 +51,7 @@ def encode(
     if prompt and (isinstance(prompt, str) or isinstance(prompt[0], Mapping)):
         if tokenizer is None:
             raise PromptError("This model has no tokenizer files, so its prompts must be lists of token ids.")
-        text, inline = (prompt, []) if isinstance(prompt, str) else _render_chat(prompt, tokenizer, locator)
+        text, inline = (prompt, []) if isinstance(prompt, str) else _render_chat(prompt, tokenizer, placeholder)
         if clips and inline:
             raise PromptError("The clips must be either in the messages or in audio=, not in both.")
         clips = clips or inline
@@ -65,39 +65,45 @@ def encode(
         raise PromptError("The prompt is empty. Give at least one token.")
     tokens = [plain(token) for token in prompt]
     for index, token in enumerate(tokens):
-        if not is_integer(token) or not (0 <= token < vocab_size or (locator and token == locator.token_id)):
+        if not is_integer(token) or not (0 <= token < vocab_size or (placeholder and token == placeholder.token_id)):
             raise PromptError(f"Prompt token {index} is {token!r}. Token ids are integers from 0 to {vocab_size - 1}.")
     return tokens, clips
 
 
-def _render_chat(messages: list[Any], tokenizer: Tokenizer, locator: Locator | None) -> tuple[str, list[Any]]:
+def _render_chat(
+    messages: list[Any], tokenizer: Tokenizer, placeholder: AudioPlaceholder | None
+) -> tuple[str, list[Any]]:
     if not tokenizer.chat_template:
         raise PromptError("This model has no chat template. Pass a string, or use its instruction-tuned version.")
     clips: list[Any] = []
     # A template that knows audio places the locators itself. For any other, they go into the text.
-    keep_parts = locator is not None and locator.tag in str(tokenizer.chat_template)
-    messages = [_message(index, message, locator, clips, keep_parts) for index, message in enumerate(messages)]
-    options = locator.template_options if locator else {}
+    keep_parts = placeholder is not None and placeholder.tag in str(tokenizer.chat_template)
+    messages = [_message(index, message, placeholder, clips, keep_parts) for index, message in enumerate(messages)]
+    options = placeholder.template_options if placeholder else {}
     try:
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options), clips
     except (jinja2.TemplateError, TypeError, ValueError) as error:
         raise PromptError(f"The model's chat template refused the messages: {error}") from error
 
 
-def _message(index: int, message: Any, locator: Locator | None, clips: list[Any], keep_parts: bool) -> dict[str, Any]:
+def _message(
+    index: int, message: Any, placeholder: AudioPlaceholder | None, clips: list[Any], keep_parts: bool
+) -> dict[str, Any]:
     """As the template gets it. Its clips move to `clips`."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise PromptError(f'Message {index} must be a dict with a "role" and a "content", not {message!r}.')
-    takes = 'text, or parts like {"type": "audio", "audio": clip}' if locator else "text: this model takes nothing else"
+    takes = (
+        'text, or parts like {"type": "audio", "audio": clip}' if placeholder else "text: this model takes nothing else"
+    )
     refusal = PromptError(f'The "content" of message {index} must be {takes}.')
 
     def checked(part: Any) -> dict[str, str]:
         if isinstance(part, Mapping) and part.get("type") == "audio":
-            if locator is None:
+            if placeholder is None:
                 raise PromptError(NO_AUDIO)
             if part.keys() <= {"type", "audio", "path"}:
                 clips.extend(part[key] for key in ("audio", "path") if key in part)  # With neither, it is in audio=.
-                return {"type": "audio", "audio": locator.tag}
+                return {"type": "audio", "audio": placeholder.tag}
         elif isinstance(part, Mapping) and isinstance(part.get("text"), str):
             return {"type": "text", "text": part["text"]}
         raise refusal
@@ -105,7 +111,7 @@ def _message(index: int, message: Any, locator: Locator | None, clips: list[Any]
     content = message.get("content")
     if isinstance(content, list):
         parts = [checked(part) for part in content]
-        if locator and locator.follows_text:
+        if placeholder and placeholder.follows_text:
             parts.sort(key=lambda part: "audio" in part)
         joint = " " if any("audio" in part for part in parts) else ""  # As NeMo joins text and locators.
         return {**message, "content": parts if keep_parts else joint.join(part[part["type"]] for part in parts)}

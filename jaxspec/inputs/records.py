@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxspec.errors import PromptError
 from jaxspec.inputs import data_files
-from jaxspec.utils import validation as checks
+from jaxspec.utils import validation
 
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 ANSWERS = "completion", "response", "answer", "output"
@@ -67,7 +67,7 @@ def without_template(content: Any) -> Any:
 
 def _record(value: Any, place: str) -> Record:
     try:
-        content, is_prompt = _interpret(checks.plain(value))
+        content, is_prompt = _interpret(validation.plain(value))
         json.dumps(content, ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError:
         raise PromptError(f"{place} is not valid UTF-8. Save the file in that encoding.") from None
@@ -84,10 +84,10 @@ def _interpret(value: Any) -> tuple[Any, bool]:
     if kind is None:
         found = ", ".join(map(str, fields)) or "nothing"
         raise ValueError(f'needs "messages", "conversations", "prompt" or "text", but has {found:.80}')
-    content = checks.plain(fields[kind])
+    content = validation.plain(fields[kind])
     if not isinstance(content, str | list) or not (content.strip() if isinstance(content, str) else content):
         raise ValueError(f'has a "{kind}" that is empty, or is no text, messages or token ids: {content!r:.80}')
-    answers = (checks.plain(fields.get(name)) for name in ANSWERS if kind == "prompt")
+    answers = (validation.plain(fields.get(name)) for name in ANSWERS if kind == "prompt")
     answer = next((one for one in answers if one not in (None, "", [])), None)
     if kind in ("prompt", "text") and _are_ids(content):
         if answer is not None and not _are_ids(answer):
@@ -104,7 +104,7 @@ def _interpret(value: Any) -> tuple[Any, bool]:
 
 
 def _are_ids(content: Any) -> bool:
-    return isinstance(content, list) and all(map(checks.is_integer, content))
+    return isinstance(content, list) and all(map(validation.is_integer, content))
 
 
 def _messages(content: Any, role_of_text: str | None) -> Messages:

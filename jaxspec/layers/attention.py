@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxspec.distributed.sharding import Run
+from jaxspec.distributed.sharding import Segment
 from jaxspec.errors import CheckpointError
-from jaxspec.layers.kv_cache import PAGE_SIZE, Layout, Pool, View
+from jaxspec.layers.kv_cache import PAGE_SIZE, AttentionMetadata, CacheConfig, PagedKVCache
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.norm import Norm
 from jaxspec.layers.rotary import Rotary
@@ -45,28 +45,30 @@ class Attention(nnx.Module):
 
     def __init__(self, hidden: int, config: AttentionConfig, compute: Compute):
         self.config, self.compute = config, compute
-        self.heads = compute.shards.run(config.heads, "attention heads", config.head_dim)
-        self.kv_heads = compute.shards.run(config.kv_heads, "KV heads", config.head_dim, may_copy=True)
+        self.heads = compute.shards.segment(config.heads, "attention heads", config.head_dim)
+        self.kv_heads = compute.shards.segment(config.kv_heads, "KV heads", config.head_dim, may_copy=True)
         self.o_proj = Linear([self.heads], hidden, compute, bias=config.output_bias)
 
-    def projection(self, inputs: int, *outputs: Run) -> Linear:
+    def projection(self, inputs: int, *outputs: Segment) -> Linear:
         return Linear(inputs, outputs, self.compute, bias=self.config.qkv_bias)
 
     def split_heads(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:2], -1, self.config.head_dim)
 
-    def init_cache(self, layout: Layout, overhang: int = 0) -> Pool:
+    def init_cache(self, cache_config: CacheConfig, overhang: int = 0) -> PagedKVCache:
         def allocate(pages: int) -> jax.Array:
             shape = pages, 2, self.kv_heads.each, PAGE_SIZE, self.config.head_dim
             return self.compute.kernels.allocate(shape, self.compute.dtype)
 
-        return Pool.create(layout, allocate, None if self.config.keeps_pages else self.config.window, overhang)
+        return PagedKVCache.create(
+            cache_config, allocate, None if self.config.keeps_pages else self.config.window, overhang
+        )
 
-    def store(self, keys: jax.Array, values: jax.Array, pool: Pool, view: View) -> Pool:
+    def store(self, keys: jax.Array, values: jax.Array, pool: PagedKVCache, view: AttentionMetadata) -> PagedKVCache:
         """Rotates the keys, and writes both [batch, width, kv_heads, dim]."""
         return pool.write(self._rotate(keys, view), values, view, self.compute.kernels)
 
-    def attend(self, queries: jax.Array, pool: Pool, view: View) -> jax.Array:
+    def attend(self, queries: jax.Array, pool: PagedKVCache, view: AttentionMetadata) -> jax.Array:
         """Rotates queries [batch, width, heads, dim], and gives what they read as [batch, width, heads * dim]."""
         config = self.config
         attended = self.compute.kernels.paged_attention(
@@ -82,10 +84,10 @@ class Attention(nnx.Module):
         )
         return attended.reshape(*queries.shape[:2], -1)
 
-    def commit(self, pool: Pool, pending: None, view: View, kept: jax.Array) -> Pool:
+    def commit(self, pool: PagedKVCache, pending: None, view: AttentionMetadata, kept: jax.Array) -> PagedKVCache:
         return pool  # Rejected tokens lie past the sequence's length, where the next step overwrites them.
 
-    def _rotate(self, x: jax.Array, view: View, lead: int = 0) -> jax.Array:
+    def _rotate(self, x: jax.Array, view: AttentionMetadata, lead: int = 0) -> jax.Array:
         return self.compute.kernels.rotate(x, *self.config.rotary.at(view.positions(x.shape[1]) + lead))
 
 
@@ -99,7 +101,9 @@ class SelfAttention(Attention):
         self.q_norm = norm(config.head_dim) if config.qk_norm else None
         self.k_norm = norm(config.head_dim) if config.qk_norm else None
 
-    def __call__(self, x: jax.Array, pool: Pool, view: View) -> tuple[jax.Array, Pool, None]:
+    def __call__(
+        self, x: jax.Array, pool: PagedKVCache, view: AttentionMetadata
+    ) -> tuple[jax.Array, PagedKVCache, None]:
         kv_heads = self.kv_heads.each
         projected = self.split_heads(self.qkv_proj(x))
         queries, keys, values = jnp.split(projected, [projected.shape[2] - n * kv_heads for n in (2, 1)], axis=2)

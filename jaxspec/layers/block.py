@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import jax
 from flax import nnx
 
-from jaxspec.layers.kv_cache import Layout, View
+from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
 from jaxspec.layers.norm import Norm
 
 
@@ -15,11 +15,11 @@ class Mixer(Protocol):
 
     recurrent: bool
 
-    def init_cache(self, layout: Layout) -> Any: ...
+    def init_cache(self, cache_config: CacheConfig) -> Any: ...
 
-    def __call__(self, x: jax.Array, cache: Any, view: View, /) -> tuple[jax.Array, Any, Any]: ...
+    def __call__(self, x: jax.Array, cache: Any, view: AttentionMetadata, /) -> tuple[jax.Array, Any, Any]: ...
 
-    def commit(self, cache: Any, pending: Any, view: View, kept: jax.Array, /) -> Any: ...
+    def commit(self, cache: Any, pending: Any, view: AttentionMetadata, kept: jax.Array, /) -> Any: ...
 
 
 class Block(nnx.Module):
@@ -27,11 +27,13 @@ class Block(nnx.Module):
         self.input_layernorm, self.mixer = norm(hidden), mixer
         self.post_attention_layernorm, self.mlp = norm(hidden), mlp
 
-    def __call__(self, x: jax.Array, cache: Any, view: View) -> tuple[jax.Array, Any, Any]:
+    def __call__(self, x: jax.Array, cache: Any, view: AttentionMetadata) -> tuple[jax.Array, Any, Any]:
         """x [batch, width, hidden] after the layer, its cache, and what is pending."""
         return self.add_branches(x, self.input_layernorm(x), cache, view)
 
-    def add_branches(self, x: jax.Array, mixer_input: jax.Array, cache: Any, view: View) -> tuple[jax.Array, Any, Any]:
+    def add_branches(
+        self, x: jax.Array, mixer_input: jax.Array, cache: Any, view: AttentionMetadata
+    ) -> tuple[jax.Array, Any, Any]:
         mixed, cache, pending = self.mixer(mixer_input, cache, view)
         x += mixed
         return x + self.mlp(self.post_attention_layernorm(x)), cache, pending

@@ -5,17 +5,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxspec.distributed.sharding import WHOLE
+from jaxspec.distributed.sharding import UNSHARDED
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.linear import Linear
-from jaxspec.layers.weights import Compute, Matrix, TokenIds, unfilled
+from jaxspec.layers.weights import Compute, Matrix, TokenIds, abstract_weight
 from jaxspec.numerics import noise
 
 
 class CentroidHead(nnx.Module):
     """A `Head` whose rows lie cluster by cluster, like experts, so that only the chosen clusters are read."""
 
-    shards, trimmed_size = WHOLE, 0
+    shards, trimmed_size = UNSHARDED, 0
 
     def __init__(self, size: int, hidden: int, clusters: int, chosen: int, compute: Compute, soft_cap: float | None):
         if not 1 <= chosen <= clusters or size % clusters:
@@ -26,8 +26,8 @@ class CentroidHead(nnx.Module):
         self.cluster_size, self.chosen = size // clusters, chosen
         self.kernels, self.soft_cap = compute.kernels, soft_cap
         self.centroids = Linear(hidden, clusters, compute)
-        self.weight = Matrix(unfilled(clusters, self.cluster_size, hidden))
-        self.token_ids = TokenIds.unfilled(size, size)  # Of the weight's rows.
+        self.weight = Matrix(abstract_weight(clusters, self.cluster_size, hidden))
+        self.token_ids = TokenIds.abstract_weight(size, size)  # Of the weight's rows.
 
     def own_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
         ids, logits = self._candidates(hidden)

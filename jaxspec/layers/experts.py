@@ -10,7 +10,7 @@ from jax import lax
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mlp import GatedMLP
-from jaxspec.layers.weights import Compute, Matrix, unfilled
+from jaxspec.layers.weights import Compute, Matrix, abstract_weight
 from jaxspec.ops.rows import Activation
 
 
@@ -38,10 +38,15 @@ class Experts(nnx.Module):
         self.count, self.per_token, self.shards = count, per_token, compute.shards
         self.kernels, self.activation, self.is_gated = compute.kernels, activation, is_gated
         # Every shard holds a slice of every expert, so the work is even whichever experts are chosen.
-        units, halves = self.shards.run(inner, "units of an expert"), 2 if is_gated else 1  # A gate's rows come first.
+        units, halves = (
+            self.shards.segment(inner, "units of an expert"),
+            2 if is_gated else 1,
+        )  # A gate's rows come first.
         self.up_width = halves * units.each
-        self.up_proj = Matrix(unfilled(count, halves * inner, hidden), split=self.shards.split(1, *[units] * halves))
-        self.down_proj = Matrix(unfilled(count, hidden, inner), split=self.shards.split(2, units))
+        self.up_proj = Matrix(
+            abstract_weight(count, halves * inner, hidden), split=self.shards.split(1, *[units] * halves)
+        )
+        self.down_proj = Matrix(abstract_weight(count, hidden, inner), split=self.shards.split(2, units))
 
     def route(self, logits: jax.Array, *, renormalise: bool = True) -> Routing:
         """From a router's logits [..., count]."""

@@ -10,7 +10,7 @@ from jaxspec.errors import CheckpointError
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.norm import RMSNorm
 from jaxspec.layers.recurrent import Changes, Convolution, Recurrent, by_head
-from jaxspec.layers.weights import Compute, Unrounded, unfilled
+from jaxspec.layers.weights import Compute, Unrounded, abstract_weight
 from jaxspec.ops import recurrence
 
 
@@ -29,13 +29,15 @@ class GatedDelta(Recurrent):
         if config.heads % config.key_heads:
             raise CheckpointError("linear_num_key_heads must divide linear_num_value_heads.")
         shards = compute.shards
-        heads = shards.run(config.heads, "recurrent heads")
-        keys = shards.run(config.key_heads, "recurrent key heads", config.key_dim, may_copy=True)
+        heads = shards.segment(config.heads, "recurrent heads")
+        keys = shards.segment(config.key_heads, "recurrent key heads", config.key_dim, may_copy=True)
         values, self.key_width = heads._replace(size=config.value_dim), keys.each * config.key_dim
         conv1d = Convolution([keys, keys, values], config.taps, shards, bias=False)
         super().__init__(conv1d, 0, (heads.each, config.key_dim, config.value_dim), compute)
         self.in_proj = Linear(hidden, [keys, keys, values, values, heads, heads], compute)
-        self.A_log, self.dt_bias = (Unrounded(unfilled(config.heads), split=shards.split(0, heads)) for _ in range(2))
+        self.A_log, self.dt_bias = (
+            Unrounded(abstract_weight(config.heads), split=shards.split(0, heads)) for _ in range(2)
+        )
         self.norm = RMSNorm(config.value_dim, config.epsilon, compute)
         self.out_proj = Linear([values], hidden, compute)
 

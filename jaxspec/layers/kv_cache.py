@@ -19,7 +19,7 @@ def pages_for(tokens: int) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class CacheConfig:
     """The sizes of all device state. One page id names the same positions in every layer of target and drafter."""
 
     pages: int  # Usable pages, with ids from 1.
@@ -37,7 +37,7 @@ class Layout:
         return pages_for(self.max_context)
 
 
-class View(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Where the tokens [batch, width] of one forward pass belong."""
 
     slots: jax.Array  # [batch]: the index of each row's per-request state; out of range for a padding row
@@ -68,7 +68,7 @@ def holds_history_in_slots(part: Any) -> bool:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Pool:
+class PagedKVCache:
     """One layer's keys and values: the null page, the pages that page tables name, then each slot's own pages.
 
     A slot's own pages are a ring, which takes every position that has no shared page. A sliding layer has only the
@@ -80,24 +80,29 @@ class Pool:
     per_slot: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def create(cls, layout: Layout, allocate: Callable[[int], jax.Array], window: int | None, overhang: int) -> "Pool":
+    def create(
+        cls, cache_config: CacheConfig, allocate: Callable[[int], jax.Array], window: int | None, overhang: int
+    ) -> "PagedKVCache":
         """`allocate` takes a page count. A pass may write `overhang` positions for which its request has no pages."""
-        shared, per_slot = layout.pages, pages_for(overhang) + 1 if overhang else 0
+        shared, per_slot = cache_config.pages, pages_for(overhang) + 1 if overhang else 0
         # The slack keeps a pass from overwriting keys that it still reads, or that a rollback brings back into view.
-        if window and (ring := pages_for(window + max(layout.longest_write, overhang))) < layout.table_width:
+        if (
+            window
+            and (ring := pages_for(window + max(cache_config.longest_write, overhang))) < cache_config.table_width
+        ):
             shared, per_slot = 0, ring
-        return cls(allocate(1 + shared + layout.slots * per_slot), shared, per_slot)
+        return cls(allocate(1 + shared + cache_config.slots * per_slot), shared, per_slot)
 
     @property
     def holds_history_in_slots(self) -> bool:
         return not self.shared
 
-    def copy_slot(self, source: jax.Array, destination: jax.Array) -> "Pool":
+    def copy_slot(self, source: jax.Array, destination: jax.Array) -> "PagedKVCache":
         ring = lax.dynamic_slice_in_dim(self.pages, 1 + source * self.per_slot, self.per_slot)
         pages = lax.dynamic_update_slice_in_dim(self.pages, ring, 1 + destination * self.per_slot, axis=0)
         return dataclasses.replace(self, pages=pages)
 
-    def table(self, view: View) -> jax.Array:
+    def table(self, view: AttentionMetadata) -> jax.Array:
         """[batch, columns]: the page of every PAGE_SIZE positions."""
         if not self.per_slot:
             return view.page_table
@@ -105,7 +110,7 @@ class Pool:
         own = 1 + self.shared + view.slots[:, None] * self.per_slot + jnp.arange(named.shape[1]) % self.per_slot
         return jnp.where(named == NULL_PAGE, own, named) if self.shared else own
 
-    def write(self, keys: jax.Array, values: jax.Array, view: View, kernels: Kernels) -> "Pool":
+    def write(self, keys: jax.Array, values: jax.Array, view: AttentionMetadata, kernels: Kernels) -> "PagedKVCache":
         """Stores the real tokens' keys and values, each [batch, width, kv_heads, dim]."""
         width = keys.shape[1]
         columns, offsets = jnp.divmod(view.positions(width), PAGE_SIZE)

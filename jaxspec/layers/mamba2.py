@@ -10,7 +10,7 @@ from jax import lax
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.recurrent import Changes, Convolution, Recurrent, by_head
-from jaxspec.layers.weights import Compute, Unrounded, unfilled
+from jaxspec.layers.weights import Compute, Unrounded, abstract_weight
 from jaxspec.ops import recurrence
 
 
@@ -32,15 +32,15 @@ class Mamba2(Recurrent):
         if config.heads % config.groups:
             raise CheckpointError(f"n_groups ({config.groups}) must divide mamba_num_heads ({config.heads}).")
         self.config, self.shards = config, compute.shards
-        heads = self.shards.run(config.heads, "Mamba heads")
-        groups = self.shards.run(config.groups, "Mamba groups", config.state_size, may_copy=True)
+        heads = self.shards.segment(config.heads, "Mamba heads")
+        groups = self.shards.segment(config.groups, "Mamba groups", config.state_size, may_copy=True)
         inner, self.groups = heads._replace(size=config.head_dim), groups.each
         conv1d = Convolution([inner, groups, groups], config.taps, self.shards, bias=config.conv_bias)
         super().__init__(conv1d, heads.each * inner.size, (heads.each, config.state_size, config.head_dim), compute)
         self.in_proj = Linear(hidden, [inner, inner, groups, groups, heads], compute, bias=config.projection_bias)
         by_heads = self.shards.split(0, heads)
-        self.A_log, self.D, self.dt_bias = (Unrounded(unfilled(config.heads), split=by_heads) for _ in range(3))
-        self.gain = nnx.Param(unfilled(config.heads * config.head_dim), split=self.shards.split(0, inner))
+        self.A_log, self.D, self.dt_bias = (Unrounded(abstract_weight(config.heads), split=by_heads) for _ in range(3))
+        self.gain = nnx.Param(abstract_weight(config.heads * config.head_dim), split=self.shards.split(0, inner))
         self.out_proj = Linear([inner], hidden, compute, bias=config.projection_bias)
 
     def mix(self, convolved: jax.Array, others: jax.Array, memory: jax.Array) -> tuple[jax.Array, Changes]:

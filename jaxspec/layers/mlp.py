@@ -13,7 +13,7 @@ class GatedMLP(nnx.Module):
         self, hidden: int, inner: int, compute: Compute, *, bias: bool = False, activation: Activation = jax.nn.silu
     ):
         self.activation, self.kernels = activation, compute.kernels
-        units = compute.shards.run(inner, "MLP units")
+        units = compute.shards.segment(inner, "MLP units")
         self.gate_up_proj = Linear(hidden, [units, units], compute, bias=bias)
         self.down_proj = Linear([units], hidden, compute, bias=bias)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 from flax import nnx
 
-from jaxspec.layers.weights import Compute, unfilled
+from jaxspec.layers.weights import Compute, abstract_weight
 
 
 class RMSNorm(nnx.Module):
@@ -13,7 +13,7 @@ class RMSNorm(nnx.Module):
 
     def __init__(self, size: int, epsilon: float, compute: Compute, offset: float = 0):
         self.epsilon, self.offset, self.kernels = epsilon, offset, compute.kernels
-        self.weight = nnx.Param(unfilled(size))
+        self.weight = nnx.Param(abstract_weight(size))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         gain = self.offset + self.weight[...] if self.offset else self.weight[...]

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxspec.distributed.sharding import Run, Shards
-from jaxspec.layers.kv_cache import Layout, View
+from jaxspec.distributed.sharding import Segment, Shards
+from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
 from jaxspec.layers.linear import Linear
-from jaxspec.layers.weights import Compute, unfilled
+from jaxspec.layers.weights import Compute, abstract_weight
 from jaxspec.ops import recurrence
 
 
@@ -19,7 +19,7 @@ class RecurrentState(NamedTuple):
     recent: jax.Array  # [slots, taps - 1, channels]: the convolution's latest inputs
     memory: jax.Array  # float32 [slots, heads, key_dim, value_dim]
 
-    def before(self, view: View, needed_with: jax.Array) -> "RecurrentState":
+    def before(self, view: AttentionMetadata, needed_with: jax.Array) -> "RecurrentState":
         """The batch's rows. A request that starts at position 0 ignores what its slot's last owner left."""
         # Without the barrier, XLA would copy every layer's rows at once, and keep them from the forward pass to commit.
         slots, starts, _ = lax.optimization_barrier((view.slots, view.starts, needed_with))
@@ -49,11 +49,11 @@ class Changes(NamedTuple):
 class Convolution(nnx.Module):
     """Causal and depthwise, followed by SiLU."""
 
-    def __init__(self, channels: Sequence[Run], taps: int, shards: Shards, *, bias: bool):
+    def __init__(self, channels: Sequence[Segment], taps: int, shards: Shards, *, bias: bool):
         self.channels, self.taps = sum(run.each * run.size for run in channels), taps
         whole, split = sum(run.units * run.size for run in channels), shards.split(0, *channels)
-        self.weight = nnx.Param(unfilled(whole, 1, taps), split=split)
-        self.bias = nnx.Param(unfilled(whole), split=split) if bias else None
+        self.weight = nnx.Param(abstract_weight(whole, 1, taps), split=split)
+        self.bias = nnx.Param(abstract_weight(whole), split=split) if bias else None
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         """[batch, taps - 1 + width, channels] to float32 [batch, width, channels]."""
@@ -78,12 +78,12 @@ class Recurrent(nnx.Module):
         """From the convolved and the other projected channels, to the input of `out_proj`: all [batch, width, ...]."""
         raise NotImplementedError
 
-    def init_cache(self, layout: Layout) -> RecurrentState:
-        recent = jnp.zeros((layout.slots, self.conv1d.taps - 1, self.conv1d.channels), self.dtype)
-        return RecurrentState(recent, jnp.zeros((layout.slots, *self.memory_shape), jnp.float32))
+    def init_cache(self, cache_config: CacheConfig) -> RecurrentState:
+        recent = jnp.zeros((cache_config.slots, self.conv1d.taps - 1, self.conv1d.channels), self.dtype)
+        return RecurrentState(recent, jnp.zeros((cache_config.slots, *self.memory_shape), jnp.float32))
 
     def __call__(
-        self, x: jax.Array, state: RecurrentState, view: View
+        self, x: jax.Array, state: RecurrentState, view: AttentionMetadata
     ) -> tuple[jax.Array, RecurrentState, tuple[jax.Array, Changes]]:
         projected, before = self.in_proj(x), state.before(view, x)
         # A product over the block would carry one token's NaN to the tokens before it, as 0 * NaN.
@@ -98,7 +98,7 @@ class Recurrent(nnx.Module):
         return self.out_proj((outputs + poison).astype(x.dtype)), state, pending
 
     def commit(
-        self, state: RecurrentState, pending: tuple[jax.Array, Changes], view: View, kept: jax.Array
+        self, state: RecurrentState, pending: tuple[jax.Array, Changes], view: AttentionMetadata, kept: jax.Array
     ) -> RecurrentState:
         inputs, (keys, updates, decays) = pending
         is_kept = view._replace(counts=kept).is_real(keys.shape[2])[:, None, :, None]

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxspec.distributed.sharding import Run, Shards
-from jaxspec.layers.weights import Compute, Matrix, TokenIds, unfilled
+from jaxspec.distributed.sharding import Segment, Shards
+from jaxspec.layers.weights import Compute, Matrix, TokenIds, abstract_weight
 from jaxspec.ops.argmax import vocabulary_logits
 
 
@@ -26,7 +26,7 @@ class Head(Protocol):
         """`noisy_argmax` of all shards' logits, without storing them."""
 
 
-class TokenTable(nnx.Module):
+class VocabEmbedding(nnx.Module):
     """One vector per token: an embedding, a `Head` or both.
 
     A head that is `reduced_from` a larger vocabulary has `token_ids` [size], the target's id for each of its rows.
@@ -37,10 +37,10 @@ class TokenTable(nnx.Module):
     ):
         self.size, self.compute, self.soft_cap, self.shards = size, compute, soft_cap, compute.shards
         self.own_size = -(-size // self.shards.count)  # The last shard may end with padding.
-        split = self.shards.split(0, Run(self.own_size * self.shards.count, 1, self.own_size))
-        self.weight = Matrix(unfilled(size, hidden), split=split)
+        split = self.shards.split(0, Segment(self.own_size * self.shards.count, 1, self.own_size))
+        self.weight = Matrix(abstract_weight(size, hidden), split=split)
         self.trimmed_size = 0
-        self.token_ids = TokenIds.unfilled(size, reduced_from) if reduced_from else None
+        self.token_ids = TokenIds.abstract_weight(size, reduced_from) if reduced_from else None
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """[...] to [..., hidden]. A draft may meet an id from its target's padding, for which any row will do."""

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxspec.distributed.sharding import WHOLE, Shards, Split
+from jaxspec.distributed.sharding import UNSHARDED, Shards, Split
 from jaxspec.ops.kernels import XLA, Kernels
 
 
@@ -15,7 +15,7 @@ from jaxspec.ops.kernels import XLA, Kernels
 class Compute:
     kernels: Kernels
     dtype: jnp.dtype  # Of activations and the cache. Weights keep their own.
-    shards: Shards = WHOLE
+    shards: Shards = UNSHARDED
 
 
 SHAPES_ONLY = Compute(XLA, jnp.dtype("float32"))  # For a module that is built to be checked, not run.
@@ -40,7 +40,7 @@ class TokenIds(nnx.Variable):
     """Distinct int32 token ids below `vocab_size`."""
 
     @classmethod
-    def unfilled(cls, count: int, vocab_size: int) -> "TokenIds":
+    def abstract_weight(cls, count: int, vocab_size: int) -> "TokenIds":
         return cls(jax.ShapeDtypeStruct((count,), jnp.int32), vocab_size=vocab_size)
 
 
@@ -49,6 +49,6 @@ def split_of(weight: Any) -> Split | None:
     return weight.get_metadata().get("split") if isinstance(weight, nnx.Variable) else None
 
 
-def unfilled(*shape: int) -> Any:
+def abstract_weight(*shape: int) -> Any:
     """A weight's shape, until loading gives it a value. It takes no memory, so any model builds at full size."""
     return jax.ShapeDtypeStruct(shape, jnp.float32)

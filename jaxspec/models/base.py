@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxspec.layers.kv_cache import Layout, View
-from jaxspec.layers.vocab_embedding import TokenTable
+from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
+from jaxspec.layers.vocab_embedding import VocabEmbedding
 
 Cache = Any  # A pytree of arrays, shaped as the family likes.
 Pending = Any  # What `commit` needs in order to replay the kept tokens of a forward pass.
@@ -35,17 +35,22 @@ class Target(Protocol):
     recurrent: bool  # Whether it has state that only `commit` changes.
 
     @property
-    def head(self) -> TokenTable: ...
+    def head(self) -> VocabEmbedding: ...
 
-    def init_cache(self, layout: Layout) -> Cache: ...
+    def init_cache(self, cache_config: CacheConfig) -> Cache: ...
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """[batch, width] to [batch, width, hidden]."""
 
     def __call__(
-        self, tokens: jax.Array, cache: Cache, view: View, taps: tuple[int, ...] = (), audio: Audio | None = None
+        self,
+        tokens: jax.Array,
+        cache: Cache,
+        view: AttentionMetadata,
+        taps: tuple[int, ...] = (),
+        audio: Audio | None = None,
     ) -> tuple[Features, Cache, Pending]:
         """Runs [batch, width]. It may write only what a shorter length undoes; the rest waits in `Pending`."""
 
-    def commit(self, cache: Cache, pending: Pending, view: View, kept: jax.Array) -> Cache:
+    def commit(self, cache: Cache, pending: Pending, view: AttentionMetadata, kept: jax.Array) -> Cache:
         """Makes the first kept [batch] tokens of that pass permanent."""

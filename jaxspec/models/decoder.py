@@ -9,10 +9,10 @@ from flax import nnx
 from jaxspec.errors import OptionError
 from jaxspec.layers.attention import AttentionConfig, SelfAttention
 from jaxspec.layers.block import Block
-from jaxspec.layers.kv_cache import Layout, View
+from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
 from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.norm import Norm
-from jaxspec.layers.vocab_embedding import TokenTable
+from jaxspec.layers.vocab_embedding import VocabEmbedding
 from jaxspec.layers.weights import Compute
 from jaxspec.models import configs
 from jaxspec.models.base import Audio, Features
@@ -37,23 +37,28 @@ class Decoder(nnx.Module):
         self.vocab_size, self.max_context = config.vocab_size, configs.context_limit(config)
         self.recurrent = any(layer.mixer.recurrent for layer in layers)
         table = config.vocab_size, config.hidden_size, compute
-        self.embed_tokens = TokenTable(*table, soft_cap=cap)
+        self.embed_tokens = VocabEmbedding(*table, soft_cap=cap)
         self.layers = nnx.List(layers)
         self.norm = (norm or configs.norm(config, compute))(config.hidden_size)
-        self.lm_head = None if config.tie_word_embeddings else TokenTable(*table, soft_cap=cap)
+        self.lm_head = None if config.tie_word_embeddings else VocabEmbedding(*table, soft_cap=cap)
 
     @property
-    def head(self) -> TokenTable:
+    def head(self) -> VocabEmbedding:
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
-    def init_cache(self, layout: Layout) -> list[Any]:
-        return [layer.mixer.init_cache(layout) for layer in self.layers]
+    def init_cache(self, cache_config: CacheConfig) -> list[Any]:
+        return [layer.mixer.init_cache(cache_config) for layer in self.layers]
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         return self.embed_tokens.embed(tokens)
 
     def __call__(
-        self, tokens: jax.Array, cache: list[Any], view: View, taps: tuple[int, ...] = (), audio: Audio | None = None
+        self,
+        tokens: jax.Array,
+        cache: list[Any],
+        view: AttentionMetadata,
+        taps: tuple[int, ...] = (),
+        audio: Audio | None = None,
     ) -> tuple[Features, list[Any], list[Any]]:
         if not all(0 <= tap <= len(self.layers) for tap in taps):
             raise OptionError(f"The drafter reads layers {taps}, but the target has {len(self.layers)}.")
@@ -63,13 +68,13 @@ class Decoder(nnx.Module):
         return Features(self.norm(streams[-1]), tuple(streams[tap] for tap in taps)), list(written), list(pending)
 
     def run_layers(
-        self, x: jax.Array, tokens: jax.Array, cache: list[Any], view: View
+        self, x: jax.Array, tokens: jax.Array, cache: list[Any], view: AttentionMetadata
     ) -> Iterator[tuple[jax.Array, Any, Any]]:
         """Yields each layer's output, cache and pending part."""
         for layer, stored in zip(self.layers, cache, strict=True):
             x, stored, pending = layer(x, stored, view)
             yield x, stored, pending
 
-    def commit(self, cache: list[Any], pending: list[Any], view: View, kept: jax.Array) -> list[Any]:
+    def commit(self, cache: list[Any], pending: list[Any], view: AttentionMetadata, kept: jax.Array) -> list[Any]:
         parts = zip(self.layers, cache, pending, strict=True)
         return [layer.mixer.commit(stored, waiting, view, kept) for layer, stored, waiting in parts]

@@ -10,11 +10,11 @@ from flax import nnx
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.attention import Attention, AttentionConfig
 from jaxspec.layers.experts import Experts
-from jaxspec.layers.kv_cache import Layout, Pool, View
+from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig, PagedKVCache
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mlp import GatedMLP
-from jaxspec.layers.vocab_embedding import TokenTable
-from jaxspec.layers.weights import Compute, Constant, unfilled
+from jaxspec.layers.vocab_embedding import VocabEmbedding
+from jaxspec.layers.weights import Compute, Constant, abstract_weight
 from jaxspec.models import configs
 from jaxspec.models.decoder import Decoder
 
@@ -45,10 +45,10 @@ class SharedAttention(Attention):
         self.q_proj = self.projection(config.hidden_size, self.heads)
         self.q_norm = configs.norm(config, compute)(attention.head_dim)
 
-    def init_cache(self, layout: Layout, overhang: int = 0) -> Any:
+    def init_cache(self, cache_config: CacheConfig, overhang: int = 0) -> Any:
         return None
 
-    def __call__(self, x: jax.Array, pool: Pool, view: View) -> tuple[jax.Array, None]:
+    def __call__(self, x: jax.Array, pool: PagedKVCache, view: AttentionMetadata) -> tuple[jax.Array, None]:
         return self.o_proj(self.attend(self.q_norm(self.split_heads(self.q_proj(x))), pool, view)), None
 
 
@@ -61,7 +61,7 @@ class OwnAttention(Attention):
         self.qkv_proj = self.projection(config.hidden_size, self.heads, *kv_heads)
         self.q_norm, self.k_norm = norm(attention.head_dim), norm(attention.head_dim)
 
-    def __call__(self, x: jax.Array, pool: Pool, view: View) -> tuple[jax.Array, Pool]:
+    def __call__(self, x: jax.Array, pool: PagedKVCache, view: AttentionMetadata) -> tuple[jax.Array, PagedKVCache]:
         queries, rest = jnp.split(self.split_heads(self.qkv_proj(x)), [self.heads.each], axis=2)
         keys, values = rest[:, :, : self.kv_heads.each], rest[:, :, -self.kv_heads.each :]
         values = self.compute.kernels.normalise(values, self.k_norm.epsilon).astype(x.dtype)
@@ -76,7 +76,7 @@ class Mixture(nnx.Module):
         hidden, count, norm = config.hidden_size, config.num_experts, configs.norm(config, compute)
         self.epsilon = config.rms_norm_eps
         self.proj = Linear(hidden, count, compute)
-        self.scale, self.per_expert_scale = nnx.Param(unfilled(hidden)), nnx.Param(unfilled(count))
+        self.scale, self.per_expert_scale = nnx.Param(abstract_weight(hidden)), nnx.Param(abstract_weight(count))
         self.experts = Experts(hidden, config.moe_intermediate_size, count, config.top_k_experts, compute, gelu)
         self.pre_feedforward_layernorm_2 = norm(hidden)
         self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = norm(hidden), norm(hidden)
@@ -98,7 +98,7 @@ class LayerEmbeddings(nnx.Module):
             raise CheckpointError("vocab_size_per_layer_input must cover vocab_size.")
         self.size = config.hidden_size_per_layer_input
         width = config.num_hidden_layers * self.size
-        self.embed_tokens_per_layer = TokenTable(config.vocab_size_per_layer_input, width, compute)
+        self.embed_tokens_per_layer = VocabEmbedding(config.vocab_size_per_layer_input, width, compute)
         self.per_layer_model_projection = Linear(config.hidden_size, width, compute)
         self.per_layer_projection_norm = configs.norm(config, compute)(self.size)
 
@@ -137,11 +137,11 @@ class Layer(nnx.Module):
         self.mlp = GatedMLP(hidden, widths * config.intermediate_size, compute, activation=gelu)
         self.mixture = Mixture(config, compute) if config.enable_moe_block else None
         self.branch = EmbeddingBranch(config, compute) if config.hidden_size_per_layer_input else None
-        self.layer_scalar = Constant(unfilled(1))
+        self.layer_scalar = Constant(abstract_weight(1))
 
     def __call__(
-        self, x: jax.Array, pool: Pool, view: View, embedding: jax.Array | None = None
-    ) -> tuple[jax.Array, Pool | None]:
+        self, x: jax.Array, pool: PagedKVCache, view: AttentionMetadata, embedding: jax.Array | None = None
+    ) -> tuple[jax.Array, PagedKVCache | None]:
         """x [batch, width, hidden] after the layer, and the pool if it is the layer's own."""
         attended, written = self.mixer(self.input_layernorm(x), pool, view)
         x += self.post_attention_layernorm(attended)
@@ -174,7 +174,7 @@ class Gemma4(Decoder):
         return rows * rows.shape[-1] ** 0.5  # As in transformers, the scale is rounded to the activations' type.
 
     def run_layers(
-        self, x: jax.Array, tokens: jax.Array, cache: list[Any], view: View
+        self, x: jax.Array, tokens: jax.Array, cache: list[Any], view: AttentionMetadata
     ) -> Iterator[tuple[jax.Array, Any, Any]]:
         embeddings = None if self.layer_embeddings is None else self.layer_embeddings(x, tokens)
         pools = list(cache)

@@ -12,12 +12,12 @@ from jaxspec.errors import CheckpointError
 from jaxspec.layers.attention import AttentionConfig, SelfAttention
 from jaxspec.layers.block import Mixer
 from jaxspec.layers.experts import Experts, Routing
-from jaxspec.layers.kv_cache import Layout, View
+from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mamba2 import Mamba2, Mamba2Config
 from jaxspec.layers.norm import Norm, RMSNorm
 from jaxspec.layers.rotary import Rotary
-from jaxspec.layers.weights import Compute, Constant, unfilled
+from jaxspec.layers.weights import Compute, Constant, abstract_weight
 from jaxspec.models.decoder import Decoder
 
 
@@ -37,13 +37,13 @@ class FeedForward(nnx.Module):
     def feed(self, x: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def init_cache(self, layout: Layout) -> None:
+    def init_cache(self, cache_config: CacheConfig) -> None:
         return None
 
-    def __call__(self, x: jax.Array, cache: None, view: View) -> tuple[jax.Array, None, None]:
+    def __call__(self, x: jax.Array, cache: None, view: AttentionMetadata) -> tuple[jax.Array, None, None]:
         return self.feed(x), None, None
 
-    def commit(self, cache: None, pending: None, view: View, kept: jax.Array) -> None:
+    def commit(self, cache: None, pending: None, view: AttentionMetadata, kept: jax.Array) -> None:
         return None
 
 
@@ -51,7 +51,7 @@ class MLP(FeedForward):
     def __init__(self, config: Any, compute: Compute, inner: int | None = None):
         if config.mlp_hidden_act != "relu2":
             raise CheckpointError(f"mlp_hidden_act {config.mlp_hidden_act!r} is not supported, only 'relu2'.")
-        hidden, units = config.hidden_size, compute.shards.run(inner or config.intermediate_size, "MLP units")
+        hidden, units = config.hidden_size, compute.shards.segment(inner or config.intermediate_size, "MLP units")
         self.up_proj = Linear(hidden, [units], compute, bias=config.mlp_bias)
         self.down_proj = Linear([units], hidden, compute, bias=config.mlp_bias)
 
@@ -68,7 +68,7 @@ class Mixture(FeedForward):
         if not 1 <= self.kept_groups <= self.groups or count % self.groups or count < 2 * self.groups:
             raise CheckpointError("n_group must split the experts into equal groups, of which topk_group are kept.")
         self.renormalise, self.scale = config.norm_topk_prob, config.routed_scaling_factor
-        self.gate, self.e_score_correction_bias = Linear(hidden, count, compute), Constant(unfilled(count))
+        self.gate, self.e_score_correction_bias = Linear(hidden, count, compute), Constant(abstract_weight(count))
         sizes = latent or hidden, config.moe_intermediate_size, count, config.num_experts_per_tok
         self.experts = Experts(*sizes, compute, squared_relu, is_gated=False)
         self.shared_experts = MLP(config, compute, config.moe_shared_expert_intermediate_size)
@@ -130,7 +130,7 @@ class Layer(nnx.Module):
         self.norm = norm(config, compute)(config.hidden_size)
         self.mixer: Mixer = MIXERS[symbol](config, compute)
 
-    def __call__(self, x: jax.Array, cache: Any, view: View) -> tuple[jax.Array, Any, Any]:
+    def __call__(self, x: jax.Array, cache: Any, view: AttentionMetadata) -> tuple[jax.Array, Any, Any]:
         mixed, cache, pending = self.mixer(self.norm(x), cache, view)
         return x + mixed, cache, pending
 

@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxspec.distributed.sharding import Shards
 from jaxspec.layers.trimmed_head import RECENT_TOKENS, TrimmedHead
-from jaxspec.layers.vocab_embedding import Head, TokenTable
+from jaxspec.layers.vocab_embedding import Head, VocabEmbedding
 from jaxspec.numerics import noise
 from jaxspec.ops.kernels import Kernels
 from jaxspec.sampling.filters import apply_filters
@@ -30,7 +30,7 @@ class SamplerMode(enum.IntEnum):
     FULL = 2  # Also penalties, any top-k or top-p, and logprobs. Each of them runs only if some row asks for it.
 
 
-class Choice(NamedTuple):
+class SamplerOutput(NamedTuple):
     tokens: jax.Array  # [batch, width]
     failed: jax.Array  # bool [batch, width]: the logits held a NaN, or left no token to choose
     # Only where the logits were stored:
@@ -44,7 +44,7 @@ class Logprobs(NamedTuple):
     top_values: jax.Array  # [..., top]
 
     @classmethod
-    def of(cls, logits: jax.Array, tokens: jax.Array, top: int, head: TokenTable) -> "Logprobs":
+    def of(cls, logits: jax.Array, tokens: jax.Array, top: int, head: VocabEmbedding) -> "Logprobs":
         """From each shard's own logits. The shards exchange only normalisers and their likeliest tokens."""
         shards, top_k = head.shards, head.compute.kernels.top_k
         shifted = logits - shards.max(logits.max(axis=-1, keepdims=True))
@@ -70,7 +70,7 @@ class Sampler:
         other._stores_logits = True
         return other
 
-    def choose(self, head: Head, hidden: jax.Array, drafts: jax.Array, first: jax.Array | int = 0) -> Choice:
+    def choose(self, head: Head, hidden: jax.Array, drafts: jax.Array, first: jax.Array | int = 0) -> SamplerOutput:
         """Entry i of hidden [batch, width, hidden] chooses what follows `first + i` of the drafts [batch, depth]."""
         rows = self.rows
         if head.trimmed_size:
@@ -82,14 +82,14 @@ class Sampler:
         temperatures, keys = rows.temperature[:, None], noise.position_keys(rows.key, positions)
         if not self._stores_logits:
             tokens, scores = head.argmax(hidden, self.vocab_size, temperatures, keys)
-            return Choice(tokens, ~jnp.isfinite(scores))
+            return SamplerOutput(tokens, ~jnp.isfinite(scores))
 
         logits = head.own_logits(hidden, self.vocab_size)
         edited = logits if self.mode == SamplerMode.FUSED else self._edit(logits, drafts, drafts_seen, head.shards)
         own_tokens, own_scores, runners_up = self._kernels.top_two(edited, temperatures, keys)
         tokens, scores = head.shards.best(own_tokens, own_scores)
         lead = scores - head.shards.max(jnp.where(own_tokens == tokens, runners_up, own_scores))
-        return Choice(tokens, ~jnp.isfinite(scores), logits, jax.nn.sigmoid(lead))
+        return SamplerOutput(tokens, ~jnp.isfinite(scores), logits, jax.nn.sigmoid(lead))
 
     def _edit(self, logits: jax.Array, drafts: jax.Array, drafts_seen: jax.Array, shards: Shards) -> jax.Array:
         rows, is_full = self.rows, self.mode == SamplerMode.FULL

@@ -11,10 +11,10 @@ from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.errors import OptionError
 from jaxspec.sampling.sampler import SamplerMode
-from jaxspec.utils import validation as checks
+from jaxspec.utils import validation
 
-LADDER, USUAL_DEPTH, MAX_DEPTH = (0, 1, 2, 4, 7), 4, 64
-HOPE = 0.75  # The acceptance that is assumed without evidence.
+CANDIDATE_DEPTHS, USUAL_DEPTH, MAX_DEPTH = (0, 1, 2, 4, 7), 4, 64
+PRIOR_ACCEPTANCE = 0.75  # The acceptance that is assumed without evidence.
 MEMORY, FADING = 32, 128  # Steps for which evidence counts: while more comes in, and while none does.
 PATIENCE = 2000  # A depth that seems x% slower is tried again after x% of this many steps.
 SAMPLES = 5  # Times of which a median is taken, since any step may stall.
@@ -28,7 +28,7 @@ def parse_depth(depth: object) -> int | str:
         return "auto"
     if isinstance(depth, str) and depth != "auto":
         raise OptionError(f'depth must be "auto" or an integer from 0 to {MAX_DEPTH}, not {depth!r}.')
-    return depth if isinstance(depth, str) else checks.integer("depth", depth, 0, MAX_DEPTH)
+    return depth if isinstance(depth, str) else validation.integer("depth", depth, 0, MAX_DEPTH)
 
 
 def ladder_for(depth: int | str, drafter: Drafter, *, may_vary: bool) -> tuple[int, ...]:
@@ -42,10 +42,10 @@ def ladder_for(depth: int | str, drafter: Drafter, *, may_vary: bool) -> tuple[i
         return (depth,)
     if not may_vary:
         return (min(USUAL_DEPTH, most),)
-    return (*(rung for rung in LADDER if rung < most), most) if drafter.max_depth else LADDER
+    return (*(rung for rung in CANDIDATE_DEPTHS if rung < most), most) if drafter.max_depth else CANDIDATE_DEPTHS
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     """All that selects a step's program but its depth."""
 
     rows: int
@@ -53,7 +53,7 @@ class Shape(NamedTuple):
     top_logprobs: int = 0
 
 
-class Reach:
+class AcceptanceEstimator:
     """How far a row's drafts get, from each position's rate of being passed when those before it were.
 
     Evidence fades towards `hope`, so a drafter that has been resting for some time is tried again.
@@ -82,7 +82,7 @@ class Reach:
         return np.cumsum([0, *np.cumprod(rates[1:]) * worth])
 
 
-class Costs:
+class CostModel:
     """What a step of one shape takes with all the drafts of each rung of the ladder.
 
     Context and load change all the times together. So the first steps after a change of depth measure that depth, and
@@ -122,23 +122,26 @@ class Costs:
 class Programs:
     """The steps of one shape, one for each rung."""
 
-    def __init__(self, costs: Costs, rungs: int):
+    def __init__(self, costs: CostModel, rungs: int):
         self.costs, self.is_compiled = costs, np.zeros(rungs, bool)
         self.ages = np.zeros(rungs)  # Steps since each last ran.
         self.missed_seconds = np.zeros(rungs)  # What each would have saved by now, had it been compiled.
 
 
-class Depths:
+class DepthController:
     """The choice itself. A step's tokens do not depend on it."""
 
     def __init__(self, ladder: Sequence[int], platform: str = "cpu", *, padding_is_free: bool = True):
         self.ladder, self.deepest, self._padding_is_free = tuple(ladder), ladder[-1], padding_is_free
         self._free_rows = 5 if platform == "cpu" else 128  # About as many as a pass runs in the time of one.
         self.all_are_ready = False  # Whether compiling is done, or its time does not count.
-        self._accepted, self._drafted = Reach(self.deepest, HOPE), Reach(self.deepest, 1)
-        self._programs: dict[Shape, Programs] = {}
+        self._accepted, self._drafted = (
+            AcceptanceEstimator(self.deepest, PRIOR_ACCEPTANCE),
+            AcceptanceEstimator(self.deepest, 1),
+        )
+        self._programs: dict[BatchShape, Programs] = {}
 
-    def choose(self, shape: Shape, compile_seconds: float, backlog: int) -> int:
+    def choose(self, shape: BatchShape, compile_seconds: float, backlog: int) -> int:
         """`backlog` is the tokens that a resting drafter must take in first.
 
         A further depth is compiled only once doing without it has cost as long as that takes.
@@ -162,7 +165,7 @@ class Depths:
         return self.ladder[best if programs.is_compiled[best] else ready]
 
     def record(
-        self, shape: Shape, depth: int, drafted: np.ndarray, accepted: np.ndarray, seconds: float | None
+        self, shape: BatchShape, depth: int, drafted: np.ndarray, accepted: np.ndarray, seconds: float | None
     ) -> None:
         """Takes a step's counts [live rows], and its time unless that included other work."""
         if len(self.ladder) == 1:
@@ -179,9 +182,9 @@ class Depths:
             if seconds and len(drafted):
                 programs.costs.record(drafted.mean(), seconds)
 
-    def _of(self, shape: Shape) -> Programs:
+    def _of(self, shape: BatchShape) -> Programs:
         if shape not in self._programs:
             depths = np.array(self.ladder)
             passes = np.maximum(shape.rows * (depths + 1) / self._free_rows, 1)
-            self._programs[shape] = Programs(Costs(depths, passes), len(depths))
+            self._programs[shape] = Programs(CostModel(depths, passes), len(depths))
         return self._programs[shape]

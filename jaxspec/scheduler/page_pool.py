@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Sequence
 
 
-class Stock:
+class PagePool:
     """A place is blank, held, or idle: nobody holds it, but it is remembered by a key until it is needed."""
 
     def __init__(self, places: Sequence[int]):

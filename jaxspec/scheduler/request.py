@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxspec.audio.prompt_audio import PromptAudio
-from jaxspec.decoding.step import Outcome
-from jaxspec.engine.detokenizer import OutputText
+from jaxspec.decoding.step import StepOutput
+from jaxspec.engine.detokenizer import Detokenizer
 from jaxspec.inputs.prompts import Tokenizer
 from jaxspec.layers.kv_cache import PAGE_SIZE
 from jaxspec.numerics import noise
@@ -41,7 +41,7 @@ class Request:
         self._has_begun = False
         self._error: str | None = None
         self._page_keys: list[bytes] = []
-        self._new_text = functools.partial(OutputText, tokenizer, params.stop or (), prompt)
+        self._new_text = functools.partial(Detokenizer, tokenizer, params.stop or (), prompt)
         self.text = self._new_text()
         self.stats = Stats([], [0] * depth, [0] * depth)
         self._key = noise.request_key(seed, sample_index)
@@ -75,7 +75,7 @@ class Request:
         p = self.params
         return (max(p.top_k or 0, 0), p.top_p or 1, p.min_p or 0) if p.temperature else (0, 1, 0)
 
-    def page_key(self, index: int, lookahead: int) -> bytes:
+    def page_hash(self, index: int, lookahead: int) -> bytes:
         """A digest of everything that a page's contents depend on: the inputs up to `lookahead` past its end."""
         while len(self._page_keys) <= index:
             start = len(self._page_keys) * PAGE_SIZE
@@ -134,7 +134,7 @@ class Request:
         }
         return Sequences(**fields)
 
-    def record(self, outcome: Outcome, row: int, is_step: bool) -> None:
+    def record(self, outcome: StepOutput, row: int, is_step: bool) -> None:
         """Takes this request's row of a step or a prompt chunk."""
         before = len(self.tokens)
         try:
@@ -178,7 +178,7 @@ class Request:
         """Of these characters of the text."""
         return [Span(part, self._marks[index]) for index, part in self.text.shares(start, end)]
 
-    def _take_tokens(self, outcome: Outcome, row: int) -> None:
+    def _take_tokens(self, outcome: StepOutput, row: int) -> None:
         for index, token in enumerate(outcome.tokens[row, : outcome.counts[row]].tolist()):
             if self.params.logprobs is not None and outcome.logprobs is not None:
                 self._logprobs.append(float(outcome.logprobs.chosen[row, index]))

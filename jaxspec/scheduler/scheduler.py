@@ -12,8 +12,8 @@ from jaxspec.decoding import step
 from jaxspec.engine.dispatcher import Dispatcher
 from jaxspec.layers.kv_cache import pages_for
 from jaxspec.sampling.sampler import Logprobs
-from jaxspec.scheduler.depth import Shape
-from jaxspec.scheduler.kv_cache_manager import Reuse, Seat, Seating
+from jaxspec.scheduler.depth import BatchShape
+from jaxspec.scheduler.kv_cache_manager import KVCacheManager, PrefixCacheConfig, RunningRequest
 from jaxspec.scheduler.request import Request
 
 logger = logging.getLogger("jaxspec")
@@ -23,11 +23,11 @@ MOST_CHUNKS_IN_A_ROW = 8  # Prompts come first, which fills the batch, but must 
 class Flight(NamedTuple):
     """A dispatched step or prompt chunk whose results have not been read."""
 
-    seats: list[Seat]
-    results: tuple[step.Outcome, Logprobs | None]  # The second is for a chunk's prompt tokens.
+    seats: list[RunningRequest]
+    results: tuple[step.StepOutput, Logprobs | None]  # The second is for a chunk's prompt tokens.
     dispatched_at: float
     chunk_start: int | None = None
-    shape: Shape | None = None  # Of a step.
+    shape: BatchShape | None = None  # Of a step.
     follows_catching_up: bool = False
 
     @property
@@ -36,13 +36,13 @@ class Flight(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, dispatcher: Dispatcher, reuse: Reuse | None):
+    def __init__(self, dispatcher: Dispatcher, reuse: PrefixCacheConfig | None):
         self._dispatcher, self._reuse, self._clock = dispatcher, reuse, dispatcher.runner.clock
         self._unfinished: dict[Request, None] = {}  # In order of arrival. All else can be rebuilt from this.
         self._waiting: collections.deque[Request]
         self._landed_at, self._chunks_in_a_row = 0.0, 0
         self._left_at, self._seconds_away = 0.0, 0.0  # Between two turns, as when a stream's reader pauses.
-        self._at_work: list[Seat] = []  # Whose pass is being dispatched or read, should the device fail.
+        self._at_work: list[RunningRequest] = []  # Whose pass is being dispatched or read, should the device fail.
         self._interrupt: KeyboardInterrupt | None = None
         self.start_afresh()
 
@@ -107,9 +107,9 @@ class Scheduler:
         """After an interruption neither the device's state nor the books can be trusted. Tokens so far are kept."""
         self._unfinished = {request: None for request in self._unfinished if not request.finish_reason}
         self._waiting = collections.deque(self._unfinished)
-        self._seats: list[Seat] = []  # Oldest first.
+        self._seats: list[RunningRequest] = []  # Oldest first.
         self._flight: Flight | None = None
-        self.seating = Seating(self._dispatcher.layout, self._reuse)
+        self.seating = KVCacheManager(self._dispatcher.layout, self._reuse)
         self._dispatcher.runner.reset()
 
     def _advance(self) -> None:
@@ -137,7 +137,7 @@ class Scheduler:
         for seat in self._seats:
             seat.pages += self.seating.pages.take(self._missing_pages(seat))
 
-    def _admit(self) -> Seat | None:
+    def _admit(self) -> RunningRequest | None:
         if not self._waiting or not (seat := self.seating.seat(self._waiting[0], self._pages(self._waiting[0], 1))):
             return None
         self._waiting.popleft().note_admission(seat.reused)
@@ -146,7 +146,7 @@ class Scheduler:
         self._dispatcher.admit(seat)
         return seat
 
-    def _prefill(self, seat: Seat) -> Flight | None:
+    def _prefill(self, seat: RunningRequest) -> Flight | None:
         request, start = seat.request, seat.next_chunk or 0
         width = self._dispatcher.chunk_width(len(request.tokens) - start)
         if request.audio and request.audio.needs_encoding(start):
@@ -164,7 +164,7 @@ class Scheduler:
         self.seating.remember_pages(seat, min(start + width, len(request.tokens)))
         return Flight([seat], jax.copy_to_host_async(results), began, start)
 
-    def _decoding(self) -> list[Seat]:
+    def _decoding(self) -> list[RunningRequest]:
         """The seats of the next step."""
         seats = [seat for seat in self._seats if seat.next_chunk is None]
         seats = [seat for seat in seats if len(seat.request.tokens) + self._flies(seat) < seat.request.max_length]
@@ -211,28 +211,28 @@ class Scheduler:
                 request.stats.prompt_seconds += self._landed_at - began
             self._retire_if_finished(seat)
 
-    def _inform_depths(self, flight: Flight, outcome: step.Outcome, seconds: float) -> None:
+    def _inform_depths(self, flight: Flight, outcome: step.StepOutput, seconds: float) -> None:
         if flight.shape is not None:
             is_pure, live = not flight.follows_catching_up and self._seconds_away < seconds / 2, outcome.counts > 0
             counts = np.asarray(outcome.drafted)[live], np.asarray(outcome.accepted)[live]
             self._dispatcher.depths.record(flight.shape, flight.depth, *counts, seconds if is_pure else None)
 
-    def _retire_if_finished(self, seat: Seat) -> None:
+    def _retire_if_finished(self, seat: RunningRequest) -> None:
         if seat.request.finish_reason:
             self._release(seat)
             del self._unfinished[seat.request]
             seat.request.drop_working_data()
 
-    def _release(self, seat: Seat) -> None:
+    def _release(self, seat: RunningRequest) -> None:
         self._seats.remove(seat)
         self.seating.release(seat)
 
-    def _flies(self, seat: Seat) -> bool:
+    def _flies(self, seat: RunningRequest) -> bool:
         return self._flight is not None and seat in self._flight.seats
 
     def _pages(self, request: Request, unread_tokens: int) -> int:
         return pages_for(min(len(request.tokens) + unread_tokens + self._dispatcher.depths.deepest, request.max_length))
 
-    def _missing_pages(self, seat: Seat) -> int:
+    def _missing_pages(self, seat: RunningRequest) -> int:
         unread_tokens = self._flight.depth + 1 if self._flight and self._flies(seat) else 0
         return max(self._pages(seat.request, unread_tokens) - len(seat.pages), 0)

@@ -21,7 +21,7 @@ from jaxspec.train.checkpoints import Checkpoints
 from jaxspec.train.progress import Ledger, Point
 from jaxspec.train.run import Run
 from jaxspec.train.teacher import Teacher, engine_sizes
-from jaxspec.utils import validation as checks
+from jaxspec.utils import validation
 from jaxspec.utils.progress import progress_bar
 
 USUAL_MINUTES = 30
@@ -77,17 +77,17 @@ def train_head(
         revision: The model's branch, tag or commit on the hub.
         progress: Show or hide progress. By default it shows in a terminal or a notebook.
     """
-    began, path, resume = time.monotonic(), staging.output_path(out), checks.boolean("resume", resume)
-    minutes = None if minutes is None else checks.real("minutes", minutes, 0, 1e7, above=True)
-    steps = None if steps is None else checks.integer("steps", steps, 1)
-    progress = checks.boolean_or_none("progress", progress)
+    began, path, resume = time.monotonic(), staging.output_path(out), validation.boolean("resume", resume)
+    minutes = None if minutes is None else validation.real("minutes", minutes, 0, 1e7, above=True)
+    steps = None if steps is None else validation.integer("steps", steps, 1)
+    progress = validation.boolean_or_none("progress", progress)
     usual_batch = 4 if jax.default_backend() == "cpu" else 16 * jax.local_device_count()
     settings: dict[str, Any] = {
-        "depth": checks.integer("depth", depth, 1, 8),
-        "draft_vocab_size": checks.integer("draft_vocab_size", draft_vocab_size, 1),
-        "batch_size": None if batch_size is None else checks.integer("batch_size", batch_size, 1, 4096),
-        "feature_gb": checks.real("feature_gb", feature_gb, 0, 1e6, above=True),
-        "seed": checks.integer("seed", seed, 0),
+        "depth": validation.integer("depth", depth, 1, 8),
+        "draft_vocab_size": validation.integer("draft_vocab_size", draft_vocab_size, 1),
+        "batch_size": None if batch_size is None else validation.integer("batch_size", batch_size, 1, 4096),
+        "feature_gb": validation.real("feature_gb", feature_gb, 0, 1e6, above=True),
+        "seed": validation.integer("seed", seed, 0),
     }
     if jax.process_count() > 1:
         raise OptionError("Training uses the devices of one host. Run it without jax.distributed.")

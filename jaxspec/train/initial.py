@@ -43,7 +43,7 @@ class Start(NamedTuple):
                 raise CheckpointError(f"{source.name} is not a head that `jaxspec train` wrote, so init cannot use it.")
             earlier = DraftCheckpoint(source, model, warn=False)
             name, layer, plan, tensors = source.origin, source.config["layer"], earlier.plan(TRAINING), earlier.tensors
-        return cls(name, layer, weights.fill(plan, tensors, TRAINING.kernels, TRAINING.dtype, Devices()))
+        return cls(name, layer, weights.load_weights(plan, tensors, TRAINING.kernels, TRAINING.dtype, Devices()))
 
     def copy_to(self, head: MTP) -> None:
         if self.head is not None:

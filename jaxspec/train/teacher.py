@@ -14,7 +14,7 @@ from jaxspec.drafters.none import NoDrafter
 from jaxspec.engine import memory
 from jaxspec.engine.engine import Engine
 from jaxspec.errors import TrainingError
-from jaxspec.layers.kv_cache import Layout, pages_for
+from jaxspec.layers.kv_cache import CacheConfig, pages_for
 from jaxspec.layers.weights import SHAPES_ONLY
 from jaxspec.models.base import Target
 from jaxspec.numerics import noise
@@ -56,8 +56,8 @@ def engine_sizes(model: Checkpoint, usual_tokens: int) -> dict[str, int]:
     context = min(CONTEXT, model.max_context)
     if jax.default_backend() != "cpu":
         return {"max_context": context, "max_batch": 256}
-    layout = Layout(pages_for(usual_tokens), 1, context, CPU_CHUNK)
-    each = memory.state_bytes(Models(model.outline(SHAPES_ONLY), NoDrafter()), layout)
+    layout = CacheConfig(pages_for(usual_tokens), 1, context, CPU_CHUNK)
+    each = memory.state_bytes(Models(model.abstract_model(SHAPES_ONLY), NoDrafter()), layout)
     batch = max(1, min(CPU_BATCH, CPU_CACHE_BYTES // each))
     cache_tokens = max(batch * usual_tokens, context)
     return {"max_context": context, "max_batch": batch, "cache_tokens": cache_tokens, "chunk_tokens": CPU_CHUNK}

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxspec.drafters.mtp import Step
-from jaxspec.layers.kv_cache import View
+from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.weights import Compute
 from jaxspec.ops.kernels import Kernels
 
@@ -19,14 +19,14 @@ Entries = tuple[tuple[jax.Array, jax.Array], ...]  # Keys and values [batch, row
 
 
 class Passes(NamedTuple):
-    """Stands in for a `Pool`. Its first pass holds the true rows, and each later one a further draft after each."""
+    """Replaces a `PagedKVCache`. Its first pass holds the true rows, and each later one a further draft after each."""
 
     pages: Entries = ()
 
-    def write(self, keys: jax.Array, values: jax.Array, view: View, kernels: Kernels) -> "Passes":
+    def write(self, keys: jax.Array, values: jax.Array, view: AttentionMetadata, kernels: Kernels) -> "Passes":
         return Passes((*self.pages, (keys, values)))
 
-    def table(self, view: View) -> None:
+    def table(self, view: AttentionMetadata) -> None:
         return None
 
 
@@ -45,7 +45,7 @@ def unroll(
         if depth < len(steps):
             cache = [Passes()] * len(step.layers)
         starts = jnp.full(batch, first + max(depth + 1 - len(steps), 0))
-        view = View(starts, starts, starts, starts)  # Only the positions are read.
+        view = AttentionMetadata(starts, starts, starts, starts)  # Only the positions are read.
         states, cache = step(embeddings[:, first + depth + 1 : rows + depth + 1], states[:, -width:], cache, view)
         yield states
 

@@ -18,7 +18,7 @@ from jaxspec.audio.speaker_cache import SILENCE, CachePolicy, SpeakerCache
 from jaxspec.convert.audio.perception import plan
 from jaxspec.convert.files.reading import read_tensors
 from jaxspec.convert.files.source import Source
-from jaxspec.convert.weights import fill, locate
+from jaxspec.convert.weights import locate
 from jaxspec.distributed.devices import Devices
 from jaxspec.errors import CheckpointError, PromptError
 from jaxspec.layers.weights import SHAPES_ONLY, Compute
@@ -56,7 +56,7 @@ def stored_in(folder):
 
 def load(folder, fields, kernels="auto", dtype="float32"):
     compute, tensors = Compute(choose_kernels(kernels, jax.devices()[0]), jnp.dtype(dtype)), stored_in(folder)
-    return fill(plan(fields, tensors.headers, HIDDEN, compute), tensors, compute.kernels, None, Devices())
+    return load_weights(plan(fields, tensors.headers, HIDDEN, compute), tensors, compute.kernels, None, Devices())
 
 
 @pytest.fixture(scope="module")

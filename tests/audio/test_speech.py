@@ -59,7 +59,7 @@ def assert_matches_oracle(folder, prompt, clips, out):
 @pytest.mark.parametrize("name", cases(EXPORTS, ["A"]))
 def test_text_and_several_clips_in_one_batch(export, speaker, name):
     """A clip begins one prompt and ends it; the longer one spans chunks and encoder windows."""
-    engine, at = speaker(name), speech.locator(export(name))
+    engine, at = speaker(name), speech.placeholder(export(name))
     assert engine.audio_token_id == at
     prompts, audio = [[at, 5, 6, at], tiny.prompt(9), [7, at, 8]], [[SHORT, LONG], [], [SHORT]]
     outs = engine.generate(prompts, audio=audio, max_tokens=12, logprobs=0)
@@ -85,7 +85,7 @@ def test_a_copy_that_transformers_saved(tmp_path, export):
 
 @pytest.mark.exhaustive
 def test_the_older_kind_with_a_draft_model(export, speaker, draft):
-    prompt, options = [7, speech.locator(export("C, qwen3")), 8], {"audio": LONG, "seed": 1, "max_tokens": 40}
+    prompt, options = [7, speech.placeholder(export("C, qwen3")), 8], {"audio": LONG, "seed": 1, "max_tokens": 40}
     out = jaxspec.generate(export("C, qwen3"), prompt, draft=draft, **tiny.USUAL, **options)
     tiny.assert_same(out, speaker("C, qwen3").generate(prompt, **options))
     assert out.stats.accepted[0] > 0

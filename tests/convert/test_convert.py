@@ -31,7 +31,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
 def stored(engine):
     """An engine's programs are determined by its structure, and its results by that and its weights."""
     weights = [(weight.dtype, weight.shape, np.asarray(weight).tobytes()) for weight in engine._runner._weights]
-    return engine._runner._structure, weights, engine._intake.defaults, engine._intake.locator, engine.depth
+    return engine._runner._structure, weights, engine._intake.defaults, engine._intake.placeholder, engine.depth
 
 
 def assert_same_engine(source, out, draft="auto", **options):

@@ -15,7 +15,7 @@ import jaxspec
 from jaxspec.decoding import step
 from jaxspec.distributed.devices import Devices
 from jaxspec.distributed.sharding import AXIS, Shards
-from jaxspec.layers.vocab_embedding import TokenTable
+from jaxspec.layers.vocab_embedding import VocabEmbedding
 from jaxspec.ops.argmax import noisy_argmax
 from tests.conftest import cases
 from tests.e2e.test_contract import FULL, FUSED, PROMPTS, check_against_solo_plain
@@ -109,7 +109,7 @@ def test_that_reading_finds_a_planted_one(wide, monkeypatch):
     def gather_logits(head, hidden, vocab_size, temperatures, keys):
         return noisy_argmax(head.shards.max(head.own_logits(hidden, vocab_size)), temperatures, keys)
 
-    monkeypatch.setattr(TokenTable, "argmax", gather_logits)
+    monkeypatch.setattr(VocabEmbedding, "argmax", gather_logits)
     jaxspec.engine.model_runner.jitted.cache_clear()
     try:
         assert largest_exchange(wide) > 8002

@@ -8,7 +8,7 @@ import pytest
 
 import jaxspec
 from jaxspec.drafters.base import Verified
-from jaxspec.scheduler.depth import Depths
+from jaxspec.scheduler.depth import DepthController
 from tests.conftest import cases
 from tests.support import pairs, tiny
 from tests.support.steering import steering
@@ -63,8 +63,8 @@ def test_draft_logits_in_other_chunks_and_kernels(pair, name, options):
 @pytest.mark.parametrize("name", cases([*ONE_OF_EACH[:4], "mtp, mimo, three steps", "trained head"], ["mtp"]))
 def test_draft_logits_after_steps_of_depth_0(monkeypatch, pair, name):
     depths, build = itertools.cycle([3, 3, 0]), jaxspec.Engine
-    monkeypatch.setattr("jaxspec.scheduler.depth.LADDER", (0, 3))
-    monkeypatch.setattr(Depths, "choose", lambda self, *args: self.deepest and next(depths))
+    monkeypatch.setattr("jaxspec.scheduler.depth.CANDIDATE_DEPTHS", (0, 3))
+    monkeypatch.setattr(DepthController, "choose", lambda self, *args: self.deepest and next(depths))
     monkeypatch.setattr(jaxspec, "Engine", lambda *args, **options: build(*args, **options | {"depth": "auto"}))
     outs = check_draft_logits(pair(name), max_batch=1, prompts=[tiny.prompt(20)], max_tokens=90)
     assert len(outs[0].stats.tokens_by_step) > outs[0].stats.drafted[0] + 5

@@ -20,7 +20,7 @@ from jaxspec.engine import memory
 from jaxspec.engine.dispatcher import Dispatcher
 from jaxspec.engine.memory import Memory
 from jaxspec.errors import JaxspecWarning
-from jaxspec.layers.kv_cache import PAGE_SIZE, Layout
+from jaxspec.layers.kv_cache import PAGE_SIZE, CacheConfig
 from jaxspec.layers.weights import Compute
 from jaxspec.ops.kernels import XLA
 from tests.support import tiny
@@ -122,8 +122,8 @@ def test_the_defaults_on_an_h100(name, max_batch, cache_tokens):
     target = abstract(shapes.plans(shapes.TARGETS[name], None, Compute(XLA, jnp.dtype("bfloat16")))[0])
     free = int(0.75 * H100) - memory.weight_bytes(target, jnp.dtype("bfloat16"))
     models, room = step.Models(target, NoDrafter()), Memory(free, free, free, is_gpu=True)
-    assert memory.default_max_batch(models, Layout(0, 1, target.max_context, 512), room) == max_batch
-    layout = memory.plan_layout(models, Layout(0, max_batch, target.max_context, 512), None, room)
+    assert memory.default_max_batch(models, CacheConfig(0, 1, target.max_context, 512), room) == max_batch
+    layout = memory.plan_layout(models, CacheConfig(0, max_batch, target.max_context, 512), None, room)
     assert layout.pages * PAGE_SIZE == cache_tokens
 
 

@@ -118,7 +118,7 @@ def test_warmup_covers_snapshots_and_audio(pair, compilations):
 
 def test_the_same_clip_is_reused_without_encoding_and_another_of_its_length_is_not(pair, monkeypatch):
     speech, options = pair("speech"), {"max_tokens": 5, "logprobs": 1}
-    engine, prompt = jaxspec.Engine(speech.target, None, chunk_tokens=16), [1, speech.locator, *tiny.prompt(30)]
+    engine, prompt = jaxspec.Engine(speech.target, None, chunk_tokens=16), [1, speech.placeholder, *tiny.prompt(30)]
     clip, other = pairs.clip(20), perception.speech(2, seed=99)[: len(pairs.clip(20))]
     cold, different = (engine.generate(prompt, audio=[one], **options) for one in (clip, other))
     monkeypatch.setattr(AudioEncoder, "__call__", None)

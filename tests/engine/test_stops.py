@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 import jaxspec
-from jaxspec.engine.detokenizer import OutputText
+from jaxspec.engine.detokenizer import Detokenizer
 from tests.conftest import cases
 from tests.support import tiny
 
@@ -116,7 +116,7 @@ def test_a_sentencepiece_tokenizer_keeps_the_first_space():
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     core.decoder = decoders.Sequence(steps)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
-    text = OutputText(tokenizer, [" Hello"], prompt=[0, 2, 3])
+    text = Detokenizer(tokenizer, [" Hello"], prompt=[0, 2, 3])
     for token in (1, 2, 3, 4, 4, 1, 0):
         text.add(token, may_stop=True)
     assert (text.text, text.stopped) == (" worldé world", True)

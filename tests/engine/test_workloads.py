@@ -19,7 +19,7 @@ import soundfile
 import jaxspec
 from jaxspec import SamplingParams
 from jaxspec.audio.encoder import AudioEncoder
-from jaxspec.engine.detokenizer import OutputText
+from jaxspec.engine.detokenizer import Detokenizer
 from jaxspec.engine.dispatcher import Dispatcher
 from jaxspec.scheduler.request import Request
 from jaxspec.scheduler.scheduler import Scheduler
@@ -92,14 +92,14 @@ def test_leaving_a_stream_frees_its_pages(engine):
 def test_an_interrupt_leaves_the_engine_and_an_open_stream_usable(engine, monkeypatch, interrupted_token):
     speculative, options = engine("model"), {"max_tokens": 8, "logprobs": 1}
     stream = speculative.stream([1], **options)
-    pieces, calls, add = [next(stream)], itertools.count(), OutputText.add
+    pieces, calls, add = [next(stream)], itertools.count(), Detokenizer.add
 
     def interrupt_once(*args, **keywords):
         if next(calls) == interrupted_token:
             raise KeyboardInterrupt
         add(*args, **keywords)
 
-    monkeypatch.setattr(OutputText, "add", interrupt_once)
+    monkeypatch.setattr(Detokenizer, "add", interrupt_once)
     with pytest.raises(KeyboardInterrupt):
         speculative.generate([2])
     pieces += stream
@@ -226,8 +226,8 @@ def check_only_the_second_fails(outs, expected, reason):
 
 def test_a_tokenizer_that_fails_on_one_output(engine, monkeypatch):
     prompts, params = [[1], [2], [3]], [SamplingParams(stop=stop, max_tokens=9) for stop in (None, "fault", None)]
-    expected, add = engine().generate(prompts, params), OutputText.add
-    monkeypatch.setattr(OutputText, "add", lambda self, *args, **kw: 1 / 0 if self._stops else add(self, *args, **kw))
+    expected, add = engine().generate(prompts, params), Detokenizer.add
+    monkeypatch.setattr(Detokenizer, "add", lambda self, *args, **kw: 1 / 0 if self._stops else add(self, *args, **kw))
     check_only_the_second_fails(engine().generate(prompts, params), expected, "ZeroDivisionError")
     tiny.assert_no_page_is_held(engine())
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import jaxspec
-from jaxspec import loader as loading
+from jaxspec import loader
 from tests.conftest import cases
 from tests.drafters.test_draft_logits import check_draft_logits
 from tests.oracles import qwen
@@ -99,7 +99,7 @@ def test_the_logits_of_an_int8_head(tmp_path):
 
 
 def test_a_head_gets_its_own_copy_of_the_targets_lm_head(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "TRIMMED_SIZE", 32)
+    monkeypatch.setattr(loader, "TRIMMED_SIZE", 32)
     engine = jaxspec.Engine(folder := qwen.save_mimo(tmp_path), dtype="bfloat16", **ALONE)
     whole, own = engine._loaded.target.head, engine._loaded.drafter.vocabulary.lm_head
     assert (whole.weight.dtype.name, whole.trimmed_size) == ("bfloat16", 0)
@@ -111,7 +111,7 @@ def test_a_head_gets_its_own_copy_of_the_targets_lm_head(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("logprobs", [None, 0], ids=["fused", "full"])
 def test_a_trimmed_head_gives_way_to_the_whole_one_for_text_with_high_ids(tmp_path, monkeypatch, logprobs):
-    monkeypatch.setattr(loading, "TRIMMED_SIZE", 128)
+    monkeypatch.setattr(loader, "TRIMMED_SIZE", 128)
     folder = tiny.save(tiny.chain([1, 2, 3, 200, 4, 5, 6]).to(torch.bfloat16), tmp_path)
     engine = jaxspec.Engine(folder, folder, **ALONE)
     low, high = (engine.generate([*[filler] * 30, 1], max_tokens=6, logprobs=logprobs) for filler in (9, 209))

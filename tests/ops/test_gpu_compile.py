@@ -13,11 +13,11 @@ from benchmarks import shapes
 from benchmarks.gpu import audit
 from benchmarks.gpu.compiler import CARDS, absent_devices, abstract, build
 from jaxspec.decoding import step
-from jaxspec.distributed.sharding import AXIS, WHOLE, Shards
+from jaxspec.distributed.sharding import AXIS, UNSHARDED, Shards
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.ngram import NGram
 from jaxspec.engine import model_runner as runner
-from jaxspec.layers.kv_cache import PAGE_SIZE, Layout, View
+from jaxspec.layers.kv_cache import PAGE_SIZE, AttentionMetadata, CacheConfig
 from jaxspec.layers.weights import Compute
 from jaxspec.models.base import Audio
 from jaxspec.numerics.quantization import Int8
@@ -106,7 +106,7 @@ def test_oversized_tiles_show_up_as_spills(tmp_path, monkeypatch):
     assert spilled > 0
 
 
-def abstract_models(target, draft, shards=WHOLE):
+def abstract_models(target, draft, shards=UNSHARDED):
     compute = Compute(KERNELS, jnp.dtype("bfloat16"), shards)
     if draft == "ngram":
         return step.Models(abstract(shapes.plans(shapes.TARGETS[target], None, compute)[0]), NGram())
@@ -120,7 +120,7 @@ def abstract_models(target, draft, shards=WHOLE):
 def pending_bytes(target, cache, rows, width):
     """What recurrent layers hold between the forward pass and `commit`."""
     per_row = array("int32", rows)
-    view = View(per_row, array("int32", rows, 8), per_row, per_row)
+    view = AttentionMetadata(per_row, array("int32", rows, 8), per_row, per_row)
     pending = jax.eval_shape(lambda model, *args: model(*args)[2], target, array("int32", rows, width), cache, view)
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pending))
 
@@ -141,7 +141,10 @@ PROGRAMS = ["decode", "decode with full logits", "prefill"]
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("target", "draft", "depth", "program"), [(*one, name) for one in STEPS for name in PROGRAMS])
 def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_path, target, draft, depth, program):
-    models, layout = abstract_models(target, draft), Layout(pages=8192, slots=8, max_context=40960, longest_write=512)
+    models, layout = (
+        abstract_models(target, draft),
+        CacheConfig(pages=8192, slots=8, max_context=40960, longest_write=512),
+    )
     rows, mode = (8 if draft in shapes.TARGETS else 2, FULL) if "full logits" in program else (1, FUSED)
     structure, weights = runner.flatten(models)
     state = jax.eval_shape(lambda: step.init_state(models, layout))
@@ -182,7 +185,7 @@ def test_qwen3_5_27b_with_its_head_compiles_for_four_h100s(tmp_path, program):
         shape = (4 * piece.shape[0], *piece.shape[1:]) if spec else piece.shape
         return jax.ShapeDtypeStruct(shape, piece.dtype, sharding=jax.NamedSharding(mesh, spec))
 
-    models, layout = abstract_models("Qwen3.5-27B", "mtp", Shards(4)), Layout(8192, 8, 40960, longest_write=512)
+    models, layout = abstract_models("Qwen3.5-27B", "mtp", Shards(4)), CacheConfig(8192, 8, 40960, longest_write=512)
     structure, weights = runner.flatten(models)
     state = jax.eval_shape(lambda: step.init_state(models, layout))
     flat = runner.FlatState.of(state)

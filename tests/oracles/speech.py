@@ -179,7 +179,7 @@ def tokenizer(folder):
 
 
 @functools.cache
-def locator(folder):
+def placeholder(folder):
     return tokenizer(folder).convert_tokens_to_ids(read_config(folder)["audio_locator_tag"])
 
 
@@ -242,7 +242,7 @@ def _layout(folder, tokens, clips):
     """The id of each position, and whether it holds audio. A locator after the last clip's is a generated token."""
     ids, audio, waiting = [], [], list(clips)
     for token in tokens:
-        is_audio = bool(token == locator(folder) and waiting)
+        is_audio = bool(token == placeholder(folder) and waiting)
         count = len(_frames(folder, waiting.pop(0))) if is_audio else 1
         ids += [int(token)] * count
         audio += [is_audio] * count
@@ -286,7 +286,7 @@ def transformers_model(folder):
     config = transformers.Nemotron3_5TranscribeConfig(
         audio_config=perception.transformers_audio_config(fields),
         text_config=text_config(fields["llm_config"]),
-        audio_token_id=locator(folder),
+        audio_token_id=placeholder(folder),
         word_timestamp_config={
             "hidden_size": 16,
             "intermediate_size": 16,

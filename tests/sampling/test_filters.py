@@ -9,7 +9,7 @@ import pytest
 
 from jaxspec import SamplingParams
 from jaxspec.decoding import step
-from jaxspec.distributed.sharding import WHOLE
+from jaxspec.distributed.sharding import UNSHARDED
 from jaxspec.ops.kernels import XLA, pallas_kernels
 from jaxspec.ops.top_k import top_k_without_sort
 from jaxspec.sampling.filters import apply_filters
@@ -43,7 +43,9 @@ def kept_by_sorting(logits, top_k, top_p, min_p):
 
 @functools.cache
 def filter_with(kernels, small_top_k_only):
-    return jax.jit(functools.partial(apply_filters, shards=WHOLE, kernels=kernels, small_top_k_only=small_top_k_only))
+    return jax.jit(
+        functools.partial(apply_filters, shards=UNSHARDED, kernels=kernels, small_top_k_only=small_top_k_only)
+    )
 
 
 def filtered(logits, filters, kernels):

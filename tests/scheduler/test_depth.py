@@ -12,7 +12,7 @@ from jaxspec.drafters import adaptive
 from jaxspec.drafters.mixed import Mixed
 from jaxspec.drafters.scripted import Scripted
 from jaxspec.numerics import noise
-from jaxspec.scheduler.depth import LADDER, Depths, Shape
+from jaxspec.scheduler.depth import CANDIDATE_DEPTHS, BatchShape, DepthController
 from tests.conftest import cases
 from tests.support import tiny
 
@@ -23,8 +23,12 @@ class Machine:
     """A pass is bound by memory up to `free_rows`. Its speed drifts, and one step in twenty stalls."""
 
     def __init__(self, rows=1, free_rows=5, draft_cost=0.06, compile_seconds=0):
-        self.shape, self.free_rows, self.draft_cost = Shape(rows), free_rows, draft_cost
-        self.depths, self.compile_seconds, self.random = Depths(LADDER), compile_seconds, np.random.default_rng(0)
+        self.shape, self.free_rows, self.draft_cost = BatchShape(rows), free_rows, draft_cost
+        self.depths, self.compile_seconds, self.random = (
+            DepthController(CANDIDATE_DEPTHS),
+            compile_seconds,
+            np.random.default_rng(0),
+        )
         self.chosen, self.unread, self.backlog = [], collections.deque(), 0
 
     def cost(self, depth):
@@ -104,7 +108,7 @@ def test_another_depth_is_compiled_only_when_that_has_paid():
 
 @pytest.mark.parametrize("padding_is_free", [True, False])
 def test_steps_without_a_match_count_against_ngrams_only_where_they_cost_time(padding_is_free):
-    depths, shape, chosen = Depths(LADDER, padding_is_free=padding_is_free), Shape(1), []
+    depths, shape, chosen = DepthController(CANDIDATE_DEPTHS, padding_is_free=padding_is_free), BatchShape(1), []
     for _ in range(300):
         chosen.append(depth := depths.choose(shape, 0, 0))
         depths.record(shape, depth, np.array([0]), np.array([0]), 1 + depth / 4 * (not padding_is_free))
@@ -117,7 +121,7 @@ def schedule(monkeypatch):
 
     def follow(*depths):
         endless = itertools.cycle(depths)
-        monkeypatch.setattr(Depths, "choose", lambda *args: next(endless))
+        monkeypatch.setattr(DepthController, "choose", lambda *args: next(endless))
 
     return follow
 
@@ -196,8 +200,10 @@ def test_a_draft_model_stops_where_transformers_says_that_it_is_unsure(pair, sch
 
 
 def test_the_scheduler_reports_each_step_and_follows_the_choice(target, monkeypatch):
-    prompt, reports, record = tiny.prompt(5), [], Depths.record
-    monkeypatch.setattr(Depths, "record", lambda self, *args: reports.append(args) or record(self, *args[:-1], None))
+    prompt, reports, record = tiny.prompt(5), [], DepthController.record
+    monkeypatch.setattr(
+        DepthController, "record", lambda self, *args: reports.append(args) or record(self, *args[:-1], None)
+    )
     plain = jaxspec.generate(target, prompt, draft=None, max_tokens=100, **AUTO)
     engine = tiny.scripted(target, [prompt + plain.token_ids], right_for=0, **AUTO)
     engine._dispatcher.depths.all_are_ready = True
@@ -213,7 +219,7 @@ def test_nothing_compiles_after_warmup_at_any_depth(target, draft, compilations,
     engine = jaxspec.Engine(target, draft, **AUTO)
     engine.warmup()
     compilations.clear()
-    schedule(*LADDER)
+    schedule(*CANDIDATE_DEPTHS)
     assert engine.generate([1, 2], max_tokens=60).stats.drafted[6]
     assert not compilations
 

@@ -5,19 +5,19 @@ from unittest import mock
 
 import jax.numpy as jnp
 
-from jaxspec.layers.kv_cache import Pool
+from jaxspec.layers.kv_cache import PagedKVCache
 from jaxspec.loader import Loader
 
 
 @contextlib.contextmanager
 def pools_full_of_nan():
     """A GPU's new pool holds whatever was in that memory before, where a CPU's holds zeros."""
-    create = Pool.create
+    create = PagedKVCache.create
 
     def create_with_nan(layout, allocate, *args):
         return create(layout, lambda pages: jnp.full_like(allocate(pages), jnp.nan), *args)
 
-    with mock.patch.object(Pool, "create", create_with_nan):
+    with mock.patch.object(PagedKVCache, "create", create_with_nan):
         yield
 
 

@@ -24,23 +24,23 @@ class Pair(NamedTuple):
     # From a round's tokens and its earlier drafts, to the next draft's logits. None where it does not know them.
     oracle: Callable[[list[int], list[int]], np.ndarray | None] | None = None
     script: list[int] | None = None  # The one sequence that a stored oracle knows.
-    locator: int | None = None  # Of a speech model.
+    placeholder: int | None = None  # Of a speech model.
 
     def spoken(self, prompt):
         """For a speech model, the prompt with up to 20 of its tokens turned into audio frames."""
-        if self.locator is None or isinstance(prompt, str) or len(prompt) < 6:
+        if self.placeholder is None or isinstance(prompt, str) or len(prompt) < 6:
             return prompt
         frames = min(len(prompt) - 3, 20)
-        return [*prompt[:2], *[self.locator] * frames, *prompt[2 + frames :]]
+        return [*prompt[:2], *[self.placeholder] * frames, *prompt[2 + frames :]]
 
     def with_clips(self, tokens):
         """What was `spoken`, as a user passes it: with one locator, and a clip of as many frames."""
-        frames = len([*itertools.takewhile(lambda token: token == self.locator, tokens[2:22])])
+        frames = len([*itertools.takewhile(lambda token: token == self.placeholder, tokens[2:22])])
         return (tokens[:3] + tokens[2 + frames :], [clip(frames)]) if frames else (tokens, [])
 
     def target_logprobs(self, tokens):
         """Returns the oracle's logprobs [tokens, vocab] of what follows each of these `spoken` tokens."""
-        if self.locator is None:
+        if self.placeholder is None:
             return tiny.reference_logprobs(self.target, tokens)
         from tests.oracles import speech
 
@@ -57,7 +57,7 @@ class Pair(NamedTuple):
             prompts, audio = zip(*(self.with_clips(self.spoken(prompt)) for prompt in prompts), strict=True)
             return call(list(prompts), *args, audio=list(audio), **options)
 
-        if self.locator is not None:
+        if self.placeholder is not None:
             engine.generate, engine.stream = partial(with_audio, engine.generate), partial(with_audio, engine.stream)
         return engine
 
@@ -105,7 +105,7 @@ def speech_export(folder, kind, **options):
     def oracle(tokens, drafts):
         return speech.head_logits(folder, *pair.with_clips(tokens), drafts)[-1]
 
-    pair = Pair(folder, "auto", oracle, locator=speech.locator(folder))
+    pair = Pair(folder, "auto", oracle, placeholder=speech.placeholder(folder))
     return pair
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from jaxspec import SamplingParams
-from jaxspec.engine.model_runner import Runner
+from jaxspec.engine.model_runner import ModelRunner
 from tests.support import tiny
 
 TOKENS = st.integers(0, 11)
@@ -74,7 +74,7 @@ class Traffic(RuleBasedStateMachine):
 
     @rule(requests=st.lists(REQUEST, min_size=1, max_size=5), interrupted_call=st.none() | st.integers(0, 40))
     def generate(self, requests, interrupted_call):
-        calls, dispatch = itertools.count(), Runner.__call__
+        calls, dispatch = itertools.count(), ModelRunner.__call__
 
         def interrupt_once(*args, **static):
             results = dispatch(*args, **static)
@@ -83,7 +83,7 @@ class Traffic(RuleBasedStateMachine):
             return results
 
         try:
-            with mock.patch.object(Runner, "__call__", interrupt_once):
+            with mock.patch.object(ModelRunner, "__call__", interrupt_once):
                 outs = self.engine.generate(*map(list, zip(*requests, strict=True)))
             assert None not in outs
         except KeyboardInterrupt:

@@ -14,7 +14,7 @@ from jaxspec.errors import OptionError
 from jaxspec.inputs.records import without_template
 from jaxspec.outputs.completion import Completion
 from jaxspec.sampling_params import UNFILTERED, SamplingParams
-from jaxspec.utils import validation as checks
+from jaxspec.utils import validation
 from jaxspec.utils.progress import progress_bar
 
 
@@ -40,15 +40,15 @@ def check(
         progress: Show or hide a bar. By default it shows in a terminal or a notebook.
         options: Those of `Engine`. Prompts run one at a time.
     """
-    checks.known_names(options, ENGINE_OPTIONS)
-    progress = checks.boolean_or_none("progress", progress)
-    max_tokens = checks.integer("max_tokens", max_tokens, 3)
+    validation.known_names(options, ENGINE_OPTIONS)
+    progress = validation.boolean_or_none("progress", progress)
+    max_tokens = validation.integer("max_tokens", max_tokens, 3)
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature or 0, seed=seed or 0, **UNFILTERED)
     if options.get("draft", "auto") is None or options.get("depth") == 0:
         raise OptionError("check compares a drafter with plain decoding, so it needs a draft and a depth above 0.")
-    limit = None if limit is None else checks.integer("limit", limit, 1)
+    limit = None if limit is None else validation.integer("limit", limit, 1)
     questions = read_questions(prompts, limit, strings_are_text=True)
-    if checks.boolean("raw", raw):
+    if validation.boolean("raw", raw):
         questions = [question._replace(content=without_template(question.content)) for question in questions]
 
     options = {"max_batch": 1, "reuse_prefixes": False} | options
