@@ -39,7 +39,7 @@ def entrants(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str,
         return as_if_warm(jaxspec.Engine(args.model, draft, **options))
 
     def ours(draft: str, depth: int | None = None) -> Contestant:
-        return contestants.ours(engine(draft) if depth is None else engine(draft)._at_depth(depth), args.temperature)
+        return contestants.ours(engine(draft) if depth is None else engine(draft).with_depth(depth), args.temperature)
 
     def llama_cpp(setting: str) -> Contestant:
         return stack.enter_context(contestants.llama_cpp(*args.llama_cpp, setting))

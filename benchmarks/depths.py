@@ -12,26 +12,25 @@ from flax import nnx
 import jaxspec
 from jaxspec.bench.result import Figures
 from jaxspec.bench.timing import as_if_warm, timed_round
-from jaxspec.scheduler.depth import CANDIDATE_DEPTHS
 
 PROMPT_TOKENS = 48
 
 
-def spoil(engine: jaxspec.Engine) -> None:
+def spoil(engine: jaxspec.Engine) -> jaxspec.Engine:
     """A draft model whose final norm has random signs costs the same, and is hardly ever right."""
-    drafter = nnx.clone(engine._loaded.drafter)
+    drafter = nnx.clone(engine.loaded.drafter)
     gain = drafter.model.norm.weight
     gain[...] *= np.random.default_rng(0).choice(np.float32([-1, 1]), gain.shape)
-    engine._start(engine._loaded._replace(drafter=drafter), CANDIDATE_DEPTHS)
+    return engine.with_depth("auto", drafter)
 
 
 def speeds(args: argparse.Namespace, size: int) -> dict[int | str, float]:
     context = PROMPT_TOKENS + args.tokens
     engine = jaxspec.Engine(args.model, args.draft, max_batch=size, max_context=context, reuse_prefixes=False)
     if args.useless:
-        spoil(engine)
+        engine = spoil(engine)
     depths = [depth for depth in args.depths if size * depth <= args.most_drafts]
-    engines = {"auto": as_if_warm(engine)} | {depth: engine._at_depth(depth) for depth in depths}
+    engines = {"auto": as_if_warm(engine)} | {depth: engine.with_depth(depth) for depth in depths}
     chats = [[{"role": "user", "content": question}] for question in read_questions(args.questions)]
     whole = [engine.tokenizer.apply_chat_template(one, add_generation_prompt=True, return_dict=False) for one in chats]
     prompts = itertools.cycle(prompt[-PROMPT_TOKENS:] for prompt in whole)

@@ -28,7 +28,7 @@ def main() -> None:
     engines = {"Plain": load(None)}
     for head in args.heads:
         auto = as_if_warm(load(head))
-        engines |= {f"{head}, depth {depth}": auto._at_depth(depth) for depth in args.depths}
+        engines |= {f"{head}, depth {depth}": auto.with_depth(depth) for depth in args.depths}
         engines[f"{head}, depth auto"] = auto
     params, rounds = jaxspec.SamplingParams(max_tokens=args.tokens, temperature=0), collections.defaultdict(list)
     for question in read_questions(args.questions, None)[:: args.every]:

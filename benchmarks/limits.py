@@ -19,14 +19,14 @@ def report(model: str, contexts: list[int], widths: list[int], rounds: int) -> N
     """Drafts that are all wrong cost nothing to make, and keep the context the same at every width."""
     room = STEPS + 2 + max(widths)
     plain = jaxspec.Engine(model, None, max_batch=1, max_context=max(contexts) + room)
-    engines = {1: plain} | {width: plain._at_depth(width - 1, Scripted([[0]], right_for=0)) for width in widths}
-    probe = Probe(plain._devices.local[0], native=plain._has_native_kernels)
+    engines = {1: plain} | {width: plain.with_depth(width - 1, Scripted([[0]], right_for=0)) for width in widths}
+    probe = Probe(plain.loaded.devices.local[0], native=plain.loaded.kernels.are_native)
 
     def step_seconds(engine: jaxspec.Engine, prompt: list[int]) -> float:
         """It stops short of the length limit, which would narrow the last steps."""
         with contextlib.closing(engine.stream(prompt, temperature=0, ignore_eos=True, max_tokens=room)) as pieces:
-            arrivals = [engine._runner.clock() for _ in itertools.islice(pieces, STEPS + 2)]
-        engine._runner.wait()
+            arrivals = [engine.core.runner.clock() for _ in itertools.islice(pieces, STEPS + 2)]
+        engine.core.runner.synchronize()
         return (arrivals[-1] - arrivals[1]) / STEPS
 
     for context in contexts:
@@ -36,7 +36,7 @@ def report(model: str, contexts: list[int], widths: list[int], rounds: int) -> N
             bandwidths.append(probe.bytes_per_second())
             for width, engine in engines.items():
                 seconds[width].append(step_seconds(engine, prompt))
-        read = plain_step_bytes(plain._loaded.target, plain._runner.layout, context + STEPS / 2)
+        read = plain_step_bytes(plain.loaded.target, plain.core.cache_config, context + STEPS / 2)
         share = np.median(read / np.multiply(seconds[1], bandwidths))
         ratios = " | ".join(f"{np.median(np.divide(seconds[width], seconds[1])):.2f}" for width in widths)
         print(

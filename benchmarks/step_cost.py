@@ -18,24 +18,19 @@ import shapes
 from flax import nnx
 
 from jaxspec import SamplingParams
+from jaxspec.config import EngineConfig
 from jaxspec.convert.files.upstream import read_config
 from jaxspec.convert.names import Plan
 from jaxspec.decoding import step
 from jaxspec.distributed.devices import Devices
 from jaxspec.drafters import mtp
 from jaxspec.drafters.base import Drafter
-from jaxspec.drafters.none import NoDrafter
 from jaxspec.drafters.vocabulary import Vocabulary
-from jaxspec.engine.dispatcher import Dispatcher
-from jaxspec.engine.model_runner import ModelRunner
-from jaxspec.layers.kv_cache import CacheConfig, pages_for
+from jaxspec.engine.core import EngineCore
 from jaxspec.layers.weights import Compute, Matrix, TokenIds
 from jaxspec.models import configs, qwen3
 from jaxspec.ops.kernels import Kernels, choose_kernels
-from jaxspec.sampling_params import GenerationDefaults
-from jaxspec.scheduler.depth import DepthController
 from jaxspec.scheduler.request import Request
-from jaxspec.scheduler.scheduler import Scheduler
 
 DEPTH, CHUNK, CONTEXT, BUSY_EXPERTS = 3, 128, 1024, 32
 QWEN3 = shapes.TARGETS["Qwen3-0.6B"]
@@ -100,19 +95,13 @@ def counting(kernels: Kernels, read: list[int]) -> Kernels:
     )
 
 
-def build(target: Any, draft: Any, kernels: Kernels, weights: RandomWeights) -> dict[int, Scheduler]:
-    """Schedulers by depth, with and without the drafter."""
+def build(target: Any, draft: Any, kernels: Kernels, weights: RandomWeights) -> dict[int, EngineCore]:
+    """Returns an engine core for plain decoding and one with the drafter, by depth."""
     compute = Compute(kernels, jnp.dtype("float32"))
     target_plan, draft_plan = shapes.plans(target, draft, compute)
-    model = weights.fill(target_plan.module)
-    drafters = {0: NoDrafter(), DEPTH: weights.fill(_drafter(draft_plan, target, compute))}
-    layout = CacheConfig(pages_for(CONTEXT), 1, CONTEXT, CHUNK)
-    runners = {
-        depth: ModelRunner(step.Models(model, drafter), layout, Devices()) for depth, drafter in drafters.items()
-    }
-    return {
-        depth: Scheduler(Dispatcher(one, DepthController([depth]), CHUNK), reuse=None) for depth, one in runners.items()
-    }
+    models = step.Models(weights.fill(target_plan.module), weights.fill(_drafter(draft_plan, target, compute)))
+    sizes = {"max_batch": 1, "max_context": CONTEXT, "chunk_tokens": CHUNK, "reuse_prefixes": False}
+    return {depth: EngineCore(models, EngineConfig(depth=depth, **sizes), Devices()) for depth in (0, DEPTH)}
 
 
 def _drafter(plan: Plan | None, target: Any, compute: Compute) -> Drafter:
@@ -124,35 +113,28 @@ def _drafter(plan: Plan | None, target: Any, compute: Compute) -> Drafter:
     return mtp.MTP(hidden, [head], Vocabulary(), compute)
 
 
-def start(scheduler: Scheduler, depth: int, prompt_tokens: int) -> Request:
-    """A request whose prompt has run. It samples, since a random model's greedy output loops on a few experts."""
+def start(core: EngineCore, prompt_tokens: int) -> Request:
+    """Returns a request whose prompt has run. It samples, since a random model's greedy output loops on few experts."""
     prompt = np.random.default_rng(0).integers(0, 100_000, prompt_tokens).tolist()
-    params = GenerationDefaults(SamplingParams(), True, ()).apply(SamplingParams(seed=0))
-    request = Request(
-        prompt, params, seed=0, sample_index=0, max_length=CONTEXT, eos_token_ids=(), tokenizer=None, depth=depth
-    )
-    scheduler.submit([request])
-    while not request.stats.tokens_by_step:
-        scheduler.advance()
+    core.add_request(request := Request(prompt, SamplingParams(temperature=1), CONTEXT))
+    while len(request.tokens) < prompt_tokens + 2:
+        core.step()
     return request
 
 
-def run_steps(scheduler: Scheduler, request: Request, steps: int) -> float:
-    """Seconds per step. The first step is left out: it was dispatched before the other contestant's turn."""
-    scheduler.advance()
-    before = request.stats.decode_seconds
-    for _ in range(steps):
-        scheduler.advance()
-    seconds = (request.stats.decode_seconds - before) / steps
-    jax.block_until_ready(jax.live_arrays())
+def run_steps(core: EngineCore, request: Request, steps: int) -> float:
+    """Returns seconds per step. The first step is left out: it was dispatched before the other contestant's turn."""
+    for _ in range(1 + steps):
+        core.step()
+    core.runner.synchronize()
     assert not request.finish_reason, request.finish_reason
-    return seconds
+    return statistics.mean(output.seconds for output in request.outputs[-steps:])
 
 
-def take_turns(schedulers: dict[Any, tuple[Scheduler, int]], args: argparse.Namespace) -> dict[Any, list[float]]:
-    requests = {name: start(scheduler, depth, args.prompt_tokens) for name, (scheduler, depth) in schedulers.items()}
-    rounds = [{n: run_steps(schedulers[n][0], requests[n], 4) for n in schedulers} for _ in range(args.rounds + 1)]
-    return {name: [times[name] for times in rounds[1:]] for name in schedulers}
+def take_turns(cores: dict[Any, EngineCore], args: argparse.Namespace) -> dict[Any, list[float]]:
+    requests = {name: start(core, args.prompt_tokens) for name, core in cores.items()}
+    rounds = [{name: run_steps(cores[name], requests[name], 4) for name in cores} for _ in range(args.rounds + 1)]
+    return {name: [times[name] for times in rounds[1:]] for name in cores}
 
 
 def median_ratio(times: list[float], baseline: list[float]) -> float:
@@ -161,12 +143,14 @@ def median_ratio(times: list[float], baseline: list[float]) -> float:
 
 def step_costs(target: Any, draft: Any, kernels: Kernels, args: argparse.Namespace) -> str:
     weights, read, bytes_per_step = RandomWeights(kernels), [], {}
-    times = take_turns({depth: (one, depth) for depth, one in build(target, draft, kernels, weights).items()}, args)
-    for depth, scheduler in build(target, draft, counting(kernels, read), weights).items():
-        request = start(scheduler, depth, args.prompt_tokens)
-        run_steps(scheduler, request, 1)
+    times = take_turns(build(target, draft, kernels, weights), args)
+    for depth, core in build(target, draft, counting(kernels, read), weights).items():
+        request = start(core, args.prompt_tokens)
+        run_steps(core, request, 1)
+        jax.effects_barrier()
         read.clear()
-        run_steps(scheduler, request, 15)
+        run_steps(core, request, 15)
+        jax.effects_barrier()
         bytes_per_step[depth] = sum(read) / 16
     plain, deep = (1e3 * statistics.median(times[depth]) for depth in (0, DEPTH))
     ratios = median_ratio(times[DEPTH], times[0]), bytes_per_step[DEPTH] / bytes_per_step[0]
@@ -176,12 +160,12 @@ def step_costs(target: Any, draft: Any, kernels: Kernels, args: argparse.Namespa
 def idle_experts(kernels: Kernels, args: argparse.Namespace) -> None:
     """The routers choose among the first 32 experts only, however many there are."""
     weights, counts = RandomWeights(kernels, BUSY_EXPERTS), (32, 256)
-    schedulers = {
-        (count, depth): (scheduler, depth)
+    cores = {
+        (count, depth): core
         for count in counts
-        for depth, scheduler in build(shapes.qwen3_5_moe(4, count), "mtp", kernels, weights).items()
+        for depth, core in build(shapes.qwen3_5_moe(4, count), "mtp", kernels, weights).items()
     }
-    times = take_turns(schedulers, args)
+    times = take_turns(cores, args)
     print("| Depth | 32 experts, ms | 256 experts, ms | Ratio |\n" + "|---" * 4 + "|")
     for depth in (0, DEPTH):
         few, many = (times[count, depth] for count in counts)

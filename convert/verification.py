@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxspec.config import CacheConfig, pages_for
 from jaxspec.convert import weights
 from jaxspec.convert.checkpoints.checkpoint import Checkpoint
 from jaxspec.convert.checkpoints.drafts import DraftCheckpoint
@@ -20,7 +21,7 @@ from jaxspec.convert.files.torch_files import import_torch
 from jaxspec.convert.files.upstream import quietly, transformers
 from jaxspec.distributed.devices import Devices
 from jaxspec.errors import CheckpointError
-from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig, pages_for
+from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.weights import SHAPES_ONLY
 from jaxspec.ops.kernels import choose_kernels
 from jaxspec.utils.progress import notice

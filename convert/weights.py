@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxspec.config import DTYPES
 from jaxspec.convert.files.tensors import Tensors
 from jaxspec.convert.names import Plan
 from jaxspec.distributed.devices import Devices
-from jaxspec.errors import CheckpointError, OptionError
+from jaxspec.errors import CheckpointError
 from jaxspec.layers.weights import Constant, Matrix, TokenIds, Unrounded, split_of
 from jaxspec.numerics.quantization import Int8, quantise
 from jaxspec.ops.kernels import Kernels
-
-DTYPES = ("auto", "float32", "bfloat16")
+from jaxspec.utils import validation
 
 
 class Located(NamedTuple):
@@ -28,9 +28,7 @@ class Located(NamedTuple):
 
 def parse_dtype(name: str) -> np.dtype | None:
     """None for weights as they are stored."""
-    if not isinstance(name, str) or name not in DTYPES:
-        raise OptionError(f"dtype must be one of {', '.join(DTYPES)}, not {name!r}.")
-    return None if name == "auto" else jnp.dtype(name)
+    return None if validation.one_of("dtype", name, DTYPES) == "auto" else jnp.dtype(name)
 
 
 def rounding(variable: nnx.Variable, dtype: np.dtype | None) -> np.dtype | None:

@@ -1,130 +1,165 @@
 """The options of one request."""
 
 import dataclasses
+import enum
+import json
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from jaxspec.errors import OptionError
 from jaxspec.utils import validation
+from jaxspec.utils.options import SWITCH, Kind, Options, describe, integer, option, options_of, real
 
-_LARGE = 1e30  # Still finite in float32 after it meets a logit or the noise.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """Names and meanings are vLLM's. A field left at None takes the checkpoint's default.
-
-    Attributes:
-        max_tokens: The most tokens to generate. With no default, generation ends at a stop or the context limit.
-        min_tokens: How many tokens come before any stop may.
-        temperature: 0 is greedy. If the checkpoint does not sample, the default is greedy too, unless one of `seed`,
-            `n`, `top_k`, `top_p` and `min_p` asks for sampling.
-        top_k: Keep this many of the likeliest tokens; 0 or -1 keeps all.
-        top_p: Keep the fewest tokens whose probabilities add up to this.
-        min_p: Keep the tokens whose probability is at least this share of the best one's.
-        seed: Fixes the sample. By default each call draws a new one.
-        n: Samples per prompt.
-        stop: Strings that end the output, and are left out of its text.
-        stop_token_ids: Tokens that end the output, besides EOS.
-        ignore_eos: Go on past EOS.
-        repetition_penalty: Above 1, discourages tokens that are in the prompt or the output.
-        presence_penalty: Subtracted from the logit of each token that is in the output.
-        frequency_penalty: Subtracted once for each time that a token is in the output.
-        logit_bias: Token id to a number that is added to its logit; -inf bans the token.
-        logprobs: Return each output token's logprob, and this many of the likeliest tokens'.
-        prompt_logprobs: The same for the prompt's tokens.
-    """
-
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    n: int = 1
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool = False
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = None
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-
-    def __new__(cls, **options: Any) -> Self:
-        validation.known_names(options, OPTION_NAMES)
-        return super().__new__(cls)
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = validation.plain(getattr(self, field.name))
-            if value is not None or field.default is not None:
-                object.__setattr__(self, field.name, _CHECKS[field.name](field.name, value))
-        if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
-            raise OptionError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens}).")
+SMALL_TOP_K = 64  # This covers the defaults of Qwen (20), transformers (50) and Gemma (64).
+LARGE = 1e30  # This stays finite in float32 after a logit or the noise is added to it.
 
 
-def _strings(name: str, value: Any) -> tuple[str, ...]:
+class SamplerMode(enum.IntEnum):
+    """The sampling options that a compiled program supports. Each mode covers those before it, at a higher cost."""
+
+    FUSED = 0  # This supports a temperature alone. The LM head is fused with its argmax, and no logits are stored.
+    TOP_K = 1  # This adds biases, bans, min-p, and a small top-k with any top-p. It has no conditionals.
+    FULL = 2  # This adds penalties, any top-k or top-p, and logprobs. Each runs only if some row asks for it.
+
+
+FUSED, TOP_K, FULL = SamplerMode
+
+
+def _check_strings(name: str, value: Any) -> tuple[str, ...]:
     strings = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(string, str) and string for string in strings):
         raise OptionError(f"{name} must be a string or a list of strings, none of them empty, not {value!r}.")
     return strings
 
 
-def _token_ids(name: str, value: Any) -> tuple[int, ...]:
+def _check_token_ids(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, Iterable) or isinstance(value, str | bytes):
         raise OptionError(f"{name} must be a list of token ids, not {value!r}.")
     return tuple(validation.integer(f"Each id in {name}", validation.plain(token), 0) for token in value)
 
 
-def _biases(name: str, value: Any) -> dict[int, float]:
+def _check_biases(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise OptionError(f"{name} must be a dict from token id to bias, not {value!r}.")
     # JSON turns integer keys into strings.
-    tokens = _token_ids(name, [int(key) if isinstance(key, str) and key.isdecimal() else key for key in value])
-    biases = [validation.real(f"Each bias in {name}", bias, -math.inf, _LARGE) for bias in value.values()]
-    return {token: bias if bias >= -_LARGE else -math.inf for token, bias in zip(tokens, biases, strict=True)}
+    tokens = _check_token_ids(name, [int(key) if isinstance(key, str) and key.isdecimal() else key for key in value])
+    biases = [validation.real(f"Each bias in {name}", bias, -math.inf, LARGE) for bias in value.values()]
+    return {token: bias if bias >= -LARGE else -math.inf for token, bias in zip(tokens, biases, strict=True)}
 
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "max_tokens": partial(validation.integer, lowest=1),
-    "min_tokens": partial(validation.integer, lowest=0),
-    "temperature": partial(validation.real, lowest=0, highest=_LARGE),
-    "top_k": partial(validation.integer, lowest=-1),
-    "top_p": partial(validation.real, lowest=0, highest=1, above=True),
-    "min_p": partial(validation.real, lowest=0, highest=1),
-    "seed": partial(validation.integer, lowest=-(2**63), highest=2**64 - 1),
-    "n": partial(validation.integer, lowest=1),
-    "stop": _strings,
-    "stop_token_ids": _token_ids,
-    "ignore_eos": validation.boolean,
-    "repetition_penalty": partial(validation.real, lowest=1 / _LARGE, highest=_LARGE),
-    "presence_penalty": partial(validation.real, lowest=-2, highest=2),
-    "frequency_penalty": partial(validation.real, lowest=-2, highest=2),
-    "logit_bias": _biases,
-    "logprobs": partial(validation.integer, lowest=0),
-    "prompt_logprobs": partial(validation.integer, lowest=0),
-}
-OPTION_NAMES = tuple(_CHECKS)
-# Overrules a checkpoint's defaults, so that its logits and the noise alone decide each token.
-UNFILTERED: dict[str, Any] = {"top_k": 0, "top_p": 1, "min_p": 0, "min_tokens": 0, "logit_bias": {}}
-UNFILTERED |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+def by_token(values: Mapping[int, Any], vocab_size: int, dtype: type = np.float32) -> np.ndarray:
+    """Returns an array [vocab_size] with these tokens' values, and zeros for the other tokens."""
+    array: np.ndarray = np.zeros(vocab_size, dtype)
+    array[list(values)] = list(values.values())
+    return array
+
+
+STRINGS = Kind(_check_strings, {"action": "append"})
+TOKEN_IDS = Kind(
+    _check_token_ids, {"type": int, "nargs": "+", "action": "extend", "metavar": "ID"}, holds_token_ids=True
+)
+BIASES = Kind(_check_biases, {"type": json.loads, "metavar": "JSON"}, by_token, holds_token_ids=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingParams(Options):
+    """How to generate for one prompt. Names and meanings are vLLM's. A field left at None takes the model's default.
+
+    If the checkpoint does not sample, the default is greedy too, unless `seed`, `n`, `top_k`, `top_p` or `min_p` asks
+    for sampling.
+    """
+
+    max_tokens: int | None = option(None, integer(1), "The most tokens to generate.")
+    min_tokens: int | None = option(None, integer(0), "No stop may come before this many.", mode=TOP_K, neutral=0)
+    temperature: float | None = option(None, real(0, LARGE), "0 is greedy.", mode=FUSED, neutral=0)
+    top_k: int | None = option(
+        None, integer(-1), "Keep this many likeliest tokens. 0 or -1 keeps all.", mode=TOP_K, neutral=0, is_filter=True
+    )
+    top_p: float | None = option(
+        None,
+        real(0, 1, above=True),
+        "Keep the fewest tokens whose probabilities add up to this.",
+        mode=TOP_K,
+        neutral=1,
+        is_filter=True,
+    )
+    min_p: float | None = option(
+        None,
+        real(0, 1),
+        "Keep the tokens with this share of the top probability.",
+        mode=TOP_K,
+        neutral=0,
+        is_filter=True,
+    )
+    seed: int | None = option(None, integer(-(2**63), 2**64 - 1), "Fixes the sample. By default, each call draws one.")
+    n: int = option(1, integer(1), "Samples per prompt.")
+    stop: str | Sequence[str] | None = option(None, STRINGS, "Strings that end the output, and are left out of it.")
+    stop_token_ids: Sequence[int] | None = option(None, TOKEN_IDS, "Tokens that end the output, besides EOS.")
+    ignore_eos: bool = option(False, SWITCH, "Go on past EOS.")
+    repetition_penalty: float | None = option(
+        None, real(1 / LARGE, LARGE), "Above 1, discourages the tokens of the prompt and output.", mode=FULL, neutral=1
+    )
+    presence_penalty: float | None = option(
+        None, real(-2, 2), "Subtracted from the logit of each token that is in the output.", mode=FULL, neutral=0
+    )
+    frequency_penalty: float | None = option(
+        None, real(-2, 2), "Subtracted once for each time that a token is in the output.", mode=FULL, neutral=0
+    )
+    logit_bias: Mapping[int, float] | None = option(
+        None, BIASES, 'Added to logits by token id, as in {"42": -100}. -inf bans a token.', mode=TOP_K, neutral={}
+    )
+    logprobs: int | None = option(None, integer(0), "Return each token's logprob, and this many likeliest tokens'.")
+    prompt_logprobs: int | None = option(None, integer(0), "Return the same for the prompt's tokens.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
+            raise OptionError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens}).")
+
+
+SamplingParams.__doc__ = f"{SamplingParams.__doc__}{describe(SamplingParams)}"
+SAMPLING_OPTIONS = tuple(options_of(SamplingParams))
+_ON_DEVICE = {name: one for name, one in options_of(SamplingParams).items() if one.mode is not None}
+# These values override a checkpoint's defaults, so that its logits and the noise alone decide each token.
+UNFILTERED = {name: one.neutral for name, one in _ON_DEVICE.items() if one.mode != FUSED}
+
+
+def sampler_mode(params: SamplingParams) -> SamplerMode:
+    """Returns the cheapest mode that supports these options."""
+    values = _device_values(params)
+    if params.logprobs is not None or values["top_k"] > SMALL_TOP_K or (values["top_p"] < 1 and not values["top_k"]):
+        return FULL
+    in_use = [one.mode for name, one in _ON_DEVICE.items() if one.mode and values[name] != one.neutral]
+    return SamplerMode(max(in_use, default=FUSED))
+
+
+def sampler_arrays(params: SamplingParams, vocab_size: int) -> dict[str, np.ndarray]:
+    """Returns the options that the sampler reads, as the device holds them."""
+    return {name: _ON_DEVICE[name].kind.to_array(value, vocab_size) for name, value in _device_values(params).items()}
+
+
+def _device_values(params: SamplingParams) -> dict[str, Any]:
+    """Returns the options that the sampler reads, with the neutral value for each that is unset or has no effect."""
+    values = {}
+    for name, one in _ON_DEVICE.items():
+        has_effect = getattr(params, name) is not None and (params.temperature or not one.is_filter)
+        values[name] = getattr(params, name) if has_effect else one.neutral
+    return values | {"top_k": max(values["top_k"], 0)}  # A top_k of -1 means the same as 0.
 
 
 @dataclasses.dataclass(frozen=True)
 class GenerationDefaults:
-    """What a checkpoint says about generating from it."""
+    """The sampling options that a checkpoint's generation config sets."""
 
     params: SamplingParams
     samples: bool
     eos_token_ids: tuple[int, ...]
 
     def apply(self, given: SamplingParams) -> SamplingParams:
-        """`given`, with the checkpoint's value for each field that it leaves open."""
+        """Returns `given`, with the checkpoint's value for each field that it leaves at None."""
         merged = {
             name: value for source in (self.params, given) for name, value in vars(source).items() if value is not None
         }

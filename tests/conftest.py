@@ -11,7 +11,7 @@ from jax._src import compiler
 import jaxspec
 
 if importlib.util.find_spec("torch"):  # `make test-newest` runs tests that need neither.
-    from tests.support import pairs, tiny
+    from tests.support import fake_runner, pairs, tiny
 
 # Tiny models spend most of their time in LLVM, so tests run the same programs as unoptimised machine code.
 # Each of these XLA options has its value for tests and its usual value.
@@ -85,6 +85,12 @@ def engine(target, draft):
         return jaxspec.Engine(target, draft if drafter == "model" else drafter, **tiny.USUAL | options)
 
     return build
+
+
+@pytest.fixture(scope="session")
+def fake(engine):
+    """Builds a new engine for the tiny target with n-grams, whose runner is a `FakeRunner`."""
+    return functools.partial(fake_runner.fake_engine, engine("ngram").loaded)
 
 
 @pytest.fixture

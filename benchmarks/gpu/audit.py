@@ -15,14 +15,13 @@ from benchmarks.gpu import compiler
 from benchmarks.gpu.report import Figures, Report, Skipped
 from benchmarks.gpu.setup import DEPTH, Setup
 from jaxspec import SamplingParams
-from jaxspec.decoding import step
+from jaxspec.config import PAGE_SIZE, CacheConfig
+from jaxspec.decoding import programs, step
 from jaxspec.drafters.none import NoDrafter
-from jaxspec.engine import model_runner as runner
-from jaxspec.engine.dispatcher import FEWEST_TOP_LOGPROBS
-from jaxspec.layers.kv_cache import PAGE_SIZE, CacheConfig
 from jaxspec.layers.weights import Compute
 from jaxspec.ops.kernels import pallas_kernels
-from jaxspec.scheduler.request import Request
+from jaxspec.sampling_params import sampler_mode
+from jaxspec.scheduler.buckets import FEWEST_TOP_LOGPROBS
 
 CONTEXT = 1024
 LAYOUT = CacheConfig(pages=8192, slots=32, max_context=40960, longest_write=512)
@@ -60,15 +59,14 @@ def audit(models: step.Models, params: SamplingParams) -> Figures:
     """Compiles the batch-1 step that an engine would run for a request with these options."""
     if not importlib.util.find_spec("jax_plugins"):
         raise Skipped("JAX's CUDA plugin is not installed; `make gpu-check` installs it")
-    request = Request([0], params, seed=0, sample_index=0, max_length=2, eos_token_ids=(), tokenizer=None, depth=0)
     width = 1 if isinstance(models.drafter, NoDrafter) else DEPTH + 1
-    (structure, weights), state = runner.flatten(models), jax.eval_shape(lambda: step.init_state(models, LAYOUT))
+    (structure, weights), state = programs.flatten(models), jax.eval_shape(lambda: step.init_state(models, LAYOUT))
     batch = step.Batch(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(1,), (1, LAYOUT.table_width)]))
-    bucket = step.Bucket(width, request.sampler_mode, FEWEST_TOP_LOGPROBS)
+    bucket = step.Bucket(width, sampler_mode(params), FEWEST_TOP_LOGPROBS)
     with tempfile.TemporaryDirectory() as dump:
         jitted, args = (
-            runner.jitted(step.decode, structure, None, bucket=bucket),
-            [weights, runner.FlatState.of(state), batch],
+            programs.jitted(step.decode, structure, None, bucket=bucket),
+            [weights, programs.FlatState.of(state), batch],
         )
         compiled, spilled = compiler.build("NVIDIA H100", jitted, args, Path(dump))
         figures = structure_of(compiled, Path(dump)) | {"spilled_bytes": sum(spilled.values())}

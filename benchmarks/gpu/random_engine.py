@@ -1,4 +1,4 @@
-"""The engine's scheduler and step on random bfloat16 weights, which are drawn on the device."""
+"""Runs an engine core on random bfloat16 weights, which are drawn on the device."""
 
 import functools
 import time
@@ -12,15 +12,12 @@ from flax import nnx
 from benchmarks import shapes
 from benchmarks.gpu.setup import Setup
 from jaxspec import SamplingParams
+from jaxspec.config import PAGE_SIZE, EngineConfig, pages_for
 from jaxspec.decoding import step
 from jaxspec.distributed.devices import Devices
-from jaxspec.engine.dispatcher import Dispatcher
-from jaxspec.engine.model_runner import ModelRunner
-from jaxspec.layers.kv_cache import CacheConfig, pages_for
+from jaxspec.engine.core import EngineCore
 from jaxspec.layers.weights import Compute, Matrix, TokenIds
-from jaxspec.scheduler.depth import DepthController
 from jaxspec.scheduler.request import Request
-from jaxspec.scheduler.scheduler import Scheduler
 from jaxspec.utils import compile_cache
 
 cache_hits: list[str] = []
@@ -52,38 +49,33 @@ class RandomEngine:
     """Every step is padded to `batch` rows, so that a batch that fills or drains compiles no further programs."""
 
     def __init__(self, setup: Setup, models: step.Models, depth: int, batch: int):
-        self.depth, self._vocab_size = depth, models.target.vocab_size
-        # All engines have one layout, so that those of different batch sizes share their prompt programs.
-        pages = setup.batch * pages_for(setup.context + max(setup.context, 64))
-        self.layout = CacheConfig(pages, setup.batch, models.target.max_context, setup.chunk_tokens)
-        self._runner = ModelRunner(models, self.layout, Devices())
-        dispatcher = Dispatcher(self._runner, DepthController([depth]), setup.chunk_tokens, padding_is_free=False)
-        dispatcher.fewest_rows = batch
-        self._scheduler, self._hits_before = Scheduler(dispatcher, reuse=None), len(cache_hits)
+        # All engines have the same sizes, so that those of different batch sizes share their prefill programs.
+        cache_tokens = setup.batch * PAGE_SIZE * pages_for(setup.context + max(setup.context, 64))
+        sizes = {"max_batch": setup.batch, "cache_tokens": cache_tokens, "chunk_tokens": setup.chunk_tokens}
+        self.core = EngineCore(models, EngineConfig(depth=depth, reuse_prefixes=False, **sizes), Devices())
+        self.core.buckets.min_batch = batch
+        self._vocab_size, self._hits_before = models.target.vocab_size, len(cache_hits)
 
     def add(self, prompt: list[int], max_tokens: int, **options: Any) -> Request:
-        lengths = {"max_length": len(prompt) + max_tokens, "depth": self.depth}
-        params, others = SamplingParams(**options), {"sample_index": 0, "eos_token_ids": (), "tokenizer": None}
-        request = Request(prompt, params, seed=0, **lengths, **others)
-        self._scheduler.submit([request])
+        self.core.add_request(request := Request(prompt, SamplingParams(**options), len(prompt) + max_tokens))
         return request
 
     def prompt(self, length: int, seed: int) -> list[int]:
         return np.random.default_rng(seed).integers(0, self._vocab_size, length).tolist()
 
     def step(self) -> None:
-        self._scheduler.advance()
+        self.core.step()
 
     def finish(self, requests: list[Request]) -> None:
         while not all(request.finish_reason for request in requests):
             self.step()
-        assert {request.finish_reason for request in requests} == {"length"}, requests[0].completion().error
+        assert {request.finish_reason for request in requests} == {"length"}, requests[0].outputs[-1].error
 
     def compile_figures(self) -> dict[str, Any]:
         return {
-            "compile_seconds": time.perf_counter() - self._runner.clock(),
+            "compile_seconds": time.perf_counter() - self.core.runner.clock(),
             "programs_from_disk_cache": len(cache_hits) - self._hits_before,
         }
 
     def close(self) -> None:
-        self._runner.reset()
+        self.core.reset()

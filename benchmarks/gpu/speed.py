@@ -17,7 +17,7 @@ from benchmarks.gpu.setup import DEPTH, Setup
 from jaxspec.bench.bandwidth import Probe, plain_step_bytes
 from jaxspec.decoding import step
 from jaxspec.drafters.none import NoDrafter
-from jaxspec.engine.dispatcher import NARROW_CHUNK
+from jaxspec.scheduler.buckets import NARROW_CHUNK
 
 ROUNDS = 3
 
@@ -51,7 +51,7 @@ def _time_step(setup: Setup, models: step.Models, depth: int, batch: int, option
         room = max(setup.context, 64)
         requests = [engine.add(engine.prompt(setup.context, seed), room, **options) for seed in range(batch)]
         # XLA records a CUDA graph in a program's first runs, so these are not timed.
-        while not all(len(request.stats.tokens_by_step) > 3 or request.finish_reason for request in requests):
+        while not all(len(request.tokens) > setup.context + 4 or request.finish_reason for request in requests):
             engine.step()
         times = []
         for _ in range(ROUNDS):
@@ -59,9 +59,9 @@ def _time_step(setup: Setup, models: step.Models, depth: int, batch: int, option
             for _ in range(setup.steps):
                 engine.step()
             times.append((time.perf_counter() - began) / setup.steps)
-        assert not any(request.finish_reason for request in requests), requests[0].completion().error
+        assert not any(request.finish_reason for request in requests), requests[0].outputs[-1].error
         context = sum(len(request.tokens) - ROUNDS * setup.steps / 2 for request in requests)
-        least = plain_step_bytes(models.target, engine.layout, context) / bandwidth()
+        least = plain_step_bytes(models.target, engine.core.cache_config, context) / bandwidth()
         seconds = statistics.median(times)
         figures = {"step_ms": 1e3 * seconds, "spread_ms": 1e3 * (max(times) - min(times))}
         return figures | {"plain_limit_ms": 1e3 * least, "share_of_limit": least / seconds} | engine.compile_figures()
@@ -72,6 +72,6 @@ def _time_chunk(setup: Setup, models: step.Models, width: int) -> Figures:
         times = []
         for seed in range(3 + 2 * ROUNDS):
             engine.finish([request := engine.add(engine.prompt(width, seed), 1, temperature=0)])
-            times.append(request.stats.prompt_seconds)
+            times.append(request.outputs[0].seconds)
         seconds = statistics.median(times[3:])
         return {"chunk_ms": 1e3 * seconds, "tokens_per_second": width / seconds} | engine.compile_figures()

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.gpu.random_engine import normal
 from benchmarks.gpu.report import Figures, Report, Skipped
 from benchmarks.gpu.setup import DEPTH, Setup
-from jaxspec.layers.kv_cache import PAGE_SIZE, pages_for
+from jaxspec.config import PAGE_SIZE, pages_for
 from jaxspec.pallas_kernels import local_argmax, paged_attention
 
 WIDTH = DEPTH + 1

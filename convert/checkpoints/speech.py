@@ -15,7 +15,7 @@ from jaxspec.convert.files.tensors import Tensors
 from jaxspec.convert.names import Plan, WeightMapping
 from jaxspec.errors import CheckpointError, JaxspecError
 from jaxspec.inputs.prompts import AudioPlaceholder
-from jaxspec.layers.weights import Compute
+from jaxspec.layers.weights import Compute, replace
 
 BACKBONE, OWN_EMBEDDING = "llm_backbone", "embed_tokens.weight"
 NOT_DECODER = r"perception\..*", r"ctc_timestamp\..*", r".*\._extra_state"  # The second is a word-timing head.
@@ -75,8 +75,7 @@ class SpeechCheckpoint(Checkpoint):
 
     def plan(self, compute: Compute) -> Plan:
         plan = super().plan(compute)
-        plan.module.vocab_size = self.config.vocab_size
-        return plan
+        return plan._replace(module=replace(plan.module, vocab_size=self.config.vocab_size))
 
     def plan_head(self, compute: Compute) -> Plan | None:
         stored = self._decoder_tensors

@@ -50,17 +50,16 @@ def plan(pairing: Pairing, compute: Compute) -> Plan:
 def build(fields: dict[str, Any], model: Any, compute: Compute) -> mtp.MTP:
     hidden, vocab_size = model.config.hidden_size, model.config.vocab_size
     if fields["layer"] is not None:
-        head = mtp.MTP(hidden, [_step(fields["layer"], hidden, compute)], Vocabulary(), compute)
+        steps, embedding = [_step(fields["layer"], hidden, compute)], None
     elif own := model.plan_head(compute):
-        head = own.module
+        steps, embedding = own.module.steps, own.module.vocabulary.embed_tokens
     else:
         raise OtherTargetError("it is built like its target's own MTP head, and this one has none")
     if not is_integer(rows := fields["draft_vocab_size"]) or not 1 <= rows <= vocab_size:
         raise CheckpointError(f"draft_vocab_size must be from 1 to {vocab_size}, not {rows!r}.")
     soft_cap = getattr(model.config, "final_logit_softcapping", None)
     table = VocabEmbedding(rows, hidden, compute, soft_cap=soft_cap, reduced_from=vocab_size)
-    head.vocabulary = Vocabulary(head.vocabulary.embed_tokens, table)
-    return head
+    return mtp.MTP(hidden, steps, Vocabulary(embedding, table), compute)
 
 
 def _step(layer: dict[str, Any], hidden: int, compute: Compute) -> mtp.Step:

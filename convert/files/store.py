@@ -5,6 +5,7 @@ here, and the arrays go straight through TensorStore, which is what Orbax keeps 
 """
 
 import collections
+import contextlib
 import functools
 import logging
 import math
@@ -91,6 +92,30 @@ def _chunk_shape(array: np.ndarray) -> list[int]:
     return [math.ceil(len(array) / math.ceil(array.nbytes / CHUNK_BYTES)), *array.shape[1:]]
 
 
+def import_orbax() -> Any:
+    """The import is late because loading a model does not need Orbax, and so starts a second sooner."""
+    import orbax.checkpoint
+
+    return orbax.checkpoint
+
+
+@contextlib.contextmanager
+def quiet_orbax() -> Iterator[None]:
+    """Hides two log messages that Orbax prints for every checkpoint in this format."""
+    harmless = "ArrayMetadata persistence is disabled", "Skipping merge of OCDBT"
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return not any(text in record.getMessage() for text in harmless)
+
+    import_orbax()  # This import creates absl's logger, which must have absl's own class.
+    logging.getLogger("absl").addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logging.getLogger("absl").removeFilter(is_shown)
+
+
+@quiet_orbax()
 def _describe(path: Path, headers: Mapping[str, Header]) -> None:
     ocp = import_orbax()
 
@@ -103,13 +128,3 @@ def _describe(path: Path, headers: Mapping[str, Header]) -> None:
     ocp.Checkpointer(handler).save(path.resolve(), {name: np.zeros(1) for name in headers})
     for note in path.glob("commit_success.txt"):  # Only its presence counts, and it holds the writer's own path.
         note.write_text("Checkpoint commit was successful.\n")
-
-
-@functools.cache
-def import_orbax() -> Any:
-    """Loading a model does without it, which saves a second."""
-    import orbax.checkpoint
-
-    harmless = "ArrayMetadata persistence is disabled", "Skipping merge of OCDBT"
-    logging.getLogger("absl").addFilter(lambda record: not any(text in record.getMessage() for text in harmless))
-    return orbax.checkpoint

@@ -8,9 +8,11 @@ from jaxspec.bench.bandwidth import Probe, plain_step_bytes
 from jaxspec.bench.questions import encode, read_questions
 from jaxspec.bench.result import Benchmark, Figures, Round
 from jaxspec.bench.timing import as_if_warm, require_steps, timed_round
-from jaxspec.engine.engine import ENGINE_OPTIONS, Engine
+from jaxspec.config import ENGINE_OPTIONS, EngineConfig
+from jaxspec.engine.engine import Engine
 from jaxspec.errors import OptionError
-from jaxspec.sampling_params import OPTION_NAMES, SamplingParams
+from jaxspec.loader import load_models
+from jaxspec.sampling_params import SAMPLING_OPTIONS, SamplingParams
 from jaxspec.utils import validation
 from jaxspec.utils.progress import progress_bar
 
@@ -36,22 +38,21 @@ def benchmark(
         options: Those of `Engine` and `SamplingParams`. By default it decodes 64 tokens greedily, a prompt at a time.
             `max_batch` prompts run together, and are repeated to fill the last batch.
     """
-    validation.known_names(options, (*ENGINE_OPTIONS, *OPTION_NAMES))
+    validation.known_names(options, (*ENGINE_OPTIONS, *SAMPLING_OPTIONS))
     progress = validation.boolean_or_none("progress", progress)
     options = {name: value for name, value in options.items() if value is not None or name in ENGINE_OPTIONS}
     options = USUAL | ({} if options.keys() & ASK_FOR_SAMPLING else {"temperature": 0}) | options
-    params = SamplingParams(**{name: options.pop(name) for name in OPTION_NAMES if name in options})
+    params = SamplingParams(**{name: options.pop(name) for name in SAMPLING_OPTIONS if name in options})
     if params.n > 1 or params.max_tokens == 1:
         raise OptionError("A benchmark needs n of 1 and max_tokens of at least 2. For a batch, set max_batch.")
     questions = read_questions(prompts, None if limit is None else validation.integer("limit", limit, 1))
 
-    engine = Engine(model, **options)
-    engine._share_memory(2)
-    as_if_warm(engine)
+    config = EngineConfig(**options)
+    engine = as_if_warm(Engine.from_models(load_models(model, config), config, engines=2))
     tokens, size = [encode(engine, question, params) for question in questions], engine.max_batch
     batches = [[tokens[(first + row) % len(tokens)] for row in range(size)] for first in range(0, len(tokens), size)]
-    plain, device = engine._at_depth(0), engine._devices.local[0]
-    probe, bandwidths = Probe(device, native=engine._has_native_kernels), []
+    plain, device = engine.with_depth(0), engine.loaded.devices.local[0]
+    probe, bandwidths = Probe(device, native=engine.loaded.kernels.are_native), []
     rounds: dict[Engine, list[Round]] = {plain: [], engine: []}
     with progress_bar(len(batches), " batches" if size > 1 else " prompts", progress) as bar:
         for one in rounds:
@@ -66,10 +67,10 @@ def benchmark(
     require_steps(theirs, ours)
     slow, fast = (Figures.of(turns) for turns in rounds.values())
     context = statistics.mean(len(p) + len(out.token_ids) / 2 for p, out in zip(tokens, theirs, strict=False))
-    read_per_second = slow.tokens_per_second * plain_step_bytes(plain._loaded.target, plain._runner.layout, context)
+    read_per_second = slow.tokens_per_second * plain_step_bytes(plain.loaded.target, plain.core.cache_config, context)
     return Benchmark(
         model=str(model),
-        drafter=type(engine._loaded.drafter).__name__,
+        drafter=type(engine.loaded.drafter).__name__,
         depth=engine.depth,
         batch=size,
         device=device.device_kind,

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxspec.config import PAGE_SIZE, CacheConfig
 from jaxspec.cpu_kernels import calls, library
 from jaxspec.layers.experts import Experts
-from jaxspec.layers.kv_cache import PAGE_SIZE, CacheConfig, PagedKVCache
+from jaxspec.layers.kv_cache import PagedKVCache
 from jaxspec.layers.vocab_embedding import VocabEmbedding
 
 PROBE_BYTES = 2**30  # More than any processor's caches.

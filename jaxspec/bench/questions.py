@@ -52,7 +52,7 @@ def read_questions(given: Any, limit: int | None, *, strings_are_text: bool = Fa
 def encode(engine: Engine, question: Question, params: SamplingParams) -> list[int]:
     """So that all prompts are checked before any is timed."""
     try:
-        ((request,),) = engine._intake.requests(as_prompt(question.content, engine.tokenizer), params, None, {})
+        ((request,),) = engine.input_processor.make_requests(as_prompt(question.content, engine.tokenizer), params)
         if request.audio:
             raise PromptError("A measurement takes no audio.")
     except PromptError as error:

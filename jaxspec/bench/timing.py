@@ -11,15 +11,15 @@ from jaxspec.sampling_params import SamplingParams
 
 def as_if_warm(engine: Engine) -> Engine:
     """It then chooses its depths as after a long run, with no thought of what compiling them costs."""
-    engine._dispatcher.depths.all_are_ready = True
+    engine.core.depths.ignores_compile_time = True
     return engine
 
 
 def timed_round(engine: Engine, batch: list[list[int]], params: SamplingParams) -> Round:
-    began = engine._runner.clock()
+    began = engine.core.runner.clock()
     completions = engine.generate(batch, params, progress=False)
-    seconds = engine._runner.clock() - began
-    engine._runner.wait()  # A step that was dispatched ahead must not run in another engine's turn.
+    seconds = engine.core.runner.clock() - began
+    engine.core.runner.synchronize()  # A step that was dispatched ahead must not run in another engine's turn.
     if error := next(filter(None, (out.error for out in completions)), None):
         raise PromptError(f"A request failed, so the figures would mislead. {error}")
     return Round(completions, sum(map(len, batch)), seconds)

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
+from jaxspec.config import DTYPES
 from jaxspec.convert.conversion import convert_checkpoint
-from jaxspec.convert.weights import DTYPES
 from jaxspec.outputs.terminal import inert
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from jaxspec.audio.clips import read_clip
 from jaxspec.cli.options import add_engine_options, add_sampling_options
-from jaxspec.engine.engine import ENGINE_OPTIONS, Engine
+from jaxspec.config import ENGINE_OPTIONS
+from jaxspec.engine.engine import Engine
 from jaxspec.errors import PromptError
 from jaxspec.outputs.completion import Completion, summary
 from jaxspec.outputs.terminal import LEGEND, inert, marked, shows_marks
-from jaxspec.sampling_params import OPTION_NAMES, SamplingParams
+from jaxspec.sampling_params import SAMPLING_OPTIONS, SamplingParams
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -27,7 +28,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(args: dict[str, Any]) -> int:
-    params = SamplingParams(**{name: args[name] for name in OPTION_NAMES if name in args})
+    params = SamplingParams(**{name: args[name] for name in SAMPLING_OPTIONS if name in args})
     options = {name: args[name] for name in ENGINE_OPTIONS if name in args}
     prompt = args["prompt"]
     if prompt == "-":

@@ -7,12 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxspec.config import CacheConfig
 from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal, Verified
 from jaxspec.errors import OptionError
-from jaxspec.layers.kv_cache import CacheConfig, holds_history_in_slots
+from jaxspec.layers.kv_cache import holds_history_in_slots
 from jaxspec.models.base import Audio, Cache, Target
-from jaxspec.sampling.sampler import Logprobs, Sampler, SamplerMode, SamplerOutput
+from jaxspec.outputs.completion import FinishReason
+from jaxspec.sampling.sampler import Logprobs, Sampler, SamplerOutput
 from jaxspec.sampling.sequences import Sequences
+from jaxspec.sampling_params import SamplerMode
+
+FINISH_REASONS: tuple[FinishReason | None, ...] = (None, "stop", "length", "error")
 
 
 class Models(NamedTuple):
@@ -41,6 +46,7 @@ class Bucket:
     mode: SamplerMode = SamplerMode.FUSED
     top_logprobs: int = 0  # The full mode has room for this many at each position. The others give no logprobs.
     deepest: int = 0  # The most drafts in any of the engine's steps.
+    hidden_states: bool = False  # Whether a decode step returns them. A prompt chunk always does.
 
 
 class StepOutput(NamedTuple):
@@ -50,8 +56,9 @@ class StepOutput(NamedTuple):
     counts: jax.Array  # [batch]: how many of them are output
     drafted: jax.Array  # [batch]: drafts verified
     accepted: jax.Array  # [batch]: leading drafts that equal the target's tokens
-    failed: jax.Array  # bool [batch]: the token after the output could not be chosen
+    finish_reasons: jax.Array  # [batch]: indices into FINISH_REASONS
     logprobs: Logprobs | None  # [batch, width, ...]
+    hidden_states: jax.Array | None = None  # [batch, width, hidden]: the target's, after its final norm
 
 
 def init_state(models: Models, cache_config: CacheConfig) -> State:
@@ -74,23 +81,24 @@ def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tup
         features, cache, pending = target(tokens, state.cache, view, drafter.taps)
         choice = context.sampler.choose(target.head, features.hidden, proposal.tokens)
     with jax.named_scope("accept"):
-        sequences, outcome = _accept(state.sequences, context, bucket, choice, proposal, ~rows.finished)
+        sequences, output = _accept(state.sequences, context, bucket, choice, proposal, ~rows.finished)
     with jax.named_scope("commit"):
-        cache = target.commit(cache, pending, view, outcome.counts)
+        cache = target.commit(cache, pending, view, output.counts)
     with jax.named_scope("observe"):
-        verified = Verified(view._replace(counts=outcome.counts), tokens, choice.tokens, features, proposed=depth > 0)
+        verified = Verified(view._replace(counts=output.counts), tokens, choice.tokens, features, proposed=depth > 0)
         if depth or not drafter.rests:
             draft_state = drafter.observe(draft_state, dataclasses.replace(context, cache=cache), verified)
-    return State(sequences, cache, draft_state), outcome
+    if bucket.hidden_states:
+        output = output._replace(hidden_states=features.hidden)
+    return State(sequences, cache, draft_state), output
 
 
 def prefill(
     models: Models, state: State, batch: Batch, starts: jax.Array, audio: Audio | None = None, *, bucket: Bucket
-) -> tuple[State, tuple[StepOutput, jax.Array]]:
+) -> tuple[State, StepOutput]:
     """Runs one chunk of each row's prompt, from starts [batch]. The last chunk also gives a token.
 
-    `audio` covers one position more than the chunk, since a drafter is told what follows each. This returns the final
-    states [batch, width, hidden] too, which `score_prompt` takes.
+    `audio` covers one position more than the chunk, since a drafter is told what follows each.
     """
     target, drafter = models
     context = _context(target, state, batch, bucket)
@@ -106,14 +114,14 @@ def prefill(
         last = jnp.where(ends_prompt[..., None], features.hidden, 0).sum(axis=1, keepdims=True)
         nothing = _nothing(rows)
         choice = context.sampler.choose(target.head, last, nothing.tokens)
-        sequences, outcome = _accept(state.sequences, context, bucket, choice, nothing, ends_prompt.any(axis=1))
+        sequences, output = _accept(state.sequences, context, bucket, choice, nothing, ends_prompt.any(axis=1))
     with jax.named_scope("commit"):
         cache = target.commit(cache, pending, view, view.counts)
     with jax.named_scope("observe"):
         following = jnp.where(ends_prompt, choice.tokens, rows.read(starts + 1, bucket.width))
         verified = Verified(view, tokens, following, features, proposed=False, following_audio=following_audio)
         draft_state = drafter.observe(state.draft, dataclasses.replace(context, cache=cache), verified)
-    return State(sequences, cache, draft_state), (outcome, features.hidden)
+    return State(sequences, cache, draft_state), output._replace(hidden_states=features.hidden)
 
 
 def catch_up(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tuple[State, None]:
@@ -178,16 +186,16 @@ def _accept(
     before_stop = leading(~jnp.take_along_axis(rows.is_stop, choice.tokens, axis=1))
     reached = jnp.where(active & ~rows.finished, jnp.minimum(accepted, before_stop) + 1, 0)
     counts = jnp.minimum(reached, leading(~choice.failed))
-    failed = counts < reached
-    finished = failed | (counts > before_stop) | (counts == rows.room)
+    ends = {"stop": counts > before_stop, "length": counts == rows.room, "error": counts < reached}
+    reasons = jnp.select(list(ends.values()), [FINISH_REASONS.index(reason) for reason in ends])
 
     logprobs = None
     if bucket.mode == SamplerMode.FULL:
         logprobs = _logprobs_if(
             jnp.any(rows.wants_logprobs & (counts > 0)), choice, bucket.top_logprobs, context.target
         )
-    outcome = StepOutput(choice.tokens, counts, proposal.counts, accepted, failed, logprobs)
-    return sequences.append(context.slots, choice.tokens, counts, finished), outcome
+    output = StepOutput(choice.tokens, counts, proposal.counts, accepted, reasons, logprobs)
+    return sequences.append(context.slots, choice.tokens, counts, reasons > 0), output
 
 
 def _logprobs_if(wanted: jax.Array, choice: SamplerOutput, top: int, target: Target) -> Logprobs:

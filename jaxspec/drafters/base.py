@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
+from jaxspec.config import CacheConfig
+from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.models.base import Audio, Cache, Features, Target
 from jaxspec.sampling.sampler import Sampler
 from jaxspec.sampling.sequences import Sequences
@@ -74,6 +75,10 @@ class Drafter(nnx.Module):
     # For depth="auto":
     rests: bool = False  # It observes no step of depth 0, and has `catch_up` called before it next proposes.
     may_be_overruled: bool = False  # `observe` does not rely on the verified drafts being its own.
+
+    def for_auto_depth(self, *, padding_is_free: bool) -> "Drafter":
+        """Returns the drafter to use with `depth="auto"`. Where padding is free, so is a draft that is not made."""
+        return self
 
     def init_state(self, layout: CacheConfig) -> DraftState:
         return ()

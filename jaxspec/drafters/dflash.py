@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxspec.config import CacheConfig
 from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.layers.attention import Attention, AttentionConfig
 from jaxspec.layers.block import Block
-from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig, PagedKVCache
+from jaxspec.layers.kv_cache import AttentionMetadata, PagedKVCache
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.norm import Norm

@@ -6,9 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxspec.config import CacheConfig
 from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
-from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
+from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.models.base import Cache, Target
+
+LEAST_CONFIDENCE = 0.5  # With depth="auto", a row stops drafting below this.
 
 
 class DraftModelState(NamedTuple):
@@ -38,6 +41,9 @@ class DraftModel(Drafter):
 
     def __init__(self, model: Target, least_confidence: float = 0):
         self.model, self.least_confidence = model, least_confidence
+
+    def for_auto_depth(self, *, padding_is_free: bool) -> Drafter:
+        return DraftModel(self.model, LEAST_CONFIDENCE) if padding_is_free else self
 
     def init_state(self, layout: CacheConfig) -> DraftModelState:
         return DraftModelState(self.model.init_cache(layout), jnp.zeros(layout.slots, jnp.int32))

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxspec.config import CacheConfig
 from jaxspec.drafters.shifted import Shifted
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.layers.attention import SelfAttention
-from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig, PagedKVCache
+from jaxspec.layers.kv_cache import AttentionMetadata, PagedKVCache
 from jaxspec.layers.linear import Linear
-from jaxspec.layers.weights import Compute
+from jaxspec.layers.weights import Compute, replace
 from jaxspec.models import configs, llama, qwen3
 from jaxspec.models.base import Features
 
@@ -42,9 +43,11 @@ class Eagle3(Shifted):
         self.fc, self.hidden_norm, self.norm = Linear(tapped, hidden, compute), norm(hidden), norm(hidden)
 
         make_layer = LAYERS[config.layers.model_type]
-        self.layers: Any = nnx.List([make_layer(config.layers, k, compute) for k in configs.layer_types(config.layers)])
+        first: Any
+        first, *rest = [make_layer(config.layers, k, compute) for k in configs.layer_types(config.layers)]
         # The first layer attends over the embedding and the state side by side.
-        self.layers[0].mixer = SelfAttention(hidden, self.layers[0].mixer.config, norm, compute, inputs=2 * hidden)
+        wide = SelfAttention(hidden, first.mixer.config, norm, compute, inputs=2 * hidden)
+        self.layers: Any = nnx.List([replace(first, mixer=wide), *rest])
 
     def init_caches(self, layout: CacheConfig) -> list[list[PagedKVCache]]:
         return [[layer.mixer.init_cache(layout) for layer in self.layers]]

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxspec.config import CacheConfig
 from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
 from jaxspec.layers.centroid_head import CentroidHead
-from jaxspec.layers.kv_cache import CacheConfig
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.vocab_embedding import Head, VocabEmbedding
 from jaxspec.layers.weights import Compute

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxspec.config import CacheConfig
 from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal, Verified
 from jaxspec.drafters.ngram import longest_match
-from jaxspec.layers.kv_cache import CacheConfig
 
 LONGEST = 4
 MEMORY = 64  # Steps.
@@ -18,6 +18,11 @@ class MixedState(NamedTuple):
     guesses: jax.Array  # [slots, 2]: the head's and the lookup's first drafts in the latest step
     match: jax.Array  # [slots]: the length of that lookup's match
     leads: jax.Array  # [LONGEST + 1]: by match length, how many more first drafts lookup has lately had right
+
+
+def with_ngrams(drafter: Drafter) -> Drafter:
+    """Adds n-gram lookup to a drafter that allows its drafts to be replaced."""
+    return Mixed(drafter) if drafter.may_be_overruled else drafter
 
 
 class Mixed(Drafter):

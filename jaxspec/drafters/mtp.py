@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxspec.config import CacheConfig
 from jaxspec.drafters.shifted import Shifted
 from jaxspec.drafters.vocabulary import Vocabulary
-from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
+from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.norm import Norm
 from jaxspec.layers.weights import Compute

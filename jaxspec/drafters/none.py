@@ -5,3 +5,5 @@ from jaxspec.drafters.base import Drafter
 
 class NoDrafter(Drafter):
     """An engine with this drafter has depth 0, so it is never asked to propose."""
+
+    max_depth = 0

@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxspec.config import CacheConfig
 from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
 from jaxspec.drafters.vocabulary import Vocabulary
-from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
+from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.weights import Compute
 from jaxspec.models.base import Features
 

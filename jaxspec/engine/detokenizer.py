@@ -1,4 +1,4 @@
-"""Output tokens to text as they come, with stop strings."""
+"""Decodes output tokens as they arrive, and finds stop strings in the text."""
 
 import bisect
 from collections.abc import Iterator, Sequence
@@ -10,52 +10,53 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer | None, stops: Sequence[str], prompt: list[int]):
         self.text = ""
         self.stopped = False
-        self.ends: list[int] = []  # The text's length after each token. A stop string may have cut it shorter since.
+        self._ends: list[int] = []  # This is the text's length after each token, before any stop string cut the text.
         self._tokenizer: Tokenizer = tokenizer
         self._stops = stops
         self._overlap = max(map(len, stops), default=1) - 1
-        # A token's text can depend on the tokens before it, so new ones are decoded behind the last that were read.
-        self._read = [] if tokenizer is None else self._last_whole_characters(prompt)
-        self._unread: list[int] = []
+        # A token's text can depend on the tokens before it, so new tokens are decoded behind the latest decoded ones.
+        self._context = [] if tokenizer is None else self._end_of_prompt(prompt)
+        self._pending: list[int] = []
 
     @property
-    def settled(self) -> str:
-        """The text that no stop string can take back."""
+    def safe_text(self) -> str:
+        """The text without its last few characters, which may turn out to start a stop string."""
         return self.text[: max(len(self.text) - self._overlap, 0)]
 
     def add(self, token: int, may_stop: bool) -> None:
         if self._tokenizer is not None:
-            self._unread.append(token)
+            self._pending.append(token)
             self._extend(may_stop, final=False)
-        self.ends.append(max([len(self.text), *self.ends[-1:]]))
+        self._ends.append(max([len(self.text), *self._ends[-1:]]))
 
     def finish(self) -> None:
-        if self._unread and not self.stopped:
+        """Decodes the pending tokens, even if they end in the middle of a character."""
+        if self._pending and not self.stopped:
             self._extend(may_stop=False, final=True)
-            self.ends[-1] = len(self.text)
+            self._ends[-1] = len(self.text)
 
-    def shares(self, start: int, end: int) -> Iterator[tuple[int, str]]:
-        """The index of each token that has a part in `text[start:end]`, with that part."""
-        for index in range(bisect.bisect_right(self.ends, start), len(self.ends)):
-            if part := self.text[max(self.ends[index - 1] if index else 0, start) : min(self.ends[index], end)]:
+    def parts(self, start: int, end: int) -> Iterator[tuple[int, str]]:
+        """Yields the index of each token that has a part in `text[start:end]`, with that part."""
+        for index in range(bisect.bisect_right(self._ends, start), len(self._ends)):
+            if part := self.text[max(self._ends[index - 1] if index else 0, start) : min(self._ends[index], end)]:
                 yield index, part
 
     def _extend(self, may_stop: bool, final: bool) -> None:
-        new = self._decode(self._read + self._unread)[len(self._decode(self._read)) :]
-        whole = new.rstrip("\ufffd")  # The rest of a character may be in the next token.
+        new = self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+        complete = new.rstrip("\ufffd")  # The rest of a character may come with the next token.
         if may_stop:
-            text, start = self.text + whole, max(len(self.text) - self._overlap, 0)
+            text, start = self.text + complete, max(len(self.text) - self._overlap, 0)
             if found := [at for stop in self._stops if (at := text.find(stop, start)) >= 0]:
                 self.text, self.stopped = text[: min(found)], True
                 return
-        if final or (new and new == whole):
+        if final or (new and new == complete):
             self.text += new
-            self._read, self._unread = self._unread, []
-        elif not new and self._read:  # Special tokens, which must not pile up.
-            self._unread = []
+            self._context, self._pending = self._pending, []
+        elif not new and self._context:  # Special tokens have no text, and would otherwise pile up.
+            self._pending = []
 
-    def _last_whole_characters(self, prompt: list[int]) -> list[int]:
-        """With these before it, a SentencePiece tokenizer keeps the output's first space."""
+    def _end_of_prompt(self, prompt: list[int]) -> list[int]:
+        """Returns the fewest last tokens that form whole characters. SentencePiece needs them to keep a first space."""
         endings = (prompt[-count:] for count in range(1, 9))
         return next((tokens for tokens in endings if (text := self._decode(tokens)) and "\ufffd" not in text), [])
 

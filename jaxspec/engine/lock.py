@@ -1,52 +1,50 @@
-"""Lets threads share a scheduler. There is no thread of our own: whoever waits for a result does everyone's work."""
+"""Lets threads share an engine. The engine has no thread of its own: whichever caller holds the lock steps for all."""
 
 import collections
 import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from jaxspec.scheduler.request import Request
-from jaxspec.scheduler.scheduler import Scheduler
-
 Result = TypeVar("Result")
 
 
 class FairLock:
-    def __init__(self, scheduler: Scheduler):
-        self._scheduler, self._thread = scheduler, threading.local()
-        # A plain lock goes back to the thread that has just released it. The next in line holds the turnstile.
-        self._turnstile, self._lock = threading.RLock(), threading.RLock()
-        self._cancelled: collections.deque[list[Request]] = collections.deque()
+    def __init__(self) -> None:
+        # A waiting thread holds the outer lock, so the thread that just ran cannot take the inner one again first.
+        self._outer, self._inner, self._thread = threading.RLock(), threading.RLock(), threading.local()
+        self._queued: collections.deque[Callable[[], None]] = collections.deque()
 
-    def take(self, work: Callable[[Scheduler], Result]) -> Result:
-        """Requests change only within a turn, so that is also when to read them.
+    def run(self, work: Callable[[], Result]) -> Result:
+        """Calls `work` with the lock held.
 
-        This is no context manager, because Ctrl-C inside one's own Python code would leave the lock held.
+        This is not a context manager, because Ctrl-C in the Python code of `__enter__` would leave the lock held.
         """
         try:
-            self._thread.in_turn = True
-            with self._turnstile:
-                self._lock.acquire()
-            self._drop_cancelled()
-            result = work(self._scheduler)
-            self._drop_cancelled()
+            self._thread.is_inside = True
+            with self._outer:
+                self._inner.acquire()
+            self._run_queued()
+            result = work()
+            self._run_queued()
             return result
         finally:
             try:
-                self._lock.release()
-            except RuntimeError:  # Ctrl-C came before the lock.
+                self._inner.release()
+            except RuntimeError:  # Ctrl-C came before the lock was acquired.
                 pass
             finally:
-                self._thread.in_turn = False
+                self._thread.is_inside = False
 
-    def cancel(self, requests: list[Request]) -> None:
-        """Those that are unfinished give up their pages."""
-        self._cancelled.append(requests)
-        # The garbage collector may close an abandoned stream in the middle of a turn.
-        if not getattr(self._thread, "in_turn", False):
-            self.take(lambda scheduler: None)
+    def run_soon(self, work: Callable[[], None]) -> None:
+        """Calls `work` with the lock held: now, or after the work that this thread is in the middle of.
 
-    def _drop_cancelled(self) -> None:
-        while self._cancelled:
-            self._scheduler.cancel(self._cancelled[0])
-            self._cancelled.popleft()
+        The garbage collector may close an abandoned stream at any point. If Ctrl-C interrupts `work`, it runs again.
+        """
+        self._queued.append(work)
+        if not getattr(self._thread, "is_inside", False):
+            self.run(lambda: None)
+
+    def _run_queued(self) -> None:
+        while self._queued:
+            self._queued[0]()
+            self._queued.popleft()

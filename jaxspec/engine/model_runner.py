@@ -1,147 +1,188 @@
-"""Owns the weights and the device state, and compiles and dispatches the programs of `jaxspec.step`."""
+"""Runs batches on the device. The runner alone owns the weights, the device state, the programs and the clock."""
 
-import dataclasses
-import functools
+import contextlib
+import itertools
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from flax import nnx
+import numpy as np
 
-from jaxspec.decoding import step
-from jaxspec.distributed.devices import Devices, shard_spec
-from jaxspec.distributed.sharding import AXIS
-from jaxspec.engine.memory import Reservation, state_bytes
-from jaxspec.errors import OptionError
-from jaxspec.layers.kv_cache import CacheConfig
-from jaxspec.layers.weights import split_of
+from jaxspec.config import CacheConfig
+from jaxspec.decoding import programs, step
+from jaxspec.distributed.devices import Devices
+from jaxspec.distributed.memory import Reservation
+from jaxspec.engine.batch_arrays import pack_request, pack_rows, unpack
+from jaxspec.engine.cache_planner import state_bytes
+from jaxspec.models.base import Audio
+from jaxspec.sampling.sampler import Logprobs
+from jaxspec.sampling_params import SamplerMode, SamplingParams
+from jaxspec.scheduler.buckets import BatchShape, Buckets
+from jaxspec.scheduler.kv_cache_manager import RunningRequest
+from jaxspec.scheduler.request import Request
+from jaxspec.scheduler.scheduler import ModelRunnerOutput, SchedulerOutput
 from jaxspec.utils.progress import notice
 
-Program = Callable[..., tuple[step.State, Any]]
+CATCH_UP_TOKENS = 32
 
 
-class Structure(NamedTuple):
-    """Everything about the modules but their arrays."""
-
-    graph: Any
-    tree: Any
-    specs: tuple[jax.P, ...]  # Of each array.
-
-    def merge(self, weights: list[Any]) -> step.Models:
-        return nnx.merge(self.graph, jax.tree.unflatten(self.tree, weights))
+class AudioEncodingError(Exception):
+    """A request's clips could not be encoded. The device state is intact."""
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class FlatState:
-    """The state between programs. Rebuilding an object for each layer would be much of the host's work in a step."""
+class Future(NamedTuple):
+    """A batch that is in flight. If dispatching it failed, `fetch` raises the error."""
 
-    arrays: list[Any]
-    tree: Any = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, state: step.State) -> "FlatState":
-        return cls(*jax.tree.flatten(state))
-
-    def rebuilt(self) -> step.State:
-        return jax.tree.unflatten(self.tree, self.arrays)
-
-
-def flatten(models: step.Models) -> tuple[Structure, list[Any]]:
-    """Walking a module tree takes milliseconds, so it is done once."""
-    graph, variables = nnx.split(models)
-    weights, tree = jax.tree.flatten(variables)
-    try:
-        hash(graph)
-    except TypeError as error:
-        raise OptionError(
-            f"A Drafter's attributes must be arrays, modules or hashable ({error}). Use tuples."
-        ) from None
-    owners = jax.tree.leaves(variables, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    specs = tuple(jax.P(AXIS) if split_of(owner) else jax.P() for owner in owners for _ in jax.tree.leaves(owner))
-    return Structure(graph, tree, specs), weights
-
-
-@functools.lru_cache(maxsize=256)  # Engines with models of one structure share their compilations.
-def jitted(program: Program, structure: Structure, mesh: jax.sharding.Mesh | None, **static: Hashable) -> Any:
-    """`program` as a function of (weights, state, ...) that donates the state.
-
-    On a mesh, each device has a state of its own. The other arguments and results are the same on all.
-    """
-
-    def run_shard(weights: list[jax.Array], flat: FlatState, args: tuple) -> tuple[FlatState, Any]:
-        state, results = program(structure.merge(weights), flat.rebuilt(), *args, **static)
-        return FlatState.of(state), results
-
-    def run(weights: list[jax.Array], state: FlatState, *args: Any) -> tuple[FlatState, Any]:
-        if mesh is None:
-            return run_shard(weights, state, args)
-        own = jax.tree.map(shard_spec, state)
-        specs: dict[str, Any] = {"in_specs": ([*structure.specs], own, jax.P()), "out_specs": (own, jax.P())}
-        # Kernel calls do not say how their results vary between devices, so that check cannot run.
-        return jax.shard_map(run_shard, mesh=mesh, check_vma=False, **specs)(weights, state, args)
-
-    run.__name__ = program.__name__
-    return jax.jit(run, donate_argnums=1)
+    batch: SchedulerOutput
+    dispatched_at: float = 0.0
+    results: tuple[step.StepOutput, Logprobs | None] | None = None
+    encoding_seconds: float = 0.0
+    error: Exception | None = None
 
 
 class ModelRunner:
-    def __init__(self, models: step.Models, layout: CacheConfig, devices: Devices):
-        self.layout, self.vocab_size, self._mesh = layout, models.target.vocab_size, devices.mesh
-        self.drafter_rests, self.longest_compilation = models.drafter.rests, 0.0
-        self._structure, weights = flatten(models)
+    def __init__(
+        self, models: step.Models, cache_config: CacheConfig, buckets: Buckets, depths: Sequence[int], devices: Devices
+    ):
+        self._cache_config, self._buckets, self._depths, self._mesh = cache_config, buckets, depths, devices.mesh
+        self._structure, weights = programs.flatten(models)
         placed = zip(weights, self._structure.specs, strict=True)
         self._weights = [weight if spec else devices.replicate(weight) for weight, spec in placed]
-        self._init_state = lambda: devices.shard(lambda shard: _unshared(step.init_state(models, layout), weights))
-        self._state: FlatState | None = None
-        self._reservation = Reservation(devices, state_bytes(models, layout))
+        self._init_state = lambda: devices.shard(lambda _: programs.donatable_state(models, cache_config, weights))
+        self._state: programs.FlatState | None = None  # The first program allocates it.
+        self._reservation = Reservation(devices, state_bytes(models, cache_config))
         self._compiled: dict[Hashable, Any] = {}
-        self._compile_seconds = 0.0
+        self._paused_seconds = self._slowest_compile = self._fetched_at = 0.0
 
-    def __call__(self, program: Program, *args: Any, **static: Hashable) -> Any:
-        """Dispatches a program on the state, and returns its other results without waiting for them."""
-        if jax.enable_x64.value:  # The kernels take 32-bit arrays, whatever the user's own code has switched on.
-            with jax.enable_x64(False):
-                return self(program, *args, **static)
-        if self._state is None:
-            self._state, self._reservation.is_allocated = FlatState.of(self._init_state()), True
-        key = program, *static.values(), *[leaf.shape for leaf in jax.tree.leaves(args)]
-        if (compiled := self._compiled.get(key)) is None:
-            self.wait()  # Work that ran during compilation would vanish from the clock.
-            start = time.perf_counter()
-            with notice(f"Compiling {program.__name__}"):
-                function = jitted(program, self._structure, self._mesh, **static)
-                compiled = self._compiled[key] = function.lower(self._weights, self._state, *args).compile()
-            self._compile_seconds += (seconds := time.perf_counter() - start)
-            self.longest_compilation = max(self.longest_compilation, seconds)
-        self._state, results = compiled(self._weights, self._state, *args)
-        return results
-
-    def wait(self) -> None:
-        jax.block_until_ready(self._state)
-
+    @property
     def models(self) -> step.Models:
         return self._structure.merge(self._weights)
 
+    @property
+    def state(self) -> step.State | None:
+        return self._state.rebuilt() if self._state else None
+
+    def dispatch(self, batch: SchedulerOutput) -> Future:
+        """Queues a batch on the device, and returns without waiting for it."""
+        try:
+            for running in batch.admitted:
+                self._admit(running.slot, running.request, running.reused)
+            for source, destination in batch.slot_copies:
+                self.run(step.copy_slot, np.int32(source), np.int32(destination))
+            encoding_seconds, began = self._encode_audio(batch), self.clock()
+            for running in batch.catching_up:
+                self._catch_up([running])
+            if batch.chunk_start is not None:
+                results = self._prefill(batch, batch.chunk_start)
+            else:
+                results = self._decode(batch.rows, batch.shape, batch.width), None
+            return Future(batch, began, jax.copy_to_host_async(results), encoding_seconds)
+        except (jax.errors.JaxRuntimeError, AudioEncodingError) as error:
+            return Future(batch, error=error)
+
+    def wait_for(self, future: Future) -> None:
+        jax.block_until_ready(future.results and future.results[0].tokens)
+
+    def fetch(self, future: Future) -> ModelRunnerOutput:
+        if future.error:
+            raise future.error
+        output, scores = jax.tree.map(np.asarray, future.results)
+        began, self._fetched_at = max(future.dispatched_at, self._fetched_at), self.clock()
+        seconds = self._fetched_at - began + future.encoding_seconds
+        return ModelRunnerOutput(unpack(future.batch, output, scores, seconds), seconds, self._slowest_compile)
+
+    def warmup(self, *, with_audio: bool) -> None:
+        """Compiles every bucket by running it on padding rows, which changes no request."""
+        config, buckets = self._cache_config, self._buckets
+        self._admit(config.slots, Request([0], SamplingParams(), max_length=1), reused=0)
+        if config.spare_slots:
+            self.run(step.copy_slot, np.int32(0), np.int32(0))
+        for mode, width in itertools.product(SamplerMode, buckets.chunk_widths):
+            chunk = step.prefill, pack_rows([], 1, config), np.zeros(1, np.int32)
+            bucket = step.Bucket(width, mode, buckets.shape(1, mode).top_logprobs)
+            hidden = self.run(*chunk, None, bucket=bucket).hidden_states
+            self.run(step.score_prompt, hidden, np.zeros((1, width), np.int32), top=buckets.top_width(0))
+            if with_audio:
+                frames: Any = np.zeros((1, width + 1, hidden.shape[2]), np.float32), np.zeros((1, width + 1), bool)
+                self.run(*chunk, Audio(*frames), bucket=bucket)
+        shapes = {buckets.shape(rows, mode) for rows in range(1, config.max_batch + 1) for mode in SamplerMode}
+        for shape, depth in itertools.product(sorted(shapes), self._depths):
+            self._decode([], shape, depth + 1)
+        if len(self._depths) > 1 and self.models.drafter.rests:
+            self._catch_up([])
+        self.synchronize()
+
+    def run(self, program: programs.Program, *args: Any, **static: Hashable) -> Any:
+        """Queues one program of `step` on the state, compiling it if need be, and returns its other results."""
+        if jax.enable_x64.value:  # The kernels take 32-bit arrays, whatever the user's own code has switched on.
+            with jax.enable_x64(False):
+                return self.run(program, *args, **static)
+        if self._state is None:
+            self._state, self._reservation.is_allocated = programs.FlatState.of(self._init_state()), True
+        key = program, *static.values(), *[leaf.shape for leaf in jax.tree.leaves(args)]
+        if (compiled := self._compiled.get(key)) is None:
+            paused_before = self._paused_seconds
+            with self._pause_clock(), notice(f"Compiling {program.__name__}"):
+                function = programs.jitted(program, self._structure, self._mesh, **static)
+                compiled = self._compiled[key] = function.lower(self._weights, self._state, *args).compile()
+            self._slowest_compile = max(self._slowest_compile, self._paused_seconds - paused_before)
+        self._state, results = compiled(self._weights, self._state, *args)
+        return results
+
+    def synchronize(self) -> None:
+        jax.block_until_ready(self._state)
+
     def reset(self) -> None:
-        """Drops the state, which an interrupted call may have donated and lost."""
+        """Frees the device state, which an interrupted call may have donated and lost."""
         state, self._state, self._reservation.is_allocated = self._state, None, False
         for array in jax.tree.leaves(state):
-            array.delete()  # A traceback may still refer to it, and two pools need not fit.
+            array.delete()  # A traceback may still refer to the array, and there may be no room for two KV caches.
 
     def clock(self) -> float:
-        """Seconds, on a clock that stands still during compilation."""
-        return time.perf_counter() - self._compile_seconds
+        """Returns the seconds on a clock that stops while a program compiles or audio is encoded."""
+        return time.perf_counter() - self._paused_seconds
 
+    @contextlib.contextmanager
+    def _pause_clock(self) -> Iterator[None]:
+        self.synchronize()  # The batch in flight would otherwise run while the clock is stopped, and seem to be free.
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._paused_seconds += time.perf_counter() - began
 
-def _unshared(state: step.State, weights: list[Any]) -> step.State:
-    """Donation consumes a buffer, so an array that is also a weight, or is in the state twice, is copied."""
-    seen = set(map(id, weights))
+    def _admit(self, slot: int, request: Request, reused: int) -> None:
+        row = pack_request(request, reused, self._cache_config.max_context, self._buckets.vocab_size)
+        self.run(step.admit, np.int32(slot), row)
 
-    def own(array: jax.Array) -> jax.Array:
-        shared = id(array) in seen
-        seen.add(id(array))
-        return array.copy() if shared else array
+    def _encode_audio(self, batch: SchedulerOutput) -> float:
+        """Encodes a request's clips before the first chunk that needs them. Returns the seconds that this took."""
+        audio = batch.rows[0].request.audio
+        if batch.chunk_start is None or not audio or not audio.needs_encoding(batch.chunk_start):
+            return 0.0
+        with self._pause_clock():
+            try:
+                return audio.encode()
+            except Exception as error:
+                raise AudioEncodingError(f"Its audio could not be encoded: {error!r}") from error
 
-    return jax.tree.map(own, state)
+    def _prefill(self, batch: SchedulerOutput, start: int) -> tuple[step.StepOutput, Logprobs | None]:
+        request, width, shape = batch.rows[0].request, batch.width, batch.shape
+        rows, bucket = pack_rows(batch.rows, 1, self._cache_config), step.Bucket(width, shape.mode, shape.top_logprobs)
+        audio, scores = request.audio.window(start, width + 1) if request.audio else None, None
+        output = self.run(step.prefill, rows, np.array([start], np.int32), audio, bucket=bucket)
+        if request.needs_prompt_logprobs:
+            following = np.array(request.tokens[start + 1 : start + 1 + width], np.int32)
+            following = np.pad(following, (0, width - len(following)))[None]
+            top = self._buckets.top_width(request.params.prompt_logprobs or 0)
+            scores = self.run(step.score_prompt, output.hidden_states, following, top=top)
+        return output if shape.hidden_states else output._replace(hidden_states=None), scores
+
+    def _decode(self, rows: Sequence[RunningRequest], shape: BatchShape, width: int) -> step.StepOutput:
+        bucket = step.Bucket(width, shape.mode, shape.top_logprobs, self._depths[-1], shape.hidden_states)
+        return self.run(step.decode, pack_rows(rows, shape.rows, self._cache_config), bucket=bucket)
+
+    def _catch_up(self, rows: Sequence[RunningRequest]) -> None:
+        bucket = step.Bucket(min(CATCH_UP_TOKENS, self._cache_config.longest_write))
+        self.run(step.catch_up, pack_rows(rows, 1, self._cache_config), bucket=bucket)

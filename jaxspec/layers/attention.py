@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxspec.config import PAGE_SIZE, CacheConfig
 from jaxspec.distributed.sharding import Segment
 from jaxspec.errors import CheckpointError
-from jaxspec.layers.kv_cache import PAGE_SIZE, AttentionMetadata, CacheConfig, PagedKVCache
+from jaxspec.layers.kv_cache import AttentionMetadata, PagedKVCache
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.norm import Norm
 from jaxspec.layers.rotary import Rotary

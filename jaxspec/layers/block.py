@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import jax
 from flax import nnx
 
-from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
+from jaxspec.config import CacheConfig
+from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.norm import Norm
 
 

@@ -1,4 +1,4 @@
-"""The paged KV cache on the device: its sizes, one forward pass's view of it, and writes."""
+"""The paged KV cache on the device: each layer's pages, and where a forward pass reads and writes them."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,33 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxspec.config import NULL_PAGE, PAGE_SIZE, CacheConfig, pages_for
 from jaxspec.ops.kernels import Kernels
-
-PAGE_SIZE = 16
-NULL_PAGE = 0  # Fills the unused part of every page table and belongs to no request, so stray writes are harmless.
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
-@dataclasses.dataclass(frozen=True)
-class CacheConfig:
-    """The sizes of all device state. One page id names the same positions in every layer of target and drafter."""
-
-    pages: int  # Usable pages, with ids from 1.
-    slots: int  # Places for the state of one request.
-    max_context: int
-    longest_write: int  # The most tokens of one request in a forward pass: a chunk, or depth + 1.
-    spare_slots: int = 0  # Those that running requests must leave for snapshots.
-
-    @property
-    def max_batch(self) -> int:
-        return self.slots - self.spare_slots
-
-    @property
-    def table_width(self) -> int:
-        return pages_for(self.max_context)
 
 
 class AttentionMetadata(NamedTuple):

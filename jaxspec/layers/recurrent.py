@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxspec.config import CacheConfig
 from jaxspec.distributed.sharding import Segment, Shards
-from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
+from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.weights import Compute, abstract_weight
 from jaxspec.ops import recurrence

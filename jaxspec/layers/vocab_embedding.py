@@ -39,7 +39,9 @@ class VocabEmbedding(nnx.Module):
         self.own_size = -(-size // self.shards.count)  # The last shard may end with padding.
         split = self.shards.split(0, Segment(self.own_size * self.shards.count, 1, self.own_size))
         self.weight = Matrix(abstract_weight(size, hidden), split=split)
-        self.trimmed_size = 0
+        trim = compute.trimming if not reduced_from and self.shards.count == 1 else None
+        is_trimmed = trim and (min(size, trim.vocab_size) - trim.size) * hidden >= trim.least_saving
+        self.trimmed_size = trim.size if trim and is_trimmed else 0
         self.token_ids = TokenIds.abstract_weight(size, reduced_from) if reduced_from else None
 
     def embed(self, tokens: jax.Array) -> jax.Array:

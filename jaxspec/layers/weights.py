@@ -1,7 +1,7 @@
 """How layers declare their weights, and what they compute with."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,23 @@ from flax import nnx
 from jaxspec.distributed.sharding import UNSHARDED, Shards, Split
 from jaxspec.ops.kernels import XLA, Kernels
 
+Module = TypeVar("Module")
+
+
+class Trimming(NamedTuple):
+    """Lets a drafter's LM head score only the lowest token ids, where that saves enough memory traffic."""
+
+    size: int  # A trimmed head scores this many ids.
+    vocab_size: int  # This is the target's. A head's further rows are padding, which is never read.
+    least_saving: float  # A head is trimmed only if that skips at least this many weights.
+
 
 @dataclasses.dataclass(frozen=True)
 class Compute:
     kernels: Kernels
     dtype: jnp.dtype  # Of activations and the cache. Weights keep their own.
     shards: Shards = UNSHARDED
+    trimming: Trimming | None = None
 
 
 SHAPES_ONLY = Compute(XLA, jnp.dtype("float32"))  # For a module that is built to be checked, not run.
@@ -47,6 +58,14 @@ class TokenIds(nnx.Variable):
 def split_of(weight: Any) -> Split | None:
     """A variable is declared with its whole shape, and with `split=` if each shard holds only a piece of it."""
     return weight.get_metadata().get("split") if isinstance(weight, nnx.Variable) else None
+
+
+def replace(module: Module, **attributes: Any) -> Module:
+    """Returns a copy of a module with other attributes, as `dataclasses.replace` does. The two share their weights."""
+    changed = nnx.clone(module, variables=False)
+    for name, value in attributes.items():
+        setattr(changed, name, value)
+    return changed
 
 
 def abstract_weight(*shape: int) -> Any:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
+from jaxspec.config import CacheConfig
+from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.vocab_embedding import VocabEmbedding
 
 Cache = Any  # A pytree of arrays, shaped as the family likes.

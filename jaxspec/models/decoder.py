@@ -6,10 +6,11 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxspec.config import CacheConfig
 from jaxspec.errors import OptionError
 from jaxspec.layers.attention import AttentionConfig, SelfAttention
 from jaxspec.layers.block import Block
-from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
+from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.norm import Norm
 from jaxspec.layers.vocab_embedding import VocabEmbedding

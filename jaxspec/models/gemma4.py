@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxspec.config import CacheConfig
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.attention import Attention, AttentionConfig
 from jaxspec.layers.experts import Experts
-from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig, PagedKVCache
+from jaxspec.layers.kv_cache import AttentionMetadata, PagedKVCache
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.vocab_embedding import VocabEmbedding

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxspec.config import CacheConfig
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.attention import AttentionConfig, SelfAttention
 from jaxspec.layers.block import Mixer
 from jaxspec.layers.experts import Experts, Routing
-from jaxspec.layers.kv_cache import AttentionMetadata, CacheConfig
+from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mamba2 import Mamba2, Mamba2Config
 from jaxspec.layers.norm import Norm, RMSNorm

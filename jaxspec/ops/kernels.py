@@ -16,14 +16,13 @@ import jaxlib
 import numpy as np
 
 from jaxspec.cpu_kernels import calls, library
-from jaxspec.errors import JaxspecWarning, KernelError, OptionError
+from jaxspec.errors import JaxspecWarning, KernelError
 from jaxspec.numerics.quantization import Weight
 from jaxspec.ops import argmax, attention, matmul, rows, self_check
 from jaxspec.ops.top_k import top_k_without_sort
 from jaxspec.utils import compile_cache
 from jaxspec.utils.progress import notice
 
-CHOICES = ("auto", "xla", "cpu", "pallas", "pallas-interpret")
 OPERATIONS = ("matmul", "paged_attention", "local_argmax", "expert_matmul")
 
 
@@ -76,8 +75,6 @@ def pallas_kernels(interpret: bool, operations: tuple[str, ...] = OPERATIONS[1:]
 
 def choose_kernels(choice: str, device: jax.Device) -> Kernels:
     """`"auto"` gives the fastest kernels that run on the device. Any other choice runs or raises."""
-    if choice not in CHOICES:
-        raise OptionError(f"kernels must be one of {', '.join(CHOICES)}, not {choice!r}.")
     if choice == "auto":
         if _runs_triton(device):
             return checked_pallas_kernels(device)

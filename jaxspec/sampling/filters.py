@@ -15,8 +15,7 @@ from jax import lax
 from jaxspec.distributed.sharding import Shards
 from jaxspec.ops.kernels import Kernels
 from jaxspec.sampling.sequences import Sequences
-
-SMALL_TOP_K = 64  # This covers the defaults of Qwen (20), transformers (50) and Gemma (64).
+from jaxspec.sampling_params import SMALL_TOP_K
 
 
 def apply_filters(

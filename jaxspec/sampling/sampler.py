@@ -5,7 +5,6 @@ the request, the position and the token, so a choice is the same in whichever st
 """
 
 import copy
-import enum
 import functools
 from typing import NamedTuple, Self
 
@@ -20,14 +19,7 @@ from jaxspec.numerics import noise
 from jaxspec.ops.kernels import Kernels
 from jaxspec.sampling.filters import apply_filters
 from jaxspec.sampling.sequences import Sequences
-
-
-class SamplerMode(enum.IntEnum):
-    """The sampling options that a compiled program supports. Each mode covers those before it, at a higher cost."""
-
-    FUSED = 0  # A temperature alone. The LM head is fused with its argmax, and no logits are stored.
-    TOP_K = 1  # Also a bias, min_tokens, min-p, and a small top-k with any top-p. It has no conditionals.
-    FULL = 2  # Also penalties, any top-k or top-p, and logprobs. Each of them runs only if some row asks for it.
+from jaxspec.sampling_params import SamplerMode
 
 
 class SamplerOutput(NamedTuple):

@@ -5,47 +5,48 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxspec.sampling_params import SamplingParams, sampler_arrays
+
 
 class Sequences(NamedTuple):
-    """Every field leads with a row axis: one row per slot in the stored state, one per batch row within a step."""
+    """Every array has a leading row axis, with a row for each slot in the state, or for each request in a batch."""
 
     tokens: jax.Array  # [rows, max_context]: the prompt, then the output
     length: jax.Array  # [rows]: real tokens. While decoding, the last is the one the target has not processed.
     finished: jax.Array  # bool [rows]
     prompt_length: jax.Array  # [rows]
-    reused: jax.Array  # [rows]: leading positions whose pages an earlier request wrote. They must not be written.
-    min_length: jax.Array  # [rows]: `is_held_back` tokens are banned before this position
+    reused: jax.Array  # [rows]: leading positions from the prefix cache, whose pages must not be written
     max_length: jax.Array  # [rows]
     key: jax.Array  # uint32 [rows, 2]
-    temperature: jax.Array  # [rows]
-    top_k: jax.Array  # [rows]: 0 for all
-    top_p: jax.Array  # [rows]
-    min_p: jax.Array  # [rows]
-    repetition_penalty: jax.Array  # [rows]
-    presence_penalty: jax.Array  # [rows]
-    frequency_penalty: jax.Array  # [rows]
     wants_logprobs: jax.Array  # bool [rows]
-    logit_bias: jax.Array  # [rows, vocab]
     is_stop: jax.Array  # bool [rows, vocab]
-    is_held_back: jax.Array  # bool [rows, vocab]
+    is_held_back: jax.Array  # bool [rows, vocab]: the stop tokens and EOS, which are banned before `min_length`
+    options: dict[str, jax.Array]  # Each [rows] or [rows, vocab]: the `SamplingParams` that the sampler reads
+
+    def __getattr__(self, name: str) -> jax.Array:
+        """Lets an option be read like a field, as in `rows.temperature`."""
+        if name not in self.options:
+            raise AttributeError(name)
+        return self.options[name]
 
     @classmethod
     def empty(cls, slots: int, max_context: int, vocab_size: int) -> "Sequences":
-        def zeros(dtype: type, *shape: int) -> jax.Array:
+        def zeros(dtype: jax.typing.DTypeLike, *shape: int) -> jax.Array:
             return jnp.zeros((slots, *shape), dtype)
 
-        integers = "length", "prompt_length", "reused", "min_length", "max_length", "top_k"
-        reals = "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+        options = sampler_arrays(SamplingParams(), vocab_size)
         return cls(
             tokens=zeros(jnp.int32, max_context),
+            length=zeros(jnp.int32),
             finished=zeros(bool),
-            wants_logprobs=zeros(bool),
+            prompt_length=zeros(jnp.int32),
+            reused=zeros(jnp.int32),
+            max_length=zeros(jnp.int32),
             key=zeros(jnp.uint32, 2),
-            logit_bias=zeros(jnp.float32, vocab_size),
+            wants_logprobs=zeros(bool),
             is_stop=zeros(bool, vocab_size),
             is_held_back=zeros(bool, vocab_size),
-            **{name: zeros(jnp.int32) for name in integers},
-            **{name: zeros(jnp.float32) for name in reals},
+            options={name: zeros(one.dtype, *one.shape) for name, one in options.items()},
         )
 
     def gather(self, slots: jax.Array) -> "Sequences":
@@ -66,6 +67,11 @@ class Sequences(NamedTuple):
     def read(self, starts: jax.Array, width: int) -> jax.Array:
         """[rows, width] tokens, from each row's start."""
         return jnp.take_along_axis(self.tokens, starts[:, None] + jnp.arange(width), axis=1, mode="clip")
+
+    @property
+    def min_length(self) -> jax.Array:
+        """[rows]: the length that each row must reach before it may stop."""
+        return self.prompt_length + jnp.minimum(self.min_tokens, self.max_length - self.prompt_length)
 
     @property
     def room(self) -> jax.Array:

@@ -1,53 +1,54 @@
-"""Numbered places on the device, pages or slots, whose contents can be found again after their holders have left."""
+"""Allocates the ids of KV cache pages, and keeps cached pages until their space is needed. It serves slots too."""
 
 import collections
 from collections.abc import Iterable, Sequence
 
 
 class PagePool:
-    """A place is blank, held, or idle: nobody holds it, but it is remembered by a key until it is needed."""
+    """A page is free, in use, or evictable. An evictable page has no user, but `lookup` still finds it by its hash."""
 
-    def __init__(self, places: Sequence[int]):
-        self._blank = list(reversed(places))  # A stack: taking the latest leaves the rest of the memory untouched.
-        self._idle: collections.OrderedDict[int, None] = collections.OrderedDict()  # The first is forgotten first.
-        self._holders: dict[int, int] = {}
-        self._places: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+    def __init__(self, pages: Sequence[int]):
+        # This is a stack. Reusing the latest page leaves the rest of the pool untouched, and so uncommitted on a CPU.
+        self._free = list(reversed(pages))
+        self._evictable: collections.OrderedDict[int, None] = collections.OrderedDict()  # The oldest comes first.
+        self._ref_counts: dict[int, int] = {}
+        self._page_by_hash: dict[bytes, int] = {}
+        self._hash_by_page: dict[int, bytes] = {}
 
-    def free(self, apart_from: Iterable[int] = ()) -> int:
-        return len(self._blank) + len(self._idle) - sum(place in self._idle for place in apart_from)
+    def available(self, apart_from: Iterable[int] = ()) -> int:
+        return len(self._free) + len(self._evictable) - sum(page in self._evictable for page in apart_from)
 
-    def find(self, key: bytes) -> int | None:
-        return self._places.get(key)
+    def lookup(self, page_hash: bytes) -> int | None:
+        return self._page_by_hash.get(page_hash)
 
-    def take(self, count: int) -> list[int]:
-        """Places to write to."""
-        places = [self._blank.pop() if self._blank else self._forget_oldest() for _ in range(count)]
-        self.hold(places)
-        return places
+    def allocate(self, count: int) -> list[int]:
+        pages = [self._free.pop() if self._free else self._evict_oldest() for _ in range(count)]
+        self.retain(pages)
+        return pages
 
-    def hold(self, places: Iterable[int]) -> None:
-        for place in places:
-            self._idle.pop(place, None)
-            self._holders[place] = self._holders.get(place, 0) + 1
+    def retain(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._evictable.pop(page, None)
+            self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
 
-    def release(self, places: Sequence[int]) -> None:
-        for place in reversed(places):  # A sequence's last pages are forgotten first: they are no use without the rest.
-            self._holders[place] -= 1
-            if self._holders[place]:
+    def free(self, pages: Sequence[int]) -> None:
+        # A sequence's last pages are evicted first, because they are useless without the pages before them.
+        for page in reversed(pages):
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
-            del self._holders[place]
-            if place in self._keys:
-                self._idle[place] = None
+            del self._ref_counts[page]
+            if page in self._hash_by_page:
+                self._evictable[page] = None
             else:
-                self._blank.append(place)
+                self._free.append(page)
 
-    def remember(self, key: bytes, place: int) -> None:
-        """The place must not change from now on. If another has the same contents, that one stays."""
-        if key not in self._places:
-            self._places[key], self._keys[place] = place, key
+    def cache(self, page_hash: bytes, page: int) -> None:
+        """Lets `lookup` find a page, which must not change from now on. An earlier page with that hash stays."""
+        if page_hash not in self._page_by_hash:
+            self._page_by_hash[page_hash], self._hash_by_page[page] = page, page_hash
 
-    def _forget_oldest(self) -> int:
-        place, _ = self._idle.popitem(last=False)
-        del self._places[self._keys.pop(place)]
-        return place
+    def _evict_oldest(self) -> int:
+        page, _ = self._evictable.popitem(last=False)
+        del self._page_by_hash[self._hash_by_page.pop(page)]
+        return page

@@ -1,238 +1,191 @@
-"""Decides which requests run next. Ordinary Python: all device work goes through the dispatcher."""
+"""Chooses the next batch, which is one prompt chunk or one decode step, and applies each batch's results.
+
+A batch is scheduled while the one before it is still running. That works because the device finds stop tokens and
+length limits itself, and because each request has pages for all the tokens that the batch in flight may add.
+"""
 
 import collections
-import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
-import numpy as np
-
-from jaxspec.decoding import step
-from jaxspec.engine.dispatcher import Dispatcher
-from jaxspec.layers.kv_cache import pages_for
-from jaxspec.sampling.sampler import Logprobs
-from jaxspec.scheduler.depth import BatchShape
+from jaxspec.config import CacheConfig, pages_for
+from jaxspec.scheduler.buckets import BatchShape, Buckets
+from jaxspec.scheduler.depth import DepthController
 from jaxspec.scheduler.kv_cache_manager import KVCacheManager, PrefixCacheConfig, RunningRequest
-from jaxspec.scheduler.request import Request
+from jaxspec.scheduler.request import Request, RequestOutput
 
-logger = logging.getLogger("jaxspec")
-MOST_CHUNKS_IN_A_ROW = 8  # Prompts come first, which fills the batch, but must not starve the running requests.
+MOST_CHUNKS_IN_A_ROW = 8  # Prompts go first, which fills the batch, but they must not starve the running requests.
 
 
-class Flight(NamedTuple):
-    """A dispatched step or prompt chunk whose results have not been read."""
+class SchedulerOutput(NamedTuple):
+    """One batch for the model runner."""
 
-    seats: list[RunningRequest]
-    results: tuple[step.StepOutput, Logprobs | None]  # The second is for a chunk's prompt tokens.
-    dispatched_at: float
-    chunk_start: int | None = None
-    shape: BatchShape | None = None  # Of a step.
-    follows_catching_up: bool = False
+    rows: list[RunningRequest]
+    shape: BatchShape
+    width: int  # The target runs this many tokens of each row: a chunk, or depth + 1.
+    chunk_start: int | None = None  # This is None for a decode step.
+    # The runner does these three things first, in this order:
+    admitted: Sequence[RunningRequest] = ()  # It writes these requests to their slots.
+    slot_copies: Sequence[tuple[int, int]] = ()  # It restores or takes snapshots, each from a slot to a slot.
+    catching_up: Sequence[RunningRequest] = ()  # It runs the drafter over the steps that it skipped for these requests.
 
     @property
-    def depth(self) -> int:
-        return self.results[0].tokens.shape[1] - 1
+    def most_new_tokens(self) -> int:
+        return self.width if self.chunk_start is None else 1
+
+
+class ModelRunnerOutput(NamedTuple):
+    """The results of one batch."""
+
+    rows: list[RequestOutput]
+    seconds: float
+    compile_seconds: float  # The slowest program so far took this long to compile.
 
 
 class Scheduler:
-    def __init__(self, dispatcher: Dispatcher, reuse: PrefixCacheConfig | None):
-        self._dispatcher, self._reuse, self._clock = dispatcher, reuse, dispatcher.runner.clock
-        self._unfinished: dict[Request, None] = {}  # In order of arrival. All else can be rebuilt from this.
-        self._waiting: collections.deque[Request]
-        self._landed_at, self._chunks_in_a_row = 0.0, 0
-        self._left_at, self._seconds_away = 0.0, 0.0  # Between two turns, as when a stream's reader pauses.
-        self._at_work: list[RunningRequest] = []  # Whose pass is being dispatched or read, should the device fail.
-        self._interrupt: KeyboardInterrupt | None = None
-        self.start_afresh()
+    def __init__(
+        self,
+        cache_config: CacheConfig,
+        prefix_cache: PrefixCacheConfig | None,
+        buckets: Buckets,
+        depths: DepthController,
+        drafter_rests: bool,
+    ):
+        self._cache_config, self._prefix_cache, self._buckets = cache_config, prefix_cache, buckets
+        self._depths, self._drafter_rests = depths, drafter_rests
+        self._unfinished: dict[Request, None] = {}  # This is in order of arrival. `reset` rebuilds all else from it.
+        self._chunks_in_a_row, self._compile_seconds = 0, 0.0
+        self.reset()
 
-    def submit(self, requests: list[Request]) -> None:
-        self._unfinished |= dict.fromkeys(requests)
-        self._waiting.extend(requests)
+    def reset(self) -> None:
+        """Forgets the KV cache, and queues every unfinished request again with the tokens that it has so far."""
+        self._unfinished = {request: None for request in self._unfinished if not request.finish_reason}
+        for request in self._unfinished:
+            request.rebuild_tokens()
+        self.waiting = collections.deque(self._unfinished)
+        self.running: list[RunningRequest] = []  # The oldest comes first.
+        self.kv_cache = KVCacheManager(self._cache_config, self._prefix_cache)
 
-    def cancel(self, requests: Iterable[Request]) -> None:
-        if cancelled := self._unfinished.keys() & requests:
-            try:
-                for request in cancelled:
-                    del self._unfinished[request]
-                self._waiting = collections.deque(request for request in self._waiting if request not in cancelled)
-                for seat in [seat for seat in self._seats if seat.request in cancelled]:
-                    self._release(seat)
-            except BaseException:  # A second Ctrl-C.
-                self.start_afresh()
-                raise
+    def add_request(self, request: Request) -> None:
+        self._unfinished[request] = None
+        self.waiting.append(request)
 
-    def advance(self) -> None:
-        """Dispatches one prompt chunk or one step, then reads the one before it."""
-        self._guard(self._advance)
+    def abort(self, request: Request) -> None:
+        """Removes a request and frees its pages. It does nothing if the request has already left."""
+        if request in self._unfinished:
+            del self._unfinished[request]
+            if request in self.waiting:
+                self.waiting.remove(request)
+            for running in [running for running in self.running if running.request is request]:
+                self._free(running)
 
-    def warm_up(self, *, takes_audio: bool) -> None:
-        self._guard(self._land)
-        try:
-            takes_snapshots = self._reuse is not None and self._reuse.needs_snapshot
-            self._dispatcher.warm_up(takes_audio=takes_audio, takes_snapshots=takes_snapshots)
-        except BaseException:
-            self.start_afresh()
-            raise
+    def schedule(self) -> SchedulerOutput | None:
+        """Returns the next batch, or None if nothing can run until the batch in flight has been fetched."""
+        if not self._reserve_pages():
+            return None
+        decoding, prefilling = self._ready_to_decode(), None
+        if self._chunks_in_a_row < MOST_CHUNKS_IN_A_ROW or not decoding:
+            # Prompts run one at a time, so that each can reuse the pages of those before it.
+            prefilling = next((running for running in self.running if running.is_prefilling), None) or self._admit()
+        self._chunks_in_a_row = self._chunks_in_a_row + 1 if prefilling else 0
+        if not prefilling and not decoding:
+            return None
+        batch = self._schedule_chunk(prefilling) if prefilling else self._schedule_step(decoding)
+        for running in batch.rows:
+            running.pending_tokens += batch.most_new_tokens
+        return batch
 
-    def _guard(self, work: Callable[[], None]) -> None:
-        self._interrupt, self._seconds_away = None, self._clock() - self._left_at
-        try:
-            try:
-                work()
-            except jax.errors.JaxRuntimeError as error:  # Such as no memory for one request's bucket.
-                self._blame(error)
-                self.start_afresh()
-        except BaseException:
-            self.start_afresh()
-            raise
-        self._left_at = self._clock()
-        if self._interrupt:
-            raise self._interrupt
+    def update(self, batch: SchedulerOutput, output: ModelRunnerOutput, idle_seconds: float = 0) -> None:
+        """Appends a batch's results to its requests. The host was away for `idle_seconds` while the batch ran."""
+        self._compile_seconds, is_step = output.compile_seconds, batch.chunk_start is None
+        if is_step:
+            is_pure_step_time = not batch.catching_up and idle_seconds < output.seconds / 2
+            counts = [(row.drafted, row.accepted) for row in output.rows if row.token_ids]
+            self._depths.record(batch.shape, batch.width - 1, counts, output.seconds if is_pure_step_time else None)
+        for running, row in zip(batch.rows, output.rows, strict=True):
+            if running not in self.running:  # It finished or was aborted after this batch was scheduled.
+                continue
+            running.pending_tokens -= batch.most_new_tokens
+            running.request.append(row)
+            if not is_step:
+                self.kv_cache.cache_pages(running, running.prefilled)
+            # A resting drafter writes no KV at depth 0, so those pages are incomplete and must not be cached.
+            elif batch.width > 1 or not self._drafter_rests:
+                self.kv_cache.cache_pages(running, len(running.request.tokens) - 1)
+            if row.finish_reason:
+                self.abort(running.request)
+            elif is_step and not row.token_ids:  # Its caller would otherwise wait forever.
+                self.fail(running.request, "The device ended it for no known reason. This is a fault in jaxspec.")
 
-    def _blame(self, error: Exception) -> None:
-        """The requests of a failed pass try again one at a time. Only one that fails then is given up."""
-        seats = self._at_work
-        try:
-            self._land()
-        except jax.errors.JaxRuntimeError as earlier:  # It has spoilt the state for the pass after it.
-            error, seats = earlier, self._at_work
-        logger.warning("A pass with %d request(s) failed on the device: %s", len(seats), error)
-        for request in (seat.request for seat in seats if not seat.request.finish_reason):
+    def fail(self, request: Request, reason: str) -> None:
+        request.append(RequestOutput(finish_reason="error", error=reason))
+        self.abort(request)
+
+    def isolate(self, batch: SchedulerOutput, reason: str) -> None:
+        """Makes the requests of a failed batch run one at a time. One that already ran alone fails."""
+        for request in (running.request for running in batch.rows if running in self.running):
             if request.runs_alone:
-                request.fail(f"The device could not run it: {error}")
+                self.fail(request, reason)
             request.runs_alone = True
 
-    def start_afresh(self) -> None:
-        """After an interruption neither the device's state nor the books can be trusted. Tokens so far are kept."""
-        self._unfinished = {request: None for request in self._unfinished if not request.finish_reason}
-        self._waiting = collections.deque(self._unfinished)
-        self._seats: list[RunningRequest] = []  # Oldest first.
-        self._flight: Flight | None = None
-        self.seating = KVCacheManager(self._dispatcher.layout, self._reuse)
-        self._dispatcher.runner.reset()
+    def _reserve_pages(self) -> bool:
+        """Gives each running request the pages for its next step, and preempts the newest if there are too few.
 
-    def _advance(self) -> None:
-        self._grow()
-        prompting = None
-        if self._chunks_in_a_row < MOST_CHUNKS_IN_A_ROW or not self._decoding():
-            # Prompts run one at a time, so that each can reuse the pages of those before it.
-            prompting = next((seat for seat in self._seats if seat.next_chunk is not None), None) or self._admit()
-        self._chunks_in_a_row = self._chunks_in_a_row + 1 if prompting else 0
-        flight = self._prefill(prompting) if prompting else self._decode()
-        # The device finds stops and limits itself, so this went out before the last one was read.
-        self._land()
-        self._flight = flight if self._seats else None
-        if self._seats == [prompting] and self._seats[0].next_chunk is None and not self._waiting:
-            self._land()  # A lone request's first token should not wait for the step to compile.
-
-    def _grow(self) -> None:
-        """Gives each seat the pages of its next step. When they run out, the newest request starts over later."""
-        while sum(self._missing_pages(seat) for seat in self._seats) > self.seating.pages.free():
-            if self._flight:
-                self._land()
-            else:
-                self._waiting.appendleft(self._seats[-1].request)
-                self._release(self._seats[-1])
-        for seat in self._seats:
-            seat.pages += self.seating.pages.take(self._missing_pages(seat))
+        Returns False if there are too few while a batch is in flight, since that batch may yet free some.
+        """
+        while sum(map(self._missing_pages, self.running)) > self.kv_cache.pages.available():
+            if any(running.pending_tokens for running in self.running):
+                return False
+            self.waiting.appendleft(self.running[-1].request)
+            self._free(self.running[-1])
+        for running in self.running:
+            running.pages += self.kv_cache.pages.allocate(self._missing_pages(running))
+        return True
 
     def _admit(self) -> RunningRequest | None:
-        if not self._waiting or not (seat := self.seating.seat(self._waiting[0], self._pages(self._waiting[0], 1))):
+        if not self.waiting:
             return None
-        self._waiting.popleft().note_admission(seat.reused)
-        self._seats.append(seat)
-        self._at_work = [seat]
-        self._dispatcher.admit(seat)
-        return seat
+        for earlier in self.running:  # A chunk in flight runs before the new request does, so it can be shared already.
+            self.kv_cache.cache_pages(earlier, earlier.prefilled)
+        if running := self.kv_cache.allocate(self.waiting[0], self._pages_needed(self.waiting[0], 1)):
+            self.waiting.popleft()
+            self.running.append(running)
+        return running
 
-    def _prefill(self, seat: RunningRequest) -> Flight | None:
-        request, start = seat.request, seat.next_chunk or 0
-        width = self._dispatcher.chunk_width(len(request.tokens) - start)
-        if request.audio and request.audio.needs_encoding(start):
-            self._land()  # Or the flight's time would include the encoding.
-            request.encode_audio()
-        if request.finish_reason:
-            self._retire_if_finished(seat)
-            return None
-        began, self._at_work = self._clock(), [seat]
-        if (spare := self.seating.slot_for_snapshot(seat, start, width)) is not None:
-            self._dispatcher.copy_slot(seat.slot, spare)
-        audio = request.audio.window(start, width + 1) if request.audio else None
-        results = self._dispatcher.prefill(seat, start, width, audio)
-        seat.next_chunk = start + width if start + width < len(request.tokens) else None
-        self.seating.remember_pages(seat, min(start + width, len(request.tokens)))
-        return Flight([seat], jax.copy_to_host_async(results), began, start)
+    def _schedule_chunk(self, running: RunningRequest) -> SchedulerOutput:
+        start, is_new = running.prefilled, running.prefilled == running.reused
+        width = self._buckets.chunk_width(running.prefill_length - start)
+        running.prefilled = min(start + width, running.prefill_length)
+        copies = [(running.snapshot, running.slot)] if is_new and running.snapshot is not None else []
+        if (snapshot := self.kv_cache.allocate_snapshot(running, start, width)) is not None:
+            copies.append((running.slot, snapshot))
+        shape = self._buckets.shape_of([running.request])._replace(rows=1)
+        return SchedulerOutput([running], shape, width, start, [running] * is_new, copies)
 
-    def _decoding(self) -> list[RunningRequest]:
-        """The seats of the next step."""
-        seats = [seat for seat in self._seats if seat.next_chunk is None]
-        seats = [seat for seat in seats if len(seat.request.tokens) + self._flies(seat) < seat.request.max_length]
-        return [seat for seat in seats if seat.request.runs_alone][:1] or seats
+    def _schedule_step(self, rows: list[RunningRequest]) -> SchedulerOutput:
+        shape = self._buckets.shape_of([running.request for running in rows])
+        depth = self._depths.choose(shape, self._compile_seconds, sum(running.backlog for running in rows))
+        catching_up = [running for running in rows if depth and running.backlog]
+        for running in rows:
+            running.backlog = running.backlog + 1 if self._drafter_rests and not depth else 0
+        return SchedulerOutput(rows, shape, depth + 1, catching_up=catching_up)
 
-    def _decode(self) -> Flight | None:
-        if not (seats := self._decoding()):
-            return None
-        began, self._at_work, dispatcher = self._clock(), seats, self._dispatcher
-        shape, backlog = dispatcher.shape(seats), sum(seat.backlog for seat in seats)
-        depth = dispatcher.depths.choose(shape, dispatcher.runner.longest_compilation, backlog)
-        behind = [seat for seat in seats if depth and seat.backlog]
-        for seat in behind:
-            dispatcher.catch_up([seat])
-        for seat in seats:
-            seat.backlog = seat.backlog + 1 if dispatcher.runner.drafter_rests and not depth else 0
-        outcome = jax.copy_to_host_async(dispatcher.decode(seats, shape, depth))
-        return Flight(seats, (outcome, None), began, shape=shape, follows_catching_up=bool(behind))
+    def _ready_to_decode(self) -> list[RunningRequest]:
+        """Returns the requests for the next step. It leaves out those that the batch in flight is sure to finish."""
+        rows = [
+            running
+            for running in self.running
+            if not running.is_prefilling
+            and len(running.request.tokens) + min(running.pending_tokens, 1) < running.request.max_length
+        ]
+        return [running for running in rows if running.request.runs_alone][:1] or rows
 
-    def _land(self) -> None:
-        if self._flight is None:
-            return
-        flight, self._flight = self._flight, None
-        self._at_work = flight.seats
-        try:
-            jax.block_until_ready(flight.results[0].tokens)
-        except KeyboardInterrupt as interrupt:  # Most come here. Raising it a moment later saves the cache.
-            self._interrupt = interrupt
-        outcome, prompt_logprobs = jax.tree.map(np.asarray, flight.results)
-        began, self._landed_at = max(flight.dispatched_at, self._landed_at), self._clock()
-        self._inform_depths(flight, outcome, self._landed_at - began)
-        for row, seat in enumerate(flight.seats):
-            if seat not in self._seats:
-                continue
-            request = seat.request
-            if prompt_logprobs is not None:
-                request.record_prompt_logprobs(flight.chunk_start or 0, prompt_logprobs)
-            request.record(outcome, row, flight.chunk_start is None)
-            if flight.chunk_start is None:
-                request.stats.decode_seconds += self._landed_at - began
-                if flight.depth or not self._dispatcher.runner.drafter_rests:  # Or its pages have gaps.
-                    self.seating.remember_pages(seat, len(request.tokens) - 1)
-            else:
-                request.stats.prompt_seconds += self._landed_at - began
-            self._retire_if_finished(seat)
+    def _free(self, running: RunningRequest) -> None:
+        self.running.remove(running)
+        self.kv_cache.free(running)
 
-    def _inform_depths(self, flight: Flight, outcome: step.StepOutput, seconds: float) -> None:
-        if flight.shape is not None:
-            is_pure, live = not flight.follows_catching_up and self._seconds_away < seconds / 2, outcome.counts > 0
-            counts = np.asarray(outcome.drafted)[live], np.asarray(outcome.accepted)[live]
-            self._dispatcher.depths.record(flight.shape, flight.depth, *counts, seconds if is_pure else None)
+    def _pages_needed(self, request: Request, pending_tokens: int) -> int:
+        return pages_for(min(len(request.tokens) + pending_tokens + self._depths.deepest, request.max_length))
 
-    def _retire_if_finished(self, seat: RunningRequest) -> None:
-        if seat.request.finish_reason:
-            self._release(seat)
-            del self._unfinished[seat.request]
-            seat.request.drop_working_data()
-
-    def _release(self, seat: RunningRequest) -> None:
-        self._seats.remove(seat)
-        self.seating.release(seat)
-
-    def _flies(self, seat: RunningRequest) -> bool:
-        return self._flight is not None and seat in self._flight.seats
-
-    def _pages(self, request: Request, unread_tokens: int) -> int:
-        return pages_for(min(len(request.tokens) + unread_tokens + self._dispatcher.depths.deepest, request.max_length))
-
-    def _missing_pages(self, seat: RunningRequest) -> int:
-        unread_tokens = self._flight.depth + 1 if self._flight and self._flies(seat) else 0
-        return max(self._pages(seat.request, unread_tokens) - len(seat.pages), 0)
+    def _missing_pages(self, running: RunningRequest) -> int:
+        return max(self._pages_needed(running.request, running.pending_tokens) - len(running.pages), 0)

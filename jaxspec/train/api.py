@@ -14,6 +14,7 @@ from jaxspec.convert.checkpoints.opening import open_model
 from jaxspec.convert.drafters.trained_head import STATE_FOLDER
 from jaxspec.convert.files import staging
 from jaxspec.convert.files.source import Source
+from jaxspec.convert.files.store import quiet_orbax
 from jaxspec.errors import OptionError, OutputError, TrainingError
 from jaxspec.inputs.records import Data
 from jaxspec.train import initial, tasks
@@ -105,7 +106,7 @@ def train_head(
     start = initial.Start.of(init, checkpoint)
     settings["draft_vocab_size"] = min(settings["draft_vocab_size"], config.vocab_size)
     settings |= {"model": checkpoint.fingerprint, "init": start.name, "data": records and records.identity}
-    with staging.writing(path), jax.enable_x64(False):
+    with staging.writing(path), quiet_orbax(), jax.enable_x64(False):
         (folder := path / STATE_FOLDER / "checkpoints").mkdir(parents=True, exist_ok=True)
         checkpoints = Checkpoints(folder)
         ledger = checkpoints.ledger() or Ledger(settings | {"batch_size": batch_size or usual_batch}, USUAL_MINUTES)

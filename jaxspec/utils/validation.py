@@ -50,3 +50,9 @@ def known_names(names: Iterable[str], known: Collection[str]) -> None:
             close = difflib.get_close_matches(name, known, n=1)
             mend = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
             raise OptionError(f"Unknown option {name!r}. {mend}")
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise OptionError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    return value

@@ -18,7 +18,7 @@ from jaxspec.audio.speaker_cache import SILENCE, CachePolicy, SpeakerCache
 from jaxspec.convert.audio.perception import plan
 from jaxspec.convert.files.reading import read_tensors
 from jaxspec.convert.files.source import Source
-from jaxspec.convert.weights import locate
+from jaxspec.convert.weights import load_weights, locate
 from jaxspec.distributed.devices import Devices
 from jaxspec.errors import CheckpointError, PromptError
 from jaxspec.layers.weights import SHAPES_ONLY, Compute

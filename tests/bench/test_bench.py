@@ -8,6 +8,7 @@ import jaxspec
 from jaxspec import JaxspecError, cli
 from jaxspec.bench import bandwidth, questions
 from tests.support import tiny
+from tests.support.fake_runner import FakeRunner, fake_runners
 
 
 @pytest.fixture(autouse=True)
@@ -37,8 +38,18 @@ def test_the_command_reports_what_the_engine_does(target, draft, engine, tmp_pat
     assert (result["prompts"], result["equal_outputs"], slow["tokens_per_step"], slow["acceptance"]) == (2, 2, 1, [])
     assert fast["tokens_per_step"] == 58 / len(first.tokens_by_step + second.tokens_by_step)
     assert fast["acceptance"][0] == (first.accepted[0] + second.accepted[0]) / (first.drafted[0] + second.drafted[0])
-    assert result["speed_up"] == fast["tokens_per_second"] / slow["tokens_per_second"]
-    assert result["bandwidth_share"] > 0
+
+
+def test_the_speeds_of_a_runner_with_known_step_times(target, monkeypatch):
+    """A plain step takes 10 ms. A step of depth 4 takes 14 ms and gives 3 tokens. A prompt chunk takes 50 ms."""
+    monkeypatch.setattr(FakeRunner, "accepts", 2)
+    monkeypatch.setattr(bandwidth.Probe, "bytes_per_second", lambda probe: 1e8)
+    with fake_runners():
+        result = jaxspec.benchmark(target, [tiny.prompt(20)], draft="ngram", max_tokens=61, kernels="xla", **tiny.USUAL)
+    assert (result.plain.tokens_per_second, result.plain.first_token_seconds) == pytest.approx((100, 0.1))
+    assert (result.speculative.prompt_tokens_per_second, result.speed_up) == pytest.approx((200, 30 / 14))
+    # A plain step reads 52,368 float32 weights, and on average 50.5 positions of 512 bytes from the KV cache.
+    assert result.bandwidth_share == pytest.approx(100 * (4 * 52_368 + 50.5 * 512) / 1e8)
 
 
 def test_a_sampled_batch_as_a_table(target):
@@ -54,7 +65,7 @@ def test_the_bytes_of_a_step_leave_out_the_embedding_and_idle_experts(tmp_path):
     engine = jaxspec.Engine(tiny.save(model, tmp_path), None, kernels="xla")
     sizes = {name: 4 * weight.numel() for name, weight in model.named_parameters() if "embed" not in name}
     weights, cache = sum(size / 4 if "experts" in name else size for name, size in sizes.items()), 2 * 2 * 2 * 16 * 4
-    assert bandwidth.plain_step_bytes(engine._loaded.target, engine._runner.layout, 50) == weights + 50 * cache
+    assert bandwidth.plain_step_bytes(engine.loaded.target, engine.core.cache_config, 50) == weights + 50 * cache
 
 
 def test_records_become_questions():

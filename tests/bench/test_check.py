@@ -92,7 +92,7 @@ def test_other_rope_bases_are_tried_on_dflash_as_if_its_config_said_so(pair, tmp
     tiny.edit_json(mended / "config.json", rope_theta=10_000)
     trial = next(TRIALS["rope base"](Case(pair("dflash").engine(), PROMPTS, [], SamplingParams())))
     assert "is 300. Set rope_theta to 10,000" in trial.advice
-    np.testing.assert_allclose(rotaries(trial.drafter), rotaries(pair("dflash").engine(mended)._loaded.drafter), 1e-5)
+    np.testing.assert_allclose(rotaries(trial.drafter), rotaries(pair("dflash").engine(mended).loaded.drafter), 1e-5)
 
 
 @pytest.mark.exhaustive

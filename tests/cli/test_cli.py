@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from jaxspec import SamplingParams, cli
-from jaxspec.engine.engine import ENGINE_OPTIONS
+from jaxspec.config import ENGINE_OPTIONS
 from tests.support import tiny
 
 

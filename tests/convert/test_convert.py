@@ -22,20 +22,9 @@ from jaxspec.convert.files.tensors import Header
 from tests.conftest import cases
 from tests.oracles import gemma4, nemotron_h, qwen, speech
 from tests.support import pairs, tiny
+from tests.support.checkpoints import FIXTURE, UP, assert_same_engine, stored
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "converted-v1"
 SMALL = {"chunk_tokens": 16, "max_batch": 1, "depth": 3}
-UP = "model.layers.1.mlp.up_proj.weight"
-
-
-def stored(engine):
-    """An engine's programs are determined by its structure, and its results by that and its weights."""
-    weights = [(weight.dtype, weight.shape, np.asarray(weight).tobytes()) for weight in engine._runner._weights]
-    return engine._runner._structure, weights, engine._intake.defaults, engine._intake.placeholder, engine.depth
-
-
-def assert_same_engine(source, out, draft="auto", **options):
-    assert stored(jaxspec.Engine(out)) == stored(jaxspec.Engine(source, draft, **options))
 
 
 DRAFTERS = ["model", "mtp, moe", "mtp, mimo", "mtp, nemotron", "speech", "assistant", "dflash", "eagle3", "ngram"]
@@ -117,7 +106,7 @@ def test_it_needs_neither_its_sources_nor_the_network(tmp_path, monkeypatch):
 
 def test_the_default_draft_and_overruling_it(pair, tmp_path, draft, target):
     def drafter(*args):
-        return type(jaxspec.Engine(*args)._loaded.drafter).__name__
+        return type(jaxspec.Engine(*args).loaded.drafter).__name__
 
     for choice, expected in [(None, "NoDrafter"), ("ngram", "NGram"), ("mtp", "MTP"), ("auto", "MTP")]:
         convert_checkpoint(pair("mtp, mimo").target, tmp_path / "head", choice, overwrite=True)

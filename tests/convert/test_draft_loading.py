@@ -31,7 +31,7 @@ EVERY_FORMAT = [
 
 
 def load(target, draft):
-    return Loader("auto", XLA, Devices(), "cpu").drafter(draft, Checkpoint(Source(target, None, "model")))[0]
+    return Loader(None, "auto", XLA, Devices(), "cpu").drafter(draft, Checkpoint(Source(target, None, "model")))[0]
 
 
 @pytest.fixture
@@ -195,7 +195,7 @@ def test_depth_and_the_dflash_block(pair, tmp_path, assert_refused):
     target, draft = pair("dflash")[:2]
     assert_refused(target, "depth is 8, but .* block holds at most 7", draft=draft, depth=8)
     short = dflash.save_dflash(tmp_path, target, block_size=3)
-    ladders = [jaxspec.Engine(target, one)._dispatcher.depths.ladder for one in (draft, short)]
+    ladders = [jaxspec.Engine(target, one).core.depths.candidates for one in (draft, short)]
     assert ladders == [(0, 1, 2, 4, 7), (0, 1, 2)]
     anchored = pair("speculators dflash-anchor")
     assert jaxspec.Engine(anchored.target, anchored.draft, depth=4).depth == 4

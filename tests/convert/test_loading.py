@@ -16,6 +16,7 @@ from jaxspec.convert.files.reading import read_tensors
 from jaxspec.convert.files.source import Source
 from jaxspec.errors import JaxspecWarning
 from tests.support import tiny
+from tests.support.checkpoints import save_as_bin
 
 CHAT = [{"role": "user", "content": "hi"}]
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -100,19 +101,6 @@ def test_a_tied_matrix_under_either_name_or_both_beside_old_rope_buffers(tmp_pat
     tiny.assert_same(jaxspec.generate(folder, [1], max_tokens=5, logprobs=1), expected)
     tiny.edit_tensors(folder, lambda tensors: tensors.pop("model.embed_tokens.weight"))
     tiny.assert_same(jaxspec.generate(folder, [1], max_tokens=5, logprobs=1), expected)
-
-
-def save_as_bin(folder, shards):
-    tensors = {}
-    tiny.edit_tensors(folder, tensors.update)
-    (folder / "model.safetensors").unlink()
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
-    files = {name: f"part-{i % shards}.bin" if shards > 1 else "pytorch_model.bin" for i, name in enumerate(tensors)}
-    for file in set(files.values()):
-        part = {name: tensors[name] for name in tensors if files[name] == file}
-        torch.save(part, folder / file, _use_new_zipfile_serialization=file != "part-0.bin")
-    if shards > 1:
-        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
 
 
 @pytest.mark.parametrize("shards", [1, 3])

@@ -21,9 +21,8 @@ from jaxspec import JaxspecError, cli, convert_checkpoint
 from jaxspec.convert.checkpoints.opening import open_model
 from jaxspec.convert.files.source import Source
 from tests.conftest import cases
-from tests.convert.test_convert import UP, assert_same_engine
-from tests.convert.test_loading import save_as_bin
 from tests.support import tiny
+from tests.support.checkpoints import UP, assert_same_engine, save_as_bin
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 99\n"
 
@@ -129,7 +128,7 @@ def test_stored_biases_win_over_their_flags(tmp_path):
 def test_eos_lists_and_generation_defaults_carry_over(folder, tmp_path):
     tiny.edit_json(folder / "generation_config.json", eos_token_id=[7, 9], do_sample=True, top_k=5)
     convert_checkpoint(folder, tmp_path / "out")
-    defaults = jaxspec.Engine(tmp_path / "out")._intake.defaults
+    defaults = jaxspec.Engine(tmp_path / "out").loaded.defaults
     assert (defaults.eos_token_ids, defaults.samples, defaults.params.top_k) == ((7, 9), True, 5)
 
 
@@ -226,7 +225,7 @@ def test_a_peft_adapter_is_merged(tmp_path, case):
     assert_same_engine(adapter, tmp_path / "out")
     shutil.rmtree(tmp_path / "base")
     engine = jaxspec.Engine(tmp_path / "out", None, chunk_tokens=16)
-    (top,) = engine.generate(prompt, max_tokens=1, logprobs=engine._runner.vocab_size).top_logprobs
+    (top,) = engine.generate(prompt, max_tokens=1, logprobs=engine.loaded.target.vocab_size).top_logprobs
     expected = reference(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).detach()
     np.testing.assert_allclose([top[token] for token in range(len(expected))], expected, atol=1e-4)
     assert engine.tokenizer.chat_template == "its own"

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import jaxspec
-from jaxspec.engine.memory import Memory
+from jaxspec.distributed.memory import Memory
 from jaxspec.layers.recurrent import RecurrentState
 from jaxspec.ops import recurrence
 from tests.conftest import cases
@@ -20,7 +20,7 @@ PROMPT = tiny.prompt(21)
 
 
 def cache_of(engine):
-    return engine._runner._state.rebuilt().cache
+    return engine.core.runner.state.cache
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def test_sliding_layers_hold_only_their_window_and_shared_layers_nothing(tmp_pat
 
 
 def test_windows_that_do_not_fit_are_not_blamed_on_the_pool(windowed, monkeypatch, assert_refused):
-    monkeypatch.setattr("jaxspec.engine.engine.Memory", Namespace(of=lambda devices: Memory(50_000, 50_000, 50_000)))
+    monkeypatch.setattr("jaxspec.engine.cache_planner.Memory", Namespace(of=lambda devices: Memory(*[50_000] * 3)))
     assert_refused(windowed["gemma4"], "sliding windows .* of 8 requests .* Lower max_batch", chunk_tokens=16)
 
 

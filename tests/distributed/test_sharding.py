@@ -5,23 +5,25 @@ import os
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxspec
-from jaxspec.decoding import step
+from jaxspec.decoding import programs
 from jaxspec.distributed.devices import Devices
 from jaxspec.distributed.sharding import AXIS, Shards
 from jaxspec.layers.vocab_embedding import VocabEmbedding
 from jaxspec.ops.argmax import noisy_argmax
 from tests.conftest import cases
-from tests.e2e.test_contract import FULL, FUSED, PROMPTS, check_against_solo_plain
 from tests.oracles import nemotron_h
 from tests.support import tiny
 from tests.support.collectives import exchanged_sizes
+from tests.support.contract import FULL, FUSED, PROMPTS, check_against_solo_plain
 
 ALONE = {"chunk_tokens": 16, "max_batch": 1, "depth": 4}
 
@@ -78,8 +80,9 @@ def test_a_snapshot_is_reused_on_every_device(pair, name):
 
 def test_each_device_holds_only_its_piece(target):
     def bytes_by_device(devices):
-        runner = jaxspec.Engine(target, None, tensor_parallel=devices, kernels="xla")._runner
-        arrays = jax.tree.leaves((runner._weights, runner._init_state().cache))
+        engine = jaxspec.Engine(target, None, tensor_parallel=devices, kernels="xla", chunk_tokens=16)
+        engine.generate([1], max_tokens=1)
+        arrays = jax.tree.leaves((nnx.state(engine.core.runner.models), engine.core.runner.state.cache))
         return [sum(array.addressable_shards[index].data.nbytes for array in arrays) for index in range(devices)]
 
     (whole,), (first, second) = bytes_by_device(1), bytes_by_device(2)
@@ -94,9 +97,12 @@ def wide(tmp_path_factory):
 
 def largest_exchange(folder, **options):
     engine = jaxspec.Engine(folder, folder, tensor_parallel=4, **ALONE | {"depth": 2})
-    engine.generate([1], max_tokens=3, **options)
-    (compiled,) = (compiled for key, compiled in engine._runner._compiled.items() if key[0] is step.decode)
-    return max(exchanged_sizes(compiled))
+    compile_, compiled = jax.stages.Lowered.compile, []
+    engine.generate([1], max_tokens=1, **options)  # After this, only the decode step is left to compile.
+    with mock.patch.object(jax.stages.Lowered, "compile", lambda one: compiled.append(compile_(one)) or compiled[-1]):
+        engine.generate([1], max_tokens=3, **options)
+    (decode,) = compiled
+    return max(exchanged_sizes(decode))
 
 
 def test_no_collective_carries_a_vocabulary_wide_array(wide):
@@ -110,11 +116,11 @@ def test_that_reading_finds_a_planted_one(wide, monkeypatch):
         return noisy_argmax(head.shards.max(head.own_logits(hidden, vocab_size)), temperatures, keys)
 
     monkeypatch.setattr(VocabEmbedding, "argmax", gather_logits)
-    jaxspec.engine.model_runner.jitted.cache_clear()
+    programs.jitted.cache_clear()
     try:
         assert largest_exchange(wide) > 8002
     finally:
-        jaxspec.engine.model_runner.jitted.cache_clear()
+        programs.jitted.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -159,7 +165,7 @@ def test_an_engine_runs_on_the_default_device(target):
     with jax.default_device(jax.devices()[2]):
         engine = jaxspec.Engine(target, None, **ALONE)
     engine.generate([1], max_tokens=1)
-    arrays = jax.tree.leaves((engine._runner._weights, engine._runner._state))
+    arrays = jax.tree.leaves((nnx.state(engine.core.runner.models), engine.core.runner.state))
     assert {array.device for array in arrays} == {jax.devices()[2]}
 
 

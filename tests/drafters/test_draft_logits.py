@@ -11,33 +11,11 @@ from jaxspec.drafters.base import Verified
 from jaxspec.scheduler.depth import DepthController
 from tests.conftest import cases
 from tests.support import pairs, tiny
-from tests.support.steering import steering
+from tests.support.steering import check_draft_logits, steering
 
 WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "eagle3")]
 ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3", "speech"]
 SAMPLE = ONE_OF_EACH[:5]
-
-
-def check_draft_logits(pair, depth=3, prompts=None, max_tokens=None, **options):
-    """Prompts end inside the first page, and past a page, a chunk and a window. The last request reuses a slot."""
-    usual = [pair.script[:37]] if pair.script else [tiny.prompt(20), tiny.prompt(37, seed=1), tiny.prompt(1, seed=2)]
-    prompts, max_tokens = prompts or usual, max_tokens or (19 if pair.script else max(24, 8 * depth))
-    options = {"chunk_tokens": 7, "max_batch": 2, "cache_tokens": 112, "quantize": "none"} | options
-    plain = pair.engine(None, chunk_tokens=16, max_batch=1).generate(prompts, max_tokens=max_tokens)
-    with steering([pair.spoken(prompt) + out.token_ids for prompt, out in zip(prompts, plain, strict=True)]) as calls:
-        outs = pair.engine(depth=depth, **options).generate(prompts, max_tokens=max_tokens)
-
-    for out, expected in zip(outs, plain, strict=True):
-        tiny.assert_same(out, expected)
-        assert set(out.stats.tokens_by_step) == set(range(1, depth + 2))
-    compared = []
-    for call in {(*call.tokens, -1, *call.drafts, call.logits.tobytes()): call for call in calls}.values():
-        assert call.chosen == call.logits.argmax()
-        if (expected := pair.oracle(call.tokens, call.drafts)) is not None:
-            np.testing.assert_allclose(call.logits, expected, atol=1e-4, equal_nan=False)
-            compared.append(len(call.drafts))
-    assert min(compared.count(index) for index in range(depth)) >= 3
-    return outs
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,38 +13,28 @@ from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
 
 from jaxspec import SamplingParams
+from jaxspec.engine.model_runner import ModelRunner
 from tests.conftest import cases
 from tests.support import tiny
+from tests.support.contract import FULL, FUSED, LOOP, PROMPTS, TOP_K, check_against_solo_plain
 from tests.support.gpu_emulation import pools_full_of_nan
 from tests.support.traffic import PARAMS, TOKENS, Traffic
 
-DRAFTERS = [
-    "ngram",
-    "model",
-    "mtp",
-    "assistant",
-    "dflash",
-    "eagle3",
-    "speech",
-    "mtp, mimo, three steps",
-    "recurrent model",
-    "trained head",
-]
-LOOP = [5, 6, 7] * 7
-PROMPTS = [tiny.prompt(1), tiny.prompt(37, seed=1), LOOP, tiny.prompt(16, seed=2)]
-FUSED = [SamplingParams(temperature=0), *(SamplingParams(temperature=t, seed=7) for t in (1, 0.3, 0.7))]
-TOP_K = [
-    SamplingParams(temperature=0.6, seed=1, top_k=20, top_p=0.95),
-    SamplingParams(temperature=1, seed=2, min_p=0.1),
-    SamplingParams(temperature=0),
-    SamplingParams(temperature=1, seed=3, top_k=64, logit_bias={9: 4}, stop_token_ids=[9], min_tokens=6),
-]
-FULL = [
-    SamplingParams(temperature=0, logprobs=5, prompt_logprobs=2),
-    SamplingParams(temperature=0.8, seed=1, top_k=20, top_p=0.9, min_p=0.02, logprobs=0),
-    SamplingParams(temperature=0.2, seed=2, repetition_penalty=1.3, presence_penalty=-1, frequency_penalty=0.2),
-    SamplingParams(temperature=1, seed=3, logit_bias={9: 4}, stop_token_ids=[9], min_tokens=6, logprobs=2),
-]
+# For each drafter: the tokens that it can reuse of a prompt that shares exactly two pages, and of a chat's second turn.
+# A head reads the token after a page, so it loses the second page. Sliding and recurrent layers need a snapshot, which
+# is taken inside the prompt, and which is then lost with that page.
+DRAFTERS = {
+    "ngram": (32, 80),
+    "model": (32, 80),
+    "mtp": (0, 32),
+    "assistant": (32, 32),
+    "dflash": (32, 80),
+    "eagle3": (16, 80),
+    "speech": (0, 32),
+    "mtp, mimo, three steps": (16, 80),
+    "recurrent model": (32, 32),
+    "trained head": (16, 80),
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -58,26 +49,29 @@ def engine(engine):
     return functools.cache(engine.__wrapped__)
 
 
-def check_against_solo_plain(speculative, plain, prompts, params, **options):
-    outs = speculative.generate(prompts, params, **options)
-    for out, prompt, one in zip(outs, prompts, params, strict=True):
-        tiny.assert_same(out, plain.generate(prompt, one, **options))
-    tiny.assert_no_page_is_held(speculative)
-    return outs
-
-
 class Contender:
     """A drafter with its tiny target. Its engines are shared between the tests that follow one another."""
 
-    def __init__(self, pair):
-        self.engine = functools.cache(lambda **options: pair.engine(chunk_tokens=16, **options))
+    def __init__(self, name, pair):
+        self.name, self.pair, self.engine = name, pair, functools.cache(self._build)
         self.plain = pair.engine(None, chunk_tokens=16, reuse_prefixes=False)
-        self.least_hits = int(pair.draft != "ngram")  # With the target's noise, even random weights guess some tokens.
+
+    def _build(self, max_batch=4, **options):
+        """A small cache gets the device arrays of a full one, so that the two engines share their programs."""
+
+        def full_size_runner(models, cache_config, *args):
+            return ModelRunner(models, dataclasses.replace(cache_config, pages=32), *args)
+
+        with mock.patch("jaxspec.engine.core.ModelRunner", full_size_runner):
+            engine = self.pair.engine(chunk_tokens=16, max_batch=max_batch, **options)
+        if self.name != "model":  # One drafter runs every batch size. test_draft_logits.py has small ones for the rest.
+            engine.core.buckets.min_batch = max_batch
+        return engine
 
 
-@pytest.fixture(scope="module", params=cases(DRAFTERS, ["model", "mtp"]))
+@pytest.fixture(scope="module", params=DRAFTERS)
 def drafter(request, pair):
-    yield Contender(pair(request.param))
+    yield Contender(request.param, pair(request.param))
     jax.clear_caches()
 
 
@@ -87,7 +81,7 @@ ROUTES = pytest.mark.parametrize("params", [FUSED, FULL], ids=["fused", "full"])
 def test_the_pools_of_these_tests_start_as_nan(engine):
     speculative = engine("model")
     speculative.generate([1], max_tokens=2)
-    state = speculative._runner._state.rebuilt()
+    state = speculative.core.runner.state
     assert all(np.isnan(pool.pages[0]).all() for pool in [*state.cache, *state.draft.cache])
 
 
@@ -100,9 +94,9 @@ def test_the_pools_of_these_tests_start_as_nan(engine):
     ],
 )
 def test_every_drafter_and_depth_gives_plain_decoding(drafter, depth, params):
-    speculative = drafter.engine(depth=depth, max_batch=4)
+    speculative = drafter.engine(depth=depth)
     outs = check_against_solo_plain(speculative, drafter.plain, PROMPTS, params, max_tokens=60)
-    assert sum(out.stats.drafted[0] for out in outs) > sum(out.stats.accepted[0] for out in outs) >= drafter.least_hits
+    assert sum(out.stats.drafted[0] for out in outs) > sum(out.stats.accepted[0] for out in outs) > 0
 
 
 @pytest.mark.exhaustive
@@ -115,26 +109,26 @@ def test_every_set_of_kernels_gives_plain_decoding(drafter, kernels, params):
 
 
 def test_one_word_repeated(drafter):
-    check_against_solo_plain(drafter.engine(depth=4, max_batch=4), drafter.plain, ["a" * 48], FUSED[:1], max_tokens=40)
+    check_against_solo_plain(drafter.engine(depth=4), drafter.plain, ["a" * 48], FUSED[:1], max_tokens=40)
 
 
 def test_output_runs_to_the_context_limit_beside_another_request(drafter):
     prompts = [tiny.prompt(tiny.CONTEXT - room, seed=room) for room in (1, 2, 5)]
-    outs = check_against_solo_plain(drafter.engine(depth=4, max_batch=4), drafter.plain, [*prompts, LOOP], FUSED)
+    outs = check_against_solo_plain(drafter.engine(depth=4), drafter.plain, [*prompts, LOOP], FUSED)
     assert [len(out.token_ids) for out in outs] == [1, 2, 5, tiny.CONTEXT - len(LOOP)]
 
 
 def test_four_requests_in_a_pool_that_fits_two(drafter):
-    prompts, speculative = [tiny.prompt(10, seed) for seed in range(4)], drafter.engine(cache_tokens=96, max_batch=4)
+    prompts, speculative = [tiny.prompt(10, seed) for seed in range(4)], drafter.engine(cache_tokens=96)
     check_against_solo_plain(speculative, drafter.plain, prompts, FULL, max_tokens=38)
 
 
 def check_warm_equals_cold(drafter, earlier, prompt):
     """Returns how many of the prompt's tokens were reused."""
-    engine, options = drafter.engine(depth=4, max_batch=4), {"max_tokens": 30, "seed": 1, "logprobs": 2}
-    engine._turns._scheduler.start_afresh()
+    engine, options = drafter.engine(depth=4), {"max_tokens": 30, "seed": 1, "logprobs": 2}
+    engine.core.reset()
     cold = engine.generate(prompt, **options)
-    engine._turns._scheduler.start_afresh()
+    engine.core.reset()
     engine.generate(earlier, **options)
     warm = engine.generate(prompt, **options)
     tiny.assert_same(warm, cold)
@@ -145,31 +139,26 @@ def check_warm_equals_cold(drafter, earlier, prompt):
 
 
 def test_two_prompts_that_share_exactly_two_pages(drafter):
-    """A head that reads ahead cannot use the second page. A snapshot after it is then of no use either."""
-    earlier, reuse = tiny.prompt(50), drafter.engine(depth=4, max_batch=4)._turns._scheduler._reuse
+    earlier = tiny.prompt(50)
     reused = check_warm_equals_cold(drafter, earlier, [*earlier[:32], earlier[32] ^ 1, *tiny.prompt(9, seed=1)])
-    assert reused == (32 if not reuse.lookahead else 0 if reuse.needs_snapshot else 16)
+    assert reused == DRAFTERS[drafter.name][0]
 
 
-def test_a_second_turn_starts_from_the_first(drafter):
-    """Pages hold the answer too. A snapshot is taken within the prompt."""
-    earlier, reuse = tiny.prompt(55), drafter.engine(depth=4, max_batch=4)._turns._scheduler._reuse
+def test_a_second_turn_reuses_the_first_and_its_answer(drafter):
+    earlier = tiny.prompt(55)
     answer = drafter.plain.generate(earlier, max_tokens=30, seed=1).token_ids
-    assert check_warm_equals_cold(drafter, earlier, [*earlier, *answer, 1, 2]) == (32 if reuse.needs_snapshot else 80)
+    assert check_warm_equals_cold(drafter, earlier, [*earlier, *answer, 1, 2]) == DRAFTERS[drafter.name][1]
 
 
-def test_nan_in_the_drafter_changes_nothing(drafter, monkeypatch):
-    speculative = drafter.engine(depth=4, max_batch=4)
-    runner, options = speculative._runner, {"max_tokens": 12, "temperature": 0}
-    models = runner.models()
-    own = {id(weight) for weight in jax.tree.leaves(nnx.state(models.drafter)) if weight.dtype == np.float32}
-    poisoned = [weight * np.nan if id(weight) in own else weight for weight in runner._weights]
-    assert len(own) >= drafter.least_hits
-    monkeypatch.setattr(runner, "_weights", poisoned)
-    try:
-        tiny.assert_same(speculative.generate(LOOP, **options), drafter.plain.generate(LOOP, **options))
-    finally:
-        speculative._turns._scheduler.start_afresh()
+def test_nan_in_the_drafter_changes_nothing(drafter):
+    healthy, options = drafter.engine(depth=4), {"max_tokens": 12, "temperature": 0}
+    graph, weights = nnx.split(healthy.loaded.drafter)
+    weights = jax.tree.map(lambda weight: weight * np.nan if weight.dtype == np.float32 else weight, weights)
+    assert drafter.name == "ngram" or any(np.isnan(weight).all() for weight in jax.tree.leaves(weights))
+    broken = healthy.with_depth(4, nnx.merge(graph, weights))
+    broken.core.buckets.min_batch = healthy.core.buckets.min_batch
+    prompt, clips = drafter.pair.with_clips(drafter.pair.spoken(LOOP))
+    tiny.assert_same(broken.generate(prompt, audio=clips, **options), drafter.plain.generate(LOOP, **options))
 
 
 def test_both_routes_choose_alike(engine):
@@ -225,17 +214,22 @@ def test_padding_rows_touch_no_live_request(engine):
 
 
 REQUESTS = st.lists(st.tuples(st.lists(TOKENS, min_size=1, max_size=50), PARAMS), min_size=1, max_size=7)
+SOME_DRAFTERS_IN_CI = pytest.mark.parametrize(
+    "drafter", cases(DRAFTERS, ["model", "mtp"]), indirect=True, scope="module"
+)
 
 
+@SOME_DRAFTERS_IN_CI
 @settings(max_examples=20)
 @given(REQUESTS)
 def test_any_batch_in_a_tight_pool_equals_solo_plain_runs(drafter, requests):
     prompts, params = map(list, zip(*requests, strict=True))
-    check_against_solo_plain(drafter.engine(cache_tokens=96, max_batch=4), drafter.plain, prompts, params)
+    check_against_solo_plain(drafter.engine(cache_tokens=96), drafter.plain, prompts, params)
 
 
+@SOME_DRAFTERS_IN_CI
 def test_random_traffic_in_a_tight_pool_equals_solo_plain_runs(drafter):
-    engine, budget = drafter.engine(cache_tokens=96, max_batch=4), settings(max_examples=5, stateful_step_count=20)
+    engine, budget = drafter.engine(cache_tokens=96), settings(max_examples=5, stateful_step_count=20)
     run_state_machine_as_test(lambda: Traffic(engine, drafter.plain), settings=budget)
 
 

@@ -12,15 +12,19 @@ ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
+def printed(notebook):
+    return "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_runs_without_warnings_and_its_claims_hold(path, tmp_path):
-    model = str(tiny.save(tiny.model(vocab_size=258, max_position_embeddings=256), tmp_path / "model"))
-    notebook = execute(path, tmp_path, MODEL=model, DRAFT=model, BUDGET={"steps": 2}, CLONE=str(ROOT))
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    printed = "".join(output.get("text", "") for output in outputs)
-    assert outputs
-    assert "Warning" not in printed
-    assert ": False" not in printed
+    built = tiny.model(vocab_size=258, max_position_embeddings=256)
+    model, draft = str(tiny.save(built, tmp_path / "model")), str(tiny.save(tiny.disturbed(built), tmp_path / "draft"))
+    notebook = execute(path, tmp_path, MODEL=model, DRAFT=draft, BUDGET={"steps": 2}, CLONE=str(ROOT))
+    assert printed(notebook)
+    assert "Warning" not in printed(notebook)
+    assert ": False" not in printed(notebook)
+    assert printed(notebook).count(": True") == printed(nbformat.read(path, as_version=4)).count(": True")
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

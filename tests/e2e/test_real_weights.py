@@ -24,7 +24,7 @@ CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
 
 @pytest.fixture(scope="module")
 def speculative():
-    return jaxspec.Engine(TARGET, DRAFT, max_batch=1)
+    return jaxspec.Engine(TARGET, DRAFT, max_batch=1, depth=4)
 
 
 @pytest.mark.parametrize("name", cases(NAMES, NAMES[-1:]))

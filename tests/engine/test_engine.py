@@ -206,13 +206,11 @@ def test_the_cache_is_donated(engine):
     plain = engine()
     pieces = plain.stream([1], max_tokens=9)
     next(pieces)
-    before = jax.tree.leaves(plain._runner._state.rebuilt().cache)
+    before = jax.tree.leaves(plain.core.runner.state.cache)
     addresses = [pages.unsafe_buffer_pointer() for pages in before]
     list(pieces)
     assert all(pages.is_deleted() for pages in before)
-    assert [
-        pages.unsafe_buffer_pointer() for pages in jax.tree.leaves(plain._runner._state.rebuilt().cache)
-    ] == addresses
+    assert [pages.unsafe_buffer_pointer() for pages in jax.tree.leaves(plain.core.runner.state.cache)] == addresses
 
 
 def test_a_misspelt_field_of_sampling_params():

@@ -14,14 +14,16 @@ import jaxspec
 from benchmarks import shapes
 from benchmarks.gpu.compiler import abstract
 from jaxspec import JaxspecError
+from jaxspec.config import PAGE_SIZE, EngineConfig
 from jaxspec.decoding import step
+from jaxspec.distributed import memory
+from jaxspec.distributed.devices import Devices
+from jaxspec.distributed.memory import Memory
 from jaxspec.drafters.none import NoDrafter
-from jaxspec.engine import memory
-from jaxspec.engine.dispatcher import Dispatcher
-from jaxspec.engine.memory import Memory
+from jaxspec.engine import cache_planner
 from jaxspec.errors import JaxspecWarning
-from jaxspec.layers.kv_cache import PAGE_SIZE, CacheConfig
 from jaxspec.layers.weights import Compute
+from jaxspec.loader import weight_bytes
 from jaxspec.ops.kernels import XLA
 from tests.support import tiny
 
@@ -51,10 +53,10 @@ def card(monkeypatch):
 
 def test_the_default_pool_holds_one_context_if_it_can_and_warns_if_it_ends_an_output(target, draft, monkeypatch):
     def build(free):
-        monkeypatch.setattr("jaxspec.engine.engine.Memory", Namespace(of=lambda devices: Memory(free, free, free)))
+        monkeypatch.setattr(cache_planner, "Memory", Namespace(of=lambda devices: Memory(free, free, free)))
         return jaxspec.Engine(target, draft, max_batch=2)
 
-    monkeypatch.setattr(memory, "_loaded_bytes", lambda models: 0)
+    monkeypatch.setattr(cache_planner, "_loaded_bytes", lambda models: 0)
     assert [build(free).cache_tokens for free in (10**9, 760_000, 250_000)] == [256, 160, 128]
     with pytest.warns(JaxspecWarning, match=r"cache_tokens \(48\)"):
         assert len(build(110_000).generate([1]).token_ids) == 47
@@ -73,10 +75,10 @@ def test_engines_built_in_a_row_never_plan_on_the_same_bytes(long_context, card)
 def test_a_pool_counts_once_whether_or_not_it_is_allocated(target, card):
     card["bytes_limit"] = 10**8
     engine = jaxspec.Engine(target, None, max_batch=8, chunk_tokens=16)
-    planned = Memory.of(engine._devices).free
+    planned = Memory.of(engine.loaded.devices).free
     engine.generate([1], max_tokens=1)
-    card["bytes_in_use"] = sum(array.nbytes for array in engine._runner._state.arrays)
-    assert Memory.of(engine._devices).free == planned < 10**8 - 64 * PAGE_BYTES
+    card["bytes_in_use"] = sum(array.nbytes for array in jax.tree.leaves(engine.core.runner.state))
+    assert Memory.of(engine.loaded.devices).free == planned < 10**8 - 64 * PAGE_BYTES
 
 
 def test_on_a_cpu_other_pools_shrink_the_default_but_never_below_one_context(long_context, monkeypatch):
@@ -118,25 +120,29 @@ def test_a_model_that_fits_the_card_but_not_the_share_of_jax(tmp_path, target, c
 
 
 @pytest.mark.parametrize(("name", "max_batch", "cache_tokens"), [("Qwen3-8B", 32, 131072), ("Qwen3.5-27B", 16, 65536)])
-def test_the_defaults_on_an_h100(name, max_batch, cache_tokens):
+def test_the_defaults_on_an_h100(card, name, max_batch, cache_tokens):
     target = abstract(shapes.plans(shapes.TARGETS[name], None, Compute(XLA, jnp.dtype("bfloat16")))[0])
-    free = int(0.75 * H100) - memory.weight_bytes(target, jnp.dtype("bfloat16"))
-    models, room = step.Models(target, NoDrafter()), Memory(free, free, free, is_gpu=True)
-    assert memory.default_max_batch(models, CacheConfig(0, 1, target.max_context, 512), room) == max_batch
-    layout = memory.plan_layout(models, CacheConfig(0, max_batch, target.max_context, 512), None, room)
-    assert layout.pages * PAGE_SIZE == cache_tokens
+    card["bytes_limit"] = int(0.75 * H100) - weight_bytes(target, jnp.dtype("bfloat16"))
+    models, config = step.Models(target, NoDrafter()), EngineConfig()
+    sizes, _ = cache_planner.plan_cache(models, config, target.max_context, 512, Devices(), engines=1)
+    assert (sizes.max_batch, sizes.cache_tokens) == (max_batch, cache_tokens)
 
 
-def test_the_rest_of_a_prompt_runs_in_a_narrow_chunk_where_padding_costs_time(long_context, monkeypatch):
-    widths, prefill = [], Dispatcher.prefill
-    monkeypatch.setattr(Dispatcher, "prefill", lambda *args: (widths.append(args[3]), prefill(*args))[1])
+def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_needed(tmp_path, target, assert_refused):
+    folder = tiny.clone(target, tmp_path)
+    tiny.edit_json(folder / "config.json", intermediate_size=10**7, num_hidden_layers=200)
+    (folder / "model.safetensors").unlink()
+    assert_refused(folder, r"take at least 576\.00 GB, but [\d.]+ GB is free")
+    assert_refused(folder, r"take at least 576\.00 GB on each of 2 devices", tensor_parallel=2, dtype="float32")
+
+
+def test_narrow_and_wide_chunks_give_the_same_results(long_context):
+    """XLA's kernels run the rest of a prompt in a narrow chunk, and the CPU kernels do not."""
     options = {"draft": None, "chunk_tokens": 160, "max_context": 512, "reuse_prefixes": False, "max_batch": 1}
     prompts, sampling = [tiny.prompt(length) for length in (128, 129, 170)], {"max_tokens": 2, "prompt_logprobs": 1}
     outs = jaxspec.generate(long_context, prompts, kernels="xla", **options, **sampling)
-    assert widths == [128, 160, 160, 128]
     for out, expected in zip(outs, jaxspec.generate(long_context, prompts, **options, **sampling), strict=True):
         tiny.assert_same(out, expected)
-    assert widths[4:] == [160] * 4
 
 
 @pytest.mark.parametrize("count", [20, pytest.param(200, marks=pytest.mark.exhaustive)])

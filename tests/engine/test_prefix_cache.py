@@ -7,9 +7,10 @@ import pytest
 
 import jaxspec
 from jaxspec.audio.encoder import AudioEncoder
-from jaxspec.drafters.none import NoDrafter
+from jaxspec.drafters.ngram import NGram
 from tests.oracles import perception
 from tests.support import pairs, tiny
+from tests.support.fake_runner import fake_engine
 
 
 @pytest.fixture
@@ -21,13 +22,13 @@ def reused(engine, prompt, **options):
     return engine.generate(prompt, **{"max_tokens": 1, **options}).stats.reused_tokens
 
 
-def test_whole_pages_are_reused_and_the_last_token_always_runs(fresh):
-    engine, prompt = fresh(), tiny.prompt(64)
+def test_whole_pages_are_reused_and_the_last_token_always_runs(fake):
+    engine, prompt = fake(), tiny.prompt(64)
     assert [reused(engine, prompt[:length]) for length in (64, 64, 49, 48, 17, 16)] == [0, 48, 48, 32, 16, 0]
 
 
-def test_a_page_counts_only_behind_the_same_pages(fresh):
-    engine, prompt = fresh(), tiny.prompt(49)
+def test_a_page_counts_only_behind_the_same_pages(fake):
+    engine, prompt = fake(), tiny.prompt(49)
     assert [reused(engine, one) for one in (prompt, prompt[16:], [prompt[0] ^ 1, *prompt[1:]])] == [0, 0, 0]
 
 
@@ -41,8 +42,8 @@ def test_samples_share_their_prompts_pages(fresh):
         tiny.assert_same(out, expected)
 
 
-def test_the_longest_unused_pages_go_first_and_from_their_end(fresh):
-    engine, (first, second, third) = fresh(cache_tokens=96), (tiny.prompt(33, seed) for seed in range(3))
+def test_the_longest_unused_pages_go_first_and_from_their_end(fake):
+    engine, (first, second, third) = fake(depth=0, cache_tokens=96), (tiny.prompt(33, seed) for seed in range(3))
     assert [reused(engine, one) for one in (first, second, first, third, first, second)] == [0, 0, 32, 0, 32, 16]
 
 
@@ -53,8 +54,8 @@ def test_prompt_logprobs_are_computed_in_full(fresh):
     assert (len(warm.prompt_logprobs), warm.stats.reused_tokens) == (40, 0)
 
 
-def test_a_drafter_with_state_is_shown_every_token_unless_it_sets_a_lookahead(fresh):
-    class Stateful(NoDrafter):
+def test_a_drafter_with_state_is_shown_every_token_unless_it_sets_a_lookahead(fake):
+    class Stateful(NGram):
         def init_state(self, layout):
             return jnp.zeros(layout.slots)
 
@@ -62,7 +63,7 @@ def test_a_drafter_with_state_is_shown_every_token_unless_it_sets_a_lookahead(fr
         lookahead = 2
 
     for drafter, expected in (Stateful(), 0), (Resuming(), 16):
-        engine = fresh(drafter)
+        engine = fake_engine(fake().loaded._replace(drafter=drafter))
         assert [reused(engine, tiny.prompt(33)) for _ in range(2)] == [0, expected]
 
 
@@ -71,7 +72,7 @@ def test_a_shared_page_is_never_written_again(pair):
     engine = pair("mtp, mimo, three steps").engine(chunk_tokens=16, max_batch=1, kernels="xla")
 
     def first_pages():
-        state = engine._runner._state.rebuilt()
+        state = engine.core.runner.state
         pools = jax.tree.leaves((state.cache, state.draft.caches))
         return [np.array(pages[1:3]) for pages in pools]
 
@@ -112,7 +113,7 @@ def test_warmup_covers_snapshots_and_audio(pair, compilations):
     speech.warmup()
     compilations.clear()
     outs = speech.generate([tiny.prompt(50)] * 2, max_tokens=5)
-    assert (outs[1].stats.reused_tokens, speech._runner.layout.spare_slots) == (32, 2)
+    assert (outs[1].stats.reused_tokens, speech.core.cache_config.spare_slots) == (32, 2)
     assert not {"jit(prefill)", "jit(decode)", "jit(admit)", "jit(copy_slot)"} & set(compilations)
 
 

@@ -8,9 +8,9 @@ import torch
 
 import jaxspec
 from tests.conftest import cases
-from tests.convert.test_convert import assert_same_engine
 from tests.oracles import gemma4, nemotron_h, qwen
 from tests.support import tiny
+from tests.support.checkpoints import assert_same_engine
 from tests.support.gpu_emulation import bfloat16_activations
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -123,7 +123,7 @@ def test_bfloat16_activations_and_cache_as_on_a_gpu(tmp_path):
     folder, prompt = tiny.save(tiny.model("qwen3").to(torch.bfloat16), tmp_path), tiny.prompt(40)
     engine = jaxspec.Engine(folder, folder, depth=4, kernels="pallas-interpret", chunk_tokens=32, max_batch=1)
     out = engine.generate(prompt, max_tokens=30, logprobs=0)
-    assert engine._runner._state.rebuilt().cache[0].pages.dtype == "bfloat16"
+    assert engine.core.runner.state.cache[0].pages.dtype == "bfloat16"
     expected = tiny.reference_logprobs(folder, prompt + out.token_ids)[39:-1]
     np.testing.assert_allclose(out.logprobs, expected[np.arange(30), out.token_ids], atol=0.1)
     assert out.stats.acceptance[0] > 0.8

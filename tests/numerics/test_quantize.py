@@ -1,16 +1,18 @@
 """int8 weights and the trimmed head. The oracle is transformers, on weights that PyTorch has rounded."""
 
+import jax
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 
 import jaxspec
 from jaxspec import loader
 from tests.conftest import cases
-from tests.drafters.test_draft_logits import check_draft_logits
 from tests.oracles import qwen
 from tests.oracles.targets import target_logits
 from tests.support import pairs, tiny
+from tests.support.steering import check_draft_logits
 
 ALONE = tiny.USUAL | {"max_batch": 1}
 
@@ -28,7 +30,7 @@ def rounded(folder, destination):
 
 
 def has_int8(engine):
-    return any(weight.dtype == np.int8 for weight in engine._runner._weights)
+    return any(weight.dtype == np.int8 for weight in jax.tree.leaves(nnx.state(engine.core.runner.models)))
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +103,7 @@ def test_the_logits_of_an_int8_head(tmp_path):
 def test_a_head_gets_its_own_copy_of_the_targets_lm_head(tmp_path, monkeypatch):
     monkeypatch.setattr(loader, "TRIMMED_SIZE", 32)
     engine = jaxspec.Engine(folder := qwen.save_mimo(tmp_path), dtype="bfloat16", **ALONE)
-    whole, own = engine._loaded.target.head, engine._loaded.drafter.vocabulary.lm_head
+    whole, own = engine.loaded.target.head, engine.loaded.drafter.vocabulary.lm_head
     assert (whole.weight.dtype.name, whole.trimmed_size) == ("bfloat16", 0)
     assert (own.weight.get_value().values.dtype.name, own.trimmed_size) == ("int8", 32)
     options = {"max_tokens": 40, "seed": 1, "logprobs": 1}

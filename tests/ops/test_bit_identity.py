@@ -37,7 +37,7 @@ def test_logits_are_the_same_bits(tmp_path, name):
 
     def run(draft, **options):
         engine = jaxspec.Engine(folder, draft, **options)
-        engine._dispatcher.fewest_rows = engine.max_batch
+        engine.core.buckets.min_batch = engine.max_batch
         outs = engine.generate(prompts, max_tokens=40, seed=0, logprobs=32, prompt_logprobs=32)
         return [(out.token_ids, out.top_logprobs, out.prompt_logprobs) for out in outs]
 

@@ -12,18 +12,18 @@ import pytest
 from benchmarks import shapes
 from benchmarks.gpu import audit
 from benchmarks.gpu.compiler import CARDS, absent_devices, abstract, build
-from jaxspec.decoding import step
+from jaxspec.config import PAGE_SIZE, CacheConfig
+from jaxspec.decoding import programs, step
 from jaxspec.distributed.sharding import AXIS, UNSHARDED, Shards
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.ngram import NGram
-from jaxspec.engine import model_runner as runner
-from jaxspec.layers.kv_cache import PAGE_SIZE, AttentionMetadata, CacheConfig
+from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.weights import Compute
 from jaxspec.models.base import Audio
 from jaxspec.numerics.quantization import Int8
 from jaxspec.ops.kernels import pallas_kernels
 from jaxspec.pallas_kernels import local_argmax
-from jaxspec.sampling.sampler import SamplerMode
+from jaxspec.sampling_params import SamplerMode
 from tests.conftest import cases
 from tests.support.collectives import exchanged_sizes
 
@@ -146,19 +146,19 @@ def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_
         CacheConfig(pages=8192, slots=8, max_context=40960, longest_write=512),
     )
     rows, mode = (8 if draft in shapes.TARGETS else 2, FULL) if "full logits" in program else (1, FUSED)
-    structure, weights = runner.flatten(models)
+    structure, weights = programs.flatten(models)
     state = jax.eval_shape(lambda: step.init_state(models, layout))
     args = [
         weights,
-        runner.FlatState.of(state),
+        programs.FlatState.of(state),
         step.Batch(array("int32", rows), array("int32", rows, layout.table_width)),
     ]
     if program == "prefill":
-        jitted = runner.jitted(step.prefill, structure, None, bucket=step.Bucket(512))
+        jitted = programs.jitted(step.prefill, structure, None, bucket=step.Bucket(512))
         audio = Audio(array("float32", 1, 513, 2688), array("bool", 1, 513)) if "Nemotron" in target else None
         args += [array("int32", rows), audio]
     else:
-        jitted = runner.jitted(step.decode, structure, None, bucket=step.Bucket(depth + 1, mode, 32))
+        jitted = programs.jitted(step.decode, structure, None, bucket=step.Bucket(depth + 1, mode, 32))
     compiled, spilled_bytes = build("NVIDIA H100", jitted, args, tmp_path)
 
     has_experts = "-A" in target or (draft == "assistant" and program != "prefill")  # Its head's clusters.
@@ -186,13 +186,13 @@ def test_qwen3_5_27b_with_its_head_compiles_for_four_h100s(tmp_path, program):
         return jax.ShapeDtypeStruct(shape, piece.dtype, sharding=jax.NamedSharding(mesh, spec))
 
     models, layout = abstract_models("Qwen3.5-27B", "mtp", Shards(4)), CacheConfig(8192, 8, 40960, longest_write=512)
-    structure, weights = runner.flatten(models)
+    structure, weights = programs.flatten(models)
     state = jax.eval_shape(lambda: step.init_state(models, layout))
-    flat = runner.FlatState.of(state)
+    flat = programs.FlatState.of(state)
     args = [[*map(joined, weights, structure.specs)], jax.tree.map(lambda part: joined(part, jax.P(AXIS)), flat)]
     args += [step.Batch(array("int32", 1), array("int32", 1, layout.table_width))]
     bucket = step.Bucket(512 if program == "prefill" else 4, FULL if "full logits" in program else FUSED, 32)
-    jitted = runner.jitted(step.prefill if program == "prefill" else step.decode, structure, mesh, bucket=bucket)
+    jitted = programs.jitted(step.prefill if program == "prefill" else step.decode, structure, mesh, bucket=bucket)
     args += [array("int32", 1)] * (program == "prefill")
     compiled, spilled_bytes = build("NVIDIA H100", jitted, args, tmp_path, mesh)
 

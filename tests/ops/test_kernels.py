@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
 
+from jaxspec.config import PAGE_SIZE
 from jaxspec.cpu_kernels.library import usable_instruction_sets
-from jaxspec.layers.kv_cache import PAGE_SIZE
 from jaxspec.numerics import noise
 from jaxspec.numerics.quantization import Int8, quantise
 from jaxspec.ops.kernels import XLA, cpu_kernels, pallas_kernels

@@ -121,6 +121,8 @@ def save_qwen3_5(folder, moe=False, steps=1, multimodal=True, fused_head_experts
         "mtp_num_hidden_layers": max(steps, 1),
         "mtp_use_dedicated_embeddings": False,
         "num_hidden_layers": depth,
+        # A repeated token makes the delta rule's output nearly 0. With 1e-6, its norm magnifies rounding a hundredfold.
+        "rms_norm_eps": 1e-3,
         "rope_parameters": {
             "mrope_interleaved": True,
             "mrope_section": [2, 1, 1],

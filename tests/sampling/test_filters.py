@@ -7,8 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxspec import SamplingParams
-from jaxspec.decoding import step
 from jaxspec.distributed.sharding import UNSHARDED
 from jaxspec.ops.kernels import XLA, pallas_kernels
 from jaxspec.ops.top_k import top_k_without_sort
@@ -52,7 +50,9 @@ def filtered(logits, filters, kernels):
     """Gives logits [width, vocab] to one row for each of the filters."""
     top_k, top_p, min_p = zip(*filters, strict=True)
     options = {"top_k": jnp.int32(top_k), "top_p": jnp.float32(top_p), "min_p": jnp.float32(min_p)}
-    rows = Sequences.empty(len(filters), 4, VOCAB)._replace(temperature=jnp.full(len(filters), 0.7), **options)
+    rows = Sequences.empty(len(filters), 4, VOCAB)._replace(
+        options=options | {"temperature": jnp.full(len(filters), 0.7)}
+    )
     return np.asarray(filter_with(kernels, filters == SMALL_TOP_K)(np.tile(logits, (len(filters), 1, 1)), rows))
 
 
@@ -86,20 +86,3 @@ def test_top_k_without_a_sort_equals_a_stable_sort(size, k):
     values, indices = jax.jit(top_k_without_sort, static_argnums=1)(x, k)
     np.testing.assert_array_equal(indices, np.argsort(-x, axis=1, kind="stable")[:, :k])
     np.testing.assert_array_equal(values, -np.sort(-x, axis=1)[:, :k])
-
-
-def test_logprobs_are_computed_only_while_a_running_request_wants_them(engine, monkeypatch):
-    outcomes, runner = [], type(engine()._runner)
-    run = runner.__call__
-
-    def record(self, program, *args, **static):
-        results = run(self, program, *args, **static)
-        outcomes.extend([results] * (program is step.decode))
-        return results
-
-    monkeypatch.setattr(runner, "__call__", record)
-    engine().generate([1], max_tokens=3, temperature=0.6, top_k=20, top_p=0.95)
-    assert [outcome.logprobs for outcome in outcomes] == [None, None]
-    outcomes.clear()
-    engine().generate([[1], [2]], [SamplingParams(max_tokens=3, logprobs=1), SamplingParams(max_tokens=5, top_p=0.9)])
-    assert [bool(np.any(outcome.logprobs.top_values)) for outcome in outcomes] == [True, True, False, False]

@@ -12,6 +12,7 @@ from scipy import stats
 
 import jaxspec
 from jaxspec import SamplingParams
+from jaxspec.decoding import step
 from jaxspec.numerics import noise
 from tests.support import tiny
 
@@ -37,6 +38,7 @@ def joint_fit(six_tokens, planted=None, **options):
     """The p-value of the first three tokens of 6,000 seeds. The second is the first that a draft can supply."""
     target, draft = six_tokens
     engine = jaxspec.Engine(target, draft, depth=2, max_batch=32, chunk_tokens=4)
+    engine.core.buckets.min_batch = 32
     params = [SamplingParams(seed=seed, max_tokens=3, logit_bias=planted, **options) for seed in range(6000)]
     outs = engine.generate([[1, 2]] * len(params), params)
     assert 0.2 < np.mean([out.stats.accepted[0] for out in outs]) < 0.95
@@ -57,7 +59,7 @@ def joint_fit(six_tokens, planted=None, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [pytest.param({"temperature": 0.7, "top_k": 3}, marks=pytest.mark.exhaustive), {"temperature": 1.0}],
+    [{"temperature": 0.7, "top_k": 3}, {"temperature": 1.0}],
     ids=["top-k", "fused"],
 )
 def test_joint_frequencies_fit_the_target(six_tokens, options):
@@ -142,6 +144,23 @@ def test_a_banned_token_never_appears_though_it_is_drafted(engine, target):
 def test_extreme_options_are_greedy(engine, options):
     out = engine("model").generate(LOOP, **{"temperature": 50, "max_tokens": 12, **options})
     assert out.token_ids == engine().generate(LOOP, max_tokens=12).token_ids
+
+
+def test_logprobs_are_computed_only_while_a_running_request_wants_them(engine, monkeypatch):
+    outputs, runner = [], type(engine().core.runner)
+    run = runner.run
+
+    def record(self, program, *args, **static):
+        results = run(self, program, *args, **static)
+        outputs.extend([results] * (program is step.decode))
+        return results
+
+    monkeypatch.setattr(runner, "run", record)
+    engine().generate([1], max_tokens=3, temperature=0.6, top_k=20, top_p=0.95)
+    assert [output.logprobs for output in outputs] == [None, None]
+    outputs.clear()
+    engine().generate([[1], [2]], [SamplingParams(max_tokens=3, logprobs=1), SamplingParams(max_tokens=5, top_p=0.9)])
+    assert [bool(np.any(output.logprobs.top_values)) for output in outputs] == [True, True, False, False]
 
 
 def test_samples_differ_by_index_and_seed_and_repeat_with_the_seed(engine):

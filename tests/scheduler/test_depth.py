@@ -2,19 +2,22 @@
 
 import collections
 import itertools
+import statistics
 
 import numpy as np
 import pytest
 from scipy.special import expit
 
 import jaxspec
-from jaxspec.drafters import adaptive
+from jaxspec.drafters import draft_model
 from jaxspec.drafters.mixed import Mixed
 from jaxspec.drafters.scripted import Scripted
 from jaxspec.numerics import noise
-from jaxspec.scheduler.depth import CANDIDATE_DEPTHS, BatchShape, DepthController
+from jaxspec.scheduler.buckets import BatchShape
+from jaxspec.scheduler.depth import CANDIDATE_DEPTHS, DepthController
 from tests.conftest import cases
 from tests.support import tiny
+from tests.support.fake_runner import continuation
 
 AUTO = {"depth": "auto", "chunk_tokens": 16, "max_batch": 1}
 
@@ -49,7 +52,7 @@ class Machine:
             accepted = (self.random.random((self.shape.rows, depth)) < acceptance).cumprod(1).sum(1)
             pace = 1.5 + np.sin(len(self.chosen) / 100) / 2
             noise = self.random.lognormal(0, 0.05) * (3 if self.random.random() < 0.05 else 1)
-            self.unread.append((depth, np.full_like(accepted, depth), accepted, 0.1 * self.cost(depth) * pace * noise))
+            self.unread.append((depth, [(depth, count) for count in accepted], 0.1 * self.cost(depth) * pace * noise))
             if len(self.unread) > 1:
                 self.depths.record(self.shape, *self.unread.popleft())
         seconds = sum(map(self.cost, self.chosen[-steps:])) + caught_up * self.draft_cost / self.free_rows
@@ -86,7 +89,9 @@ def test_it_comes_close_to_the_best_depth_for_a_drafter_that_stops_when_unsure(r
     for step in range(steps):
         machine.chosen.append(depth := machine.depths.choose(machine.shape, 0, 0))
         counts = np.minimum(drafted[step], depth), np.minimum(accepted[step], depth)
-        machine.depths.record(machine.shape, depth, *counts, cost(step, depth) * random.lognormal(0, 0.05))
+        machine.depths.record(
+            machine.shape, depth, [*zip(*counts, strict=True)], cost(step, depth) * random.lognormal(0, 0.05)
+        )
     assert speed(machine.chosen) > 0.95 * max(speed([depth] * steps) for depth in range(8))
 
 
@@ -111,7 +116,7 @@ def test_steps_without_a_match_count_against_ngrams_only_where_they_cost_time(pa
     depths, shape, chosen = DepthController(CANDIDATE_DEPTHS, padding_is_free=padding_is_free), BatchShape(1), []
     for _ in range(300):
         chosen.append(depth := depths.choose(shape, 0, 0))
-        depths.record(shape, depth, np.array([0]), np.array([0]), 1 + depth / 4 * (not padding_is_free))
+        depths.record(shape, depth, [(0, 0)], 1 + depth / 4 * (not padding_is_free))
     assert chosen.count(0) < 10 if padding_is_free else chosen.count(0) > 250
 
 
@@ -128,7 +133,7 @@ def schedule(monkeypatch):
 
 @pytest.fixture
 def never_unsure(monkeypatch):
-    monkeypatch.setattr(adaptive, "LEAST_CONFIDENCE", 0)
+    monkeypatch.setattr(draft_model, "LEAST_CONFIDENCE", 0)
 
 
 DRAFTERS = ["model", "mtp", "ngram", "assistant", "dflash", "eagle3", "speech", "recurrent model", "trained head"]
@@ -139,7 +144,7 @@ def test_any_run_of_depths_gives_plain_decoding(pair, schedule, name):
     prompts, options = [tiny.prompt(20), [5, 6, 7] * 7, tiny.prompt(1)], {"max_tokens": 50, "seed": 1, "logprobs": 2}
     expected = pair(name).engine(None, **AUTO).generate(prompts, **options)
     engine = pair(name).engine(**AUTO | {"max_batch": 2, "cache_tokens": 112})
-    engine._dispatcher.fewest_rows = 2
+    engine.core.buckets.min_batch = 2
     schedule(7, 0, 0, 0, 7, 7, 0)
     for out, plain in zip(engine.generate(prompts, **options), expected, strict=True):
         tiny.assert_same(out, plain)
@@ -164,7 +169,7 @@ def rounds_by_transformers(draft, prompt, output, temperature, seed):
     written = 1
     while written < len(output):
         drafts, confidence = [], 1
-        while len(drafts) < min(7, len(output) - written - 1) and confidence >= adaptive.LEAST_CONFIDENCE:
+        while len(drafts) < min(7, len(output) - written - 1) and confidence >= draft_model.LEAST_CONFIDENCE:
             tokens = prompt + output[:written] + drafts
             (key,) = noise.position_keys(noise.request_key(seed, 0)[None], np.array([[len(tokens)]]))[0]
             gumbel = np.asarray(noise.gumbel(*key, np.arange(tiny.VOCAB)))
@@ -182,11 +187,11 @@ UNSURE = {"attention": ("model", 1), "recurrent": ("recurrent model", 1), "shard
 @pytest.mark.parametrize("case", cases(UNSURE, ["attention"]))
 def test_a_draft_model_stops_where_transformers_says_that_it_is_unsure(pair, schedule, monkeypatch, case):
     (name, devices), prompts, temperatures = UNSURE[case], [tiny.prompt(20), tiny.prompt(3, seed=1)], [0, 1.5]
-    monkeypatch.setattr(adaptive, "LEAST_CONFIDENCE", 0.2)
+    monkeypatch.setattr(draft_model, "LEAST_CONFIDENCE", 0.2)
     params = [jaxspec.SamplingParams(max_tokens=90, temperature=one, seed=1) for one in temperatures]
     expected = pair(name).engine(None, **AUTO).generate(prompts, params)
     engine = pair(name).engine(**AUTO | {"max_batch": 2, "tensor_parallel": devices})
-    engine._dispatcher.fewest_rows = 2
+    engine.core.buckets.min_batch = 2
     schedule(7)
     outs, early_stops = engine.generate(prompts, params), set()
     for prompt, temperature, out, plain in zip(prompts, temperatures, outs, expected, strict=True):
@@ -199,20 +204,16 @@ def test_a_draft_model_stops_where_transformers_says_that_it_is_unsure(pair, sch
     assert len(early_stops) >= 3
 
 
-def test_the_scheduler_reports_each_step_and_follows_the_choice(target, monkeypatch):
-    prompt, reports, record = tiny.prompt(5), [], DepthController.record
-    monkeypatch.setattr(
-        DepthController, "record", lambda self, *args: reports.append(args) or record(self, *args[:-1], None)
-    )
-    plain = jaxspec.generate(target, prompt, draft=None, max_tokens=100, **AUTO)
-    engine = tiny.scripted(target, [prompt + plain.token_ids], right_for=0, **AUTO)
-    engine._dispatcher.depths.all_are_ready = True
-    reports.clear()
-    tiny.assert_same(out := engine.generate(prompt, max_tokens=100), plain)
-    depths = [depth for _, depth, *_ in reports]
-    assert (len(depths), depths[0], sum(map(bool, depths[:-1]))) == (99, 4, out.stats.drafted[0])
-    assert depths.count(0) > 60
-    assert not any(accepted.any() for *_, accepted, _ in reports)
+@pytest.mark.parametrize(("accepts", "best_depth"), [(0, 0), (1, 1), (2, 2), (7, 7)])
+def test_an_engine_settles_on_the_best_depth_for_its_runner(fake, accepts, best_depth):
+    """Each draft of the fake runner costs a tenth of a step."""
+    engine = fake(**AUTO)
+    engine.core.runner.accepts = accepts
+    for seed in range(6):
+        assert engine.generate([seed], max_tokens=120).token_ids == continuation([seed], 120)
+    depths = [batch.width - 1 for batch in engine.core.runner.batches if batch.chunk_start is None]
+    assert depths[0] == 4
+    assert statistics.mode(depths[-60:]) == best_depth
 
 
 def test_nothing_compiles_after_warmup_at_any_depth(target, draft, compilations, schedule, never_unsure):
@@ -234,15 +235,21 @@ def test_ngrams_overrule_a_head_only_where_they_guess_better(target, engine, rig
     assert set(out.stats.tokens_by_step[6 * (right_for == 0) : -1]) == {5}
 
 
-def test_only_auto_mixes_in_ngrams_and_only_beside_a_head(pair):
-    def is_mixed(name, depth):
-        return isinstance(pair(name).engine(depth=depth)._runner.models().drafter, Mixed)
+def test_auto_mixes_in_ngrams_only_beside_a_drafter_that_allows_it(target, schedule):
+    class Head(Scripted):
+        may_be_overruled = True
 
-    assert [is_mixed("mtp", "auto"), is_mixed("mtp", 4), is_mixed("model", "auto")] == [True, False, False]
+    def accepts_any(drafter, depth):
+        """The drafter is always wrong, and lookup always right."""
+        engine = jaxspec.Engine(target, drafter([[7] * 40], right_for=0), **AUTO | {"depth": depth})
+        return engine.generate([7, 7], max_tokens=30, logit_bias={7: 100}).stats.accepted[0] > 0
+
+    schedule(4)
+    assert [accepts_any(Head, "auto"), accepts_any(Head, 4), accepts_any(Scripted, "auto")] == [True, False, False]
 
 
-def test_only_auto_stops_early_and_only_where_missing_drafts_are_free(pair):
-    def stops(**options):
-        return pair("model").engine(**options)._runner.models().drafter.least_confidence > 0
-
-    assert [stops(depth="auto"), stops(depth=4), stops(depth="auto", kernels="xla")] == [True, False, False]
+@pytest.mark.parametrize("options", [{"depth": 7}, {"kernels": "xla"}], ids=str)
+def test_a_draft_model_makes_every_draft_at_a_fixed_depth_or_where_padding_costs_time(target, draft, schedule, options):
+    schedule(7)
+    stats = jaxspec.generate(target, tiny.prompt(20), draft=draft, max_tokens=90, **AUTO | options).stats
+    assert stats.drafted[6] == sum(written + 7 < 90 for written in np.cumsum([1, *stats.tokens_by_step[:-1]])) > 20

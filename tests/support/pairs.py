@@ -70,7 +70,9 @@ def clip(frames):
 
 
 def ngram(folder):
-    return Pair(tiny.save(tiny.model(), folder), "ngram")
+    built = tiny.model()
+    built.lm_head.weight.data[:6] *= 5  # Lookup is right only where the output repeats, so a few tokens dominate.
+    return Pair(tiny.save(built, folder), "ngram")
 
 
 def model(folder, recurrent=False):

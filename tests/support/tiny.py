@@ -139,5 +139,5 @@ def assert_matches_reference(folder, prompt_ids, completion, atol=1e-4):
 
 
 def assert_no_page_is_held(engine):
-    seating, slots = engine._turns._scheduler.seating, engine._runner.layout.slots
-    assert (seating.pages.free() * 16, seating.slots.free()) == (engine.cache_tokens, slots)
+    kv_cache, sizes = engine.core.scheduler.kv_cache, engine.core.cache_config
+    assert (kv_cache.pages.available(), kv_cache.slots.available()) == (sizes.pages, sizes.slots)

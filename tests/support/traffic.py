@@ -1,6 +1,5 @@
 """Random traffic on one engine: streams that come and go, batches, and interruptions at any point."""
 
-import collections
 import itertools
 from unittest import mock
 
@@ -9,7 +8,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from jaxspec import SamplingParams
-from jaxspec.engine.model_runner import ModelRunner
 from tests.support import tiny
 
 TOKENS = st.integers(0, 11)
@@ -74,7 +72,7 @@ class Traffic(RuleBasedStateMachine):
 
     @rule(requests=st.lists(REQUEST, min_size=1, max_size=5), interrupted_call=st.none() | st.integers(0, 40))
     def generate(self, requests, interrupted_call):
-        calls, dispatch = itertools.count(), ModelRunner.__call__
+        calls, dispatch = itertools.count(), self.engine.core.runner.run
 
         def interrupt_once(*args, **static):
             results = dispatch(*args, **static)
@@ -83,7 +81,7 @@ class Traffic(RuleBasedStateMachine):
             return results
 
         try:
-            with mock.patch.object(ModelRunner, "__call__", interrupt_once):
+            with mock.patch.object(self.engine.core.runner, "run", interrupt_once):
                 outs = self.engine.generate(*map(list, zip(*requests, strict=True)))
             assert None not in outs
         except KeyboardInterrupt:
@@ -94,11 +92,11 @@ class Traffic(RuleBasedStateMachine):
 
     @invariant()
     def every_page_is_free_or_held_by_a_running_request(self):
-        scheduler = self.engine._turns._scheduler
-        held = collections.Counter(page for seat in scheduler._seats for page in seat.pages)
-        assert scheduler.seating.pages._holders == held
-        assert (len(held) + scheduler.seating.pages.free()) * 16 == self.engine.cache_tokens
-        assert len(scheduler._seats) <= len(self.streams)
+        scheduler = self.engine.core.scheduler
+        held = {page for running in scheduler.running for page in running.pages}
+        assert (len(held) + scheduler.kv_cache.pages.available()) * 16 == self.engine.cache_tokens
+        assert scheduler.kv_cache.pages.available(apart_from=held) == scheduler.kv_cache.pages.available()
+        assert len(scheduler.running) <= len(self.streams)
 
     def teardown(self):
         while self.streams:

@@ -106,7 +106,7 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(target, tmp
         with pytest.raises(JaxspecError, match=r"NaN at step 5.*checkpoint of step 4"):
             train_head(target, tmp_path / "head", **OPTIONS)
     assert all(np.isfinite(weight).all() for weight in read_weights(tmp_path / "head").values())
-    assert jaxspec.Engine(target, tmp_path / "head").depth
+    assert jaxspec.generate(target, [1], draft=tmp_path / "head", seed=1, temperature=3, **tiny.USUAL).stats.accepted[0]
     assert_resumes_to(unbroken, target, tmp_path / "head")
 
 

@@ -18,11 +18,11 @@ from jaxspec.train import initial
 from jaxspec.train.teacher import Task, Teacher
 from jaxspec.train.unroll import unroll
 from tests.conftest import cases
-from tests.convert.test_convert import FIXTURE
-from tests.drafters.test_draft_logits import check_draft_logits
 from tests.oracles.targets import reference
 from tests.oracles.trained_head import final_states, read_weights
 from tests.support import pairs, tiny
+from tests.support.checkpoints import FIXTURE
+from tests.support.steering import check_draft_logits
 
 HEAD_FIXTURE = Path(__file__).parents[1] / "fixtures" / "head-v1"
 HEADS = ["trained head", "mtp", "mtp, moe", "mtp, two steps, tied", "mtp, mimo, three steps", "mtp, nemotron"]
@@ -73,11 +73,12 @@ def test_the_stored_states_are_those_of_transformers(target):
 
 def acceptance(target, head):
     prompts = [tiny.prompt(9, seed) for seed in range(8)]
-    outs = jaxspec.generate(target, prompts, draft=head, depth=3, max_tokens=100, chunk_tokens=16)
+    engine = jaxspec.Engine(target, head, depth=3, chunk_tokens=16)
+    engine.core.buckets.min_batch = 8
+    outs = engine.generate(prompts, max_tokens=100)
     return np.sum([out.stats.accepted for out in outs], 0) / np.sum([out.stats.drafted for out in outs], 0)
 
 
-@pytest.mark.exhaustive
 def test_acceptance_rises_in_real_decoding(tmp_path, capsys):
     model = tiny.model(num_hidden_layers=1)
     model.model.layers[0].self_attn.o_proj.weight.data *= 0.02  # Or its next token is chaos, which no head can learn.
@@ -91,7 +92,9 @@ def test_acceptance_rises_in_real_decoding(tmp_path, capsys):
     assert "held-out acceptance by depth" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", cases(["mtp, two steps, tied", "mtp, moe", "mtp, nemotron", "speech"], []))
+@pytest.mark.parametrize(
+    "name", cases(["mtp, two steps, tied", "mtp, moe", "mtp, nemotron", "speech"], ["mtp, two steps, tied"])
+)
 def test_it_starts_from_the_checkpoints_own_head(pair, tmp_path, name):
     """One step at the warm-up's rate leaves every weight near, but not at, where it began."""
     own = initial.Start.of("mtp", open_model(Source(pair(name).target, None, "model"))).head
@@ -153,7 +156,8 @@ def test_a_fine_tune_of_the_mlps_alone_gives_a_warning(pair, tmp_path):
 
 def test_rounding_or_converting_the_target_gives_no_warning(pair, tmp_path):
     jaxspec.convert_checkpoint(pair("trained head").target, tmp_path / "out", dtype="bfloat16")
-    assert jaxspec.Engine(tmp_path / "out", pair("trained head").draft).depth
+    out = jaxspec.generate(tmp_path / "out", [1], draft=pair("trained head").draft, seed=1, temperature=3, **tiny.USUAL)
+    assert out.stats.accepted[0] > 0
 
 
 @pytest.mark.parametrize(

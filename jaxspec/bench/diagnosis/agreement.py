@@ -22,7 +22,7 @@ def compare(
     runs: Sequence[tuple[int | str, Sequence[Completion]]],
 ) -> Agreement:
     """`expected` has logprobs. Each run is a depth and its outputs, whose logprobs count where they have any."""
-    tolerance = TOLERANCES[plain._loaded.target.head.compute.dtype.itemsize]
+    tolerance = TOLERANCES[plain.loaded.target.head.compute.dtype.itemsize]
     differences, errors = [], [0.0]
     for depth, outs in runs:
         for index, (prompt, ours, theirs) in enumerate(zip(prompts, outs, expected, strict=True)):

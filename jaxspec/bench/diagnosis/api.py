@@ -9,11 +9,14 @@ from jaxspec.bench.diagnosis.causes import Case, Score, find_causes
 from jaxspec.bench.diagnosis.result import POOR, Check, DepthFigures
 from jaxspec.bench.questions import encode, read_questions
 from jaxspec.bench.timing import as_if_warm, require_steps, timed_round
-from jaxspec.engine.engine import ENGINE_OPTIONS, Engine
+from jaxspec.config import ENGINE_OPTIONS, EngineConfig
+from jaxspec.engine.engine import Engine
 from jaxspec.errors import OptionError
 from jaxspec.inputs.records import without_template
+from jaxspec.loader import load_models
 from jaxspec.outputs.completion import Completion
 from jaxspec.sampling_params import UNFILTERED, SamplingParams
+from jaxspec.scheduler.depth import candidate_depths
 from jaxspec.utils import validation
 from jaxspec.utils.progress import progress_bar
 
@@ -52,13 +55,16 @@ def check(
         questions = [question._replace(content=without_template(question.content)) for question in questions]
 
     options = {"max_batch": 1, "reuse_prefixes": False} | options
-    engine = Engine(model, **options)
-    if not (deepest := engine._dispatcher.depths.deepest):
+    config = EngineConfig(**options)
+    loaded = load_models(model, config)
+    candidates = candidate_depths(config.depth, loaded.drafter.max_depth)
+    if candidates == (0,):
         raise OptionError(f'{model} has no default draft. Name one, such as draft="ngram".')
-    fixed = {0, *engine._dispatcher.depths.ladder} - {engine.depth}
-    engine._share_memory(len(fixed) + 2)  # One more engine at a time tries a cause of poor acceptance.
+    # There is an engine for each depth, one for "auto", and one at a time that tries a cause of poor acceptance.
+    engine = Engine.from_models(loaded, config, engines=len({0, *candidates, config.depth}) + 1)
+    fixed, deepest = {0, *engine.core.depths.candidates} - {engine.depth}, engine.core.depths.deepest
     tokens = [encode(as_if_warm(engine), question, params) for question in questions]
-    engines: dict[int | str, Engine] = {depth: engine._at_depth(depth) for depth in sorted(fixed)}
+    engines: dict[int | str, Engine] = {depth: engine.with_depth(depth) for depth in sorted(fixed)}
     engines[engine.depth] = engine
 
     with progress_bar(len(tokens) * (len(engines) + 2), " runs", progress) as bar:

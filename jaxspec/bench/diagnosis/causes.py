@@ -14,6 +14,7 @@ from jaxspec.drafters.ngram import NGram
 from jaxspec.engine.engine import Engine
 from jaxspec.errors import PromptError
 from jaxspec.layers.attention import Attention
+from jaxspec.layers.weights import replace
 from jaxspec.outputs.completion import Completion
 from jaxspec.sampling_params import SamplingParams
 
@@ -30,11 +31,11 @@ class Case(NamedTuple):
 
     @property
     def drafter(self) -> Drafter:
-        return self.engine._loaded.drafter
+        return self.engine.loaded.drafter
 
     @property
     def target(self) -> Any:
-        return self.engine._loaded.target
+        return self.engine.loaded.target
 
 
 class Trial(NamedTuple):
@@ -67,7 +68,7 @@ class Score(NamedTuple):
 
 def find_causes(case: Case, after_each_trial: Callable[[], object]) -> list[Cause]:
     def measure(drafter: Drafter, prompts: list[list[int]]) -> Score:
-        outs: Sequence[Completion] = case.engine._at_depth(1, drafter).generate(prompts, case.params, progress=False)
+        outs: Sequence[Completion] = case.engine.with_depth(1, drafter).generate(prompts, case.params, progress=False)
         after_each_trial()
         return Score.of(outs, case.params)
 
@@ -78,7 +79,7 @@ def find_causes(case: Case, after_each_trial: Callable[[], object]) -> list[Caus
         if advice and scores[advice].beats(before):
             causes.append(Cause(name, advice, scores[advice].rate))
 
-    made_for_another = case.engine._draft_facts.fits_other_weights
+    made_for_another = case.engine.loaded.draft_info.fits_other_weights
     if made_for_another or (not causes and before.rate < CHANCE and not isinstance(case.drafter, NGram)):
         evidence = "it records other weights" if made_for_another else "it is hardly ever right, whatever else changes"
         advice = f"The draft was made for another target: {evidence}. Take this model's own, or run `jaxspec train`."
@@ -95,7 +96,7 @@ def _with_chat_template(case: Case) -> Iterator[Trial]:
     def as_chat(prompt: list[int]) -> list[int]:
         chat = [{"role": "user", "content": engine.tokenizer.decode(prompt, skip_special_tokens=True)}]
         try:
-            return engine._intake.requests(chat, case.params, None, {})[0][0].tokens
+            return engine.input_processor.make_requests(chat, case.params)[0][0].tokens
         except PromptError:  # With the template it no longer fits.
             return prompt
 
@@ -132,8 +133,7 @@ def _with_shifted_taps(case: Case) -> Iterator[Trial]:
     for shift, verb in ((-1, "Lower"), (1, "Raise")):
         taps = tuple(tap + shift for tap in case.drafter.taps)
         if taps and min(taps) >= 0 and max(taps) < len(case.target.layers):
-            drafter = nnx.clone(case.drafter)
-            drafter.taps = taps
+            drafter = replace(case.drafter, taps=taps)
             advice = (
                 f"The draft reads the inputs of layers {list(case.drafter.taps)}, but suits those of {list(taps)}. "
                 f"{verb} each target layer id in its config.json by 1."
@@ -142,7 +142,7 @@ def _with_shifted_taps(case: Case) -> Iterator[Trial]:
 
 
 def _within_the_drafts_context(case: Case) -> Iterator[Trial]:
-    if not (limit := case.engine._draft_facts.max_context):
+    if not (limit := case.engine.loaded.draft_info.max_context):
         return
     room = max(limit - (case.params.max_tokens or 0), limit // 2)
     if max(map(len, case.prompts)) > room:

@@ -1,0 +1,95 @@
+"""Wraps the functions of `step` as jitted programs over flat lists of arrays."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+
+from jaxspec.config import CacheConfig
+from jaxspec.decoding import step
+from jaxspec.distributed.devices import shard_spec
+from jaxspec.distributed.sharding import AXIS
+from jaxspec.errors import OptionError
+from jaxspec.layers.weights import split_of
+
+Program = Callable[..., tuple[step.State, Any]]
+
+
+class Structure(NamedTuple):
+    """The modules without their arrays. It is hashable, so it can be part of a cache key."""
+
+    graph: Any
+    tree: Any
+    specs: tuple[jax.P, ...]  # Each array has one.
+
+    def merge(self, weights: list[Any]) -> step.Models:
+        return nnx.merge(self.graph, jax.tree.unflatten(self.tree, weights))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FlatState:
+    """The state between programs. Rebuilding an object for each layer would be much of the host's work in a step."""
+
+    arrays: list[Any]
+    tree: Any = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, state: step.State) -> "FlatState":
+        return cls(*jax.tree.flatten(state))
+
+    def rebuilt(self) -> step.State:
+        return jax.tree.unflatten(self.tree, self.arrays)
+
+
+def flatten(models: step.Models) -> tuple[Structure, list[Any]]:
+    """Splits modules into their structure and their arrays. That takes milliseconds, so it is done only once."""
+    graph, variables = nnx.split(models)
+    weights, tree = jax.tree.flatten(variables)
+    try:
+        hash(graph)
+    except TypeError as error:
+        raise OptionError(
+            f"A Drafter's attributes must be arrays, modules or hashable ({error}). Use tuples."
+        ) from None
+    owners = jax.tree.leaves(variables, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    specs = tuple(jax.P(AXIS) if split_of(owner) else jax.P() for owner in owners for _ in jax.tree.leaves(owner))
+    return Structure(graph, tree, specs), weights
+
+
+@functools.lru_cache(maxsize=256)  # Engines with models of one structure share their compilations.
+def jitted(program: Program, structure: Structure, mesh: jax.sharding.Mesh | None, **static: Hashable) -> Any:
+    """Returns `program` as a function of (weights, state, ...) that donates the state.
+
+    On a mesh, each device has a state of its own. The other arguments and results are the same on all.
+    """
+
+    def run_shard(weights: list[jax.Array], flat: FlatState, args: tuple) -> tuple[FlatState, Any]:
+        state, results = program(structure.merge(weights), flat.rebuilt(), *args, **static)
+        return FlatState.of(state), results
+
+    def run(weights: list[jax.Array], state: FlatState, *args: Any) -> tuple[FlatState, Any]:
+        if mesh is None:
+            return run_shard(weights, state, args)
+        own = jax.tree.map(shard_spec, state)
+        specs: dict[str, Any] = {"in_specs": ([*structure.specs], own, jax.P()), "out_specs": (own, jax.P())}
+        # Kernel calls do not say how their results vary between devices, so that check cannot run.
+        return jax.shard_map(run_shard, mesh=mesh, check_vma=False, **specs)(weights, state, args)
+
+    run.__name__ = program.__name__
+    return jax.jit(run, donate_argnums=1)
+
+
+def donatable_state(models: step.Models, cache_config: CacheConfig, weights: list[Any]) -> step.State:
+    """Returns a new state. Donation frees a buffer, so an array that is a weight too, or occurs twice, is copied."""
+    seen = set(map(id, weights))
+
+    def own(array: jax.Array) -> jax.Array:
+        shared = id(array) in seen
+        seen.add(id(array))
+        return array.copy() if shared else array
+
+    return jax.tree.map(own, step.init_state(models, cache_config))

@@ -1,0 +1,121 @@
+"""The engine's core: token ids go in, and token ids come out. It has no files, tokenizer or threads."""
+
+import collections
+import logging
+from collections.abc import Callable
+
+import jax
+
+from jaxspec.config import EngineConfig
+from jaxspec.decoding.step import Models
+from jaxspec.distributed.devices import Devices
+from jaxspec.drafters.mixed import with_ngrams
+from jaxspec.drafters.none import NoDrafter
+from jaxspec.engine.cache_planner import plan_cache
+from jaxspec.engine.model_runner import AudioEncodingError, Future, ModelRunner
+from jaxspec.scheduler.buckets import Buckets
+from jaxspec.scheduler.depth import DepthController, candidate_depths
+from jaxspec.scheduler.request import Request
+from jaxspec.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger("jaxspec")
+
+
+class EngineCore:
+    """Steps a scheduler and a model runner, and recovers from device errors and Ctrl-C.
+
+    Results are appended to each request's `outputs` and not returned, so an interrupted caller loses none of them.
+    """
+
+    def __init__(self, models: Models, config: EngineConfig, devices: Devices, engines: int = 1):
+        """A default KV cache leaves room for this many `engines` with equal caches."""
+        target, drafter = models
+        platform, padding_is_free = devices.local[0].platform, target.head.compute.kernels.are_native
+        # Several hosts must dispatch the same programs, and their clocks would lead them to different depths.
+        depths = candidate_depths(config.depth, drafter.max_depth, may_vary=devices.local == devices.all)
+        if len(depths) > 1:
+            drafter = with_ngrams(drafter.for_auto_depth(padding_is_free=padding_is_free))
+        models = Models(target, drafter if depths[-1] else NoDrafter())
+        max_context = config.max_context or target.max_context
+        chunk_tokens = min(config.chunk_tokens or (128 if platform == "cpu" else 512), max_context)
+        longest_write = max(chunk_tokens, depths[-1] + 1)
+
+        self.cache_config, prefix_cache = plan_cache(models, config, max_context, longest_write, devices, engines)
+        self.buckets = Buckets(self.cache_config.max_batch, target.vocab_size, chunk_tokens, padding_is_free)
+        self.depths = DepthController(depths, platform, padding_is_free=padding_is_free)
+        self.scheduler = Scheduler(self.cache_config, prefix_cache, self.buckets, self.depths, models.drafter.rests)
+        self.runner = ModelRunner(models, self.cache_config, self.buckets, depths, devices)
+        self._in_flight: collections.deque[Future] = collections.deque()
+        self._interrupt: KeyboardInterrupt | None = None
+
+    def add_request(self, request: Request) -> None:
+        self.scheduler.add_request(request)
+
+    def abort(self, request: Request) -> None:
+        self._guard(lambda: self.scheduler.abort(request))
+
+    def step(self, idle_seconds: float = 0) -> None:
+        """Dispatches one batch, and then fetches the one before it, so the device never waits for the host.
+
+        `idle_seconds` is how long the caller has paused since its last step, which must not count as a step's cost.
+        """
+
+        def dispatch_and_fetch() -> None:
+            if batch := self.scheduler.schedule():
+                self._in_flight.append(self.runner.dispatch(batch))
+            while self._in_flight and not (batch and self._may_stay_in_flight(self._in_flight[0])):
+                self._fetch(idle_seconds)
+
+        self._guard(dispatch_and_fetch)
+
+    def warmup(self, *, with_audio: bool) -> None:
+        def fetch_and_compile() -> None:
+            while self._in_flight:
+                self._fetch(idle_seconds=float("inf"))
+            if not self._interrupt:
+                self.runner.warmup(with_audio=with_audio)
+                self.depths.ignores_compile_time = True
+
+        self._guard(fetch_and_compile)
+
+    def reset(self) -> None:
+        """Frees the KV cache. Unfinished requests keep their tokens, and are prefilled again."""
+        self._in_flight.clear()
+        self.scheduler.reset()
+        self.runner.reset()
+
+    def _guard(self, work: Callable[[], None]) -> None:
+        """Resets if `work` raises, since neither the scheduler's state nor the device's can then be trusted."""
+        self._interrupt = None
+        try:
+            work()
+            if not self.scheduler.running:  # Nobody needs the batch in flight, so nobody waits for it.
+                self._in_flight.clear()
+        except BaseException:
+            self.reset()
+            raise
+        if self._interrupt:
+            raise self._interrupt
+
+    def _may_stay_in_flight(self, future: Future) -> bool:
+        """Returns whether this is the newest batch, and can wait until the next one has been dispatched."""
+        if len(self._in_flight) > 1 or future.error:
+            return False
+        # A lone request's first token should not wait while its decode step compiles.
+        is_alone = self.scheduler.running == future.batch.rows and not self.scheduler.waiting
+        return not is_alone or future.batch.chunk_start is None or future.batch.rows[0].is_prefilling
+
+    def _fetch(self, idle_seconds: float) -> None:
+        future = self._in_flight.popleft()
+        try:
+            try:
+                self.runner.wait_for(future)
+            except KeyboardInterrupt as interrupt:  # Ctrl-C mostly lands here. Raising it later saves the KV cache.
+                self._interrupt = interrupt
+            self.scheduler.update(future.batch, self.runner.fetch(future), idle_seconds)
+        except AudioEncodingError as error:
+            self.scheduler.fail(future.batch.rows[0].request, str(error))
+        except jax.errors.JaxRuntimeError as error:  # The usual cause is that one bucket does not fit in memory.
+            logger.warning("A batch of %d request(s) failed on the device: %s", len(future.batch.rows), error)
+            self.scheduler.isolate(future.batch, f"The device could not run it: {error}")
+            self.reset()

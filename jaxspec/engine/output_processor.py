@@ -1,0 +1,100 @@
+"""Turns a request's outputs into text, stream pieces and a `Completion`. Stop strings are found here."""
+
+from jaxspec.engine.detokenizer import Detokenizer
+from jaxspec.inputs.prompts import Tokenizer
+from jaxspec.outputs.completion import Completion, FinishReason, Piece, Stats
+from jaxspec.outputs.marks import Mark, Span, mark_of
+from jaxspec.scheduler.request import Request, RequestOutput
+
+
+class OutputProcessor:
+    """Follows one request. `completion` is set once the request has finished or has hit a stop string."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer | None, depth: int):
+        self.request, self._tokenizer, self._depth = request, tokenizer, depth
+        self.completion: Completion | None = None
+        self._sent_tokens = self._sent_characters = 0
+        self._is_updating = False
+        self._restart()
+
+    def update(self) -> None:
+        """Reads the request's new outputs. If Ctrl-C interrupted the last call, it reads them all again."""
+        if self.completion:
+            return
+        if self._is_updating:
+            self._restart()
+        self._is_updating = True
+        try:
+            for output in self.request.outputs[self._outputs_read :]:
+                self._outputs_read += 1
+                if finish_reason := self._read(output):
+                    self._detokenizer.finish()
+                    self._complete(finish_reason, output.error if finish_reason == "error" else None)
+                    break
+        except Exception as error:  # A tokenizer's error fails this request, and not the caller that is stepping.
+            self._complete("error", f"Its output could not be decoded: {error!r}")
+        self._is_updating = False
+
+    def next_piece(self) -> Piece | None:
+        """Returns what is new since the last piece, or None if nothing is."""
+        self.update()
+        if len(self._token_ids) == self._sent_tokens and not self.completion:
+            return None
+        start, text = self._sent_characters, self.completion.text if self.completion else self._detokenizer.safe_text
+        spans = [Span(part, self._marks[index]) for index, part in self._detokenizer.parts(start, len(text))]
+        piece = Piece(text[start:], self._token_ids[self._sent_tokens :], self.completion, spans)
+        self._sent_tokens, self._sent_characters = len(self._token_ids), start + len(piece.text)
+        return piece
+
+    def _restart(self) -> None:
+        self._detokenizer = Detokenizer(self._tokenizer, self.request.params.stop or (), self.request.prompt)
+        self._token_ids: list[int] = []
+        self._marks: list[Mark] = []
+        self._outputs_read = 0
+
+    def _read(self, output: RequestOutput) -> FinishReason | None:
+        for index, token in enumerate(output.token_ids):
+            is_stop_token = output.finish_reason == "stop" and index == len(output.token_ids) - 1
+            if not is_stop_token:
+                self._detokenizer.add(token, may_stop=len(self._token_ids) >= (self.request.params.min_tokens or 0))
+            self._token_ids.append(token)
+            self._marks.append(mark_of(index, output.drafted, output.accepted))
+            if self._detokenizer.stopped:
+                return "stop"
+        return output.finish_reason
+
+    def _complete(self, finish_reason: FinishReason, error: str | None) -> None:
+        params, outputs, text = self.request.params, self.request.outputs[: self._outputs_read], self._detokenizer.text
+        logprobs = [entry for output in outputs for entry in output.logprobs][: len(self._token_ids)]
+        prompt_logprobs = {position: entry for one in outputs for position, entry in one.prompt_logprobs.items()}
+        parts = dict(self._detokenizer.parts(0, len(text)))
+        self.completion = Completion(
+            text=text,
+            token_ids=self._token_ids,
+            finish_reason=finish_reason,
+            logprobs=None if params.logprobs is None else [chosen for chosen, _ in logprobs],
+            top_logprobs=None if params.logprobs is None else [top for _, top in logprobs],
+            prompt_logprobs=None if params.prompt_logprobs is None else [None, *prompt_logprobs.values()],
+            stats=_stats(outputs, len(self._token_ids), self._depth),
+            error=error,
+            spans=[Span(parts.get(index, ""), mark) for index, mark in enumerate(self._marks)],
+        )
+
+
+def _stats(outputs: list[RequestOutput], token_count: int, depth: int) -> Stats:
+    """A stop string may have cut the last output short, so only the first `token_count` tokens are counted."""
+    stats, counted = Stats([], [0] * depth, [0] * depth, reused_tokens=outputs[0].chunk_start or 0), 0
+    for output in outputs:
+        if output.chunk_start is None:
+            stats.decode_seconds += output.seconds
+        else:
+            stats.prompt_seconds += output.seconds
+        returned = min(len(output.token_ids), token_count - counted)
+        if counted and returned:  # The first token comes from the prompt, and belongs to no step.
+            stats.tokens_by_step.append(returned)
+            # If the output ends on an accepted draft, the later drafts count as neither accepted nor rejected.
+            for position in range(returned if output.accepted >= returned else output.drafted):
+                stats.drafted[position] += 1
+                stats.accepted[position] += position < output.accepted
+        counted += returned
+    return stats

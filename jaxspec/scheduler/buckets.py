@@ -1,0 +1,53 @@
+"""Pads batches to a few fixed shapes, because each shape is a compiled program."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxspec.sampling_params import SamplerMode
+from jaxspec.scheduler.request import Request
+
+FEWEST_TOP_LOGPROBS = 32
+NARROW_CHUNK = 128  # Up to about this width, a pass on an H100 takes only as long as reading the weights.
+
+
+class BatchShape(NamedTuple):
+    """All that selects a batch's program, except its depth or its chunk width."""
+
+    rows: int
+    mode: SamplerMode = SamplerMode.FUSED
+    top_logprobs: int = 0
+    hidden_states: bool = False
+
+
+@dataclasses.dataclass
+class Buckets:
+    max_batch: int
+    vocab_size: int
+    chunk_tokens: int
+    padding_is_free: bool  # The CPU kernels skip padding, so they need only one chunk width.
+    min_batch: int = 1  # Raising this saves compiling the programs for small batches.
+
+    @property
+    def chunk_widths(self) -> list[int]:
+        return [NARROW_CHUNK] * (not self.padding_is_free and self.chunk_tokens > NARROW_CHUNK) + [self.chunk_tokens]
+
+    def chunk_width(self, remaining: int) -> int:
+        """Returns the narrowest width that holds the rest of a prompt, or else the widest."""
+        return next((width for width in self.chunk_widths if remaining <= width), self.chunk_tokens)
+
+    def shape_of(self, requests: Sequence[Request]) -> BatchShape:
+        mode = max(request.sampler_mode for request in requests)
+        shape = self.shape(len(requests), mode, max(request.params.logprobs or 0 for request in requests))
+        return shape._replace(hidden_states=any(request.return_hidden_states for request in requests))
+
+    def shape(self, rows: int, mode: SamplerMode, top_logprobs: int = 0) -> BatchShape:
+        rows = min(_next_power_of_two(max(rows, self.min_batch)), self.max_batch)
+        return BatchShape(rows, mode, self.top_width(top_logprobs) if mode == SamplerMode.FULL else 0)
+
+    def top_width(self, top_logprobs: int) -> int:
+        return min(_next_power_of_two(max(top_logprobs, FEWEST_TOP_LOGPROBS)), self.vocab_size)
+
+
+def _next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
