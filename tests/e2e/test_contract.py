@@ -214,12 +214,12 @@ def test_padding_rows_touch_no_live_request(engine):
 
 
 REQUESTS = st.lists(st.tuples(st.lists(TOKENS, min_size=1, max_size=50), PARAMS), min_size=1, max_size=7)
-SOME_DRAFTERS_IN_CI = pytest.mark.parametrize(
+TWO_IN_CI = pytest.mark.parametrize(
     "drafter", cases(DRAFTERS, ["model", "mtp"]), indirect=True, scope="module"
 )
 
 
-@SOME_DRAFTERS_IN_CI
+@TWO_IN_CI
 @settings(max_examples=20)
 @given(REQUESTS)
 def test_any_batch_in_a_tight_pool_equals_solo_plain_runs(drafter, requests):
@@ -227,7 +227,7 @@ def test_any_batch_in_a_tight_pool_equals_solo_plain_runs(drafter, requests):
     check_against_solo_plain(drafter.engine(cache_tokens=96), drafter.plain, prompts, params)
 
 
-@SOME_DRAFTERS_IN_CI
+@TWO_IN_CI
 def test_random_traffic_in_a_tight_pool_equals_solo_plain_runs(drafter):
     engine, budget = drafter.engine(cache_tokens=96), settings(max_examples=5, stateful_step_count=20)
     run_state_machine_as_test(lambda: Traffic(engine, drafter.plain), settings=budget)
