@@ -41,6 +41,12 @@ def _check_token_ids(name: str, value: Any) -> tuple[int, ...]:
     return tuple(validation.integer(f"Each id in {name}", validation.plain(token), 0) for token in value)
 
 
+def _check_some_token_ids(name: str, value: Any) -> tuple[int, ...]:
+    if not (token_ids := _check_token_ids(name, value)):
+        raise OptionError(f"{name} must hold at least one token id. Leave it at None to allow every token.")
+    return token_ids
+
+
 def _check_biases(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise OptionError(f"{name} must be a dict from token id to bias, not {value!r}.")
@@ -57,10 +63,15 @@ def by_token(values: Mapping[int, Any], vocab_size: int, dtype: type = np.float3
     return array
 
 
+def _mask(token_ids: Sequence[int] | None, vocab_size: int) -> np.ndarray:
+    return by_token(dict.fromkeys(token_ids, 1), vocab_size, bool) if token_ids else np.ones(vocab_size, bool)
+
+
 STRINGS = Kind(_check_strings, {"action": "append"})
 TOKEN_IDS = Kind(
     _check_token_ids, {"type": int, "nargs": "+", "action": "extend", "metavar": "ID"}, holds_token_ids=True
 )
+TOKEN_MASK = TOKEN_IDS._replace(check=_check_some_token_ids, to_array=_mask)
 BIASES = Kind(_check_biases, {"type": json.loads, "metavar": "JSON"}, by_token, holds_token_ids=True)
 
 
@@ -111,6 +122,7 @@ class SamplingParams(Options):
     logit_bias: Mapping[int, float] | None = option(
         None, BIASES, 'Added to logits by token id, as in {"42": -100}. -inf bans a token.', mode=TOP_K, neutral={}
     )
+    allowed_token_ids: Sequence[int] | None = option(None, TOKEN_MASK, "Only these may be generated.", mode=TOP_K)
     logprobs: int | None = option(None, integer(0), "Return each token's logprob, and this many likeliest tokens'.")
     prompt_logprobs: int | None = option(None, integer(0), "Return the same for the prompt's tokens.")
 

@@ -86,7 +86,8 @@ class Sampler:
     def _edit(self, logits: jax.Array, drafts: jax.Array, drafts_seen: jax.Array, shards: Shards) -> jax.Array:
         rows, is_full = self.rows, self.mode == SamplerMode.FULL
         too_early = (rows.length[:, None] + drafts_seen < rows.min_length[:, None])[..., None]
-        edited = logits + rows.logit_bias[:, None] + jnp.where(too_early & rows.is_held_back[:, None], -jnp.inf, 0)
+        is_banned = (too_early & rows.is_held_back[:, None]) | ~rows.allowed_token_ids[:, None]
+        edited = logits + rows.logit_bias[:, None] + jnp.where(is_banned, -jnp.inf, 0)
         if is_full:
             penalised = (rows.repetition_penalty != 1) | (rows.presence_penalty != 0) | (rows.frequency_penalty != 0)
             penalise = functools.partial(_penalise, rows=rows, drafts=drafts, drafts_seen=drafts_seen)

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import json
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,7 @@ import transformers
 from scipy import stats
 
 import jaxspec
-from jaxspec import SamplingParams
+from jaxspec import SamplingParams, cli
 from jaxspec.decoding import step
 from jaxspec.numerics import noise
 from tests.support import tiny
@@ -87,6 +88,8 @@ def reference_generation(folder, prompt, count, options):
         logits = tiny.reference_logits(folder, tokens)[-1]
         for token, bias in options.get("logit_bias", {}).items():
             logits[token] += bias
+        if allowed := options.get("allowed_token_ids"):
+            logits[[token not in allowed for token in range(len(logits))]] = -torch.inf
         repetition = transformers.RepetitionPenaltyLogitsProcessor(float(options.get("repetition_penalty", 1)))
         logits = repetition(torch.tensor([tokens]), logits[None])[0]
         for token, times in collections.Counter(tokens[len(prompt) :]).items():
@@ -107,6 +110,8 @@ def reference_generation(folder, prompt, count, options):
         {"temperature": 1.5, "top_p": 0.5},
         {"temperature": 1.5, "min_p": 0.3},
         {"temperature": 2.0, "min_p": 0.4, "top_k": 6, "top_p": 0.7},
+        {"temperature": 0, "allowed_token_ids": [3, 40, 269]},
+        {"temperature": 1.5, "allowed_token_ids": range(0, 270, 9), "top_k": 4, "frequency_penalty": 1},
         {"temperature": 0, "repetition_penalty": 0.5},
         {"temperature": 0, "repetition_penalty": 1.8, "logit_bias": {5: 4, 6: 4, 7: 4}},
         {"temperature": 0, "presence_penalty": 2, "logit_bias": {5: 4, 6: 4, 7: 4}},
@@ -130,6 +135,26 @@ def test_the_target_as_its_own_draft_is_always_accepted(engine, target, options)
     out = engine(target).generate(LOOP, temperature=1, seed=0, max_tokens=63, **options)
     assert out.stats.acceptance == [1, 1, 1, 1]
     assert out.stats.tokens_by_step == [5] * 12 + [2]
+
+
+def test_allowed_token_ids_bind_only_their_own_request_and_leave_logprobs_alone(engine, target):
+    params = [SamplingParams(allowed_token_ids=[8]), SamplingParams()]
+    bound, free = engine("model").generate([LOOP] * 2, params, max_tokens=9, logprobs=0)
+    assert (bound.token_ids, bound.stats.tokens_by_step) == ([8] * 9, [5, 3])  # The drafter obeys it too.
+    np.testing.assert_allclose(bound.logprobs, tiny.reference_logprobs(target, LOOP + [8] * 8)[-9:, 8], atol=1e-4)
+    tiny.assert_same(free, engine().generate(LOOP, max_tokens=9, logprobs=0))
+
+
+@pytest.mark.parametrize(("ids", "message"), [([], "at least one"), ([270], "from 0 to 269"), (5, "a list")])
+def test_bad_allowed_token_ids_are_refused(engine, ids, message):
+    with pytest.raises(jaxspec.JaxspecError, match=f"allowed_token_ids must .*{message}"):
+        engine().generate(LOOP, allowed_token_ids=ids)
+
+
+def test_the_command_line_has_a_flag_for_allowed_token_ids(target, capsys):
+    flags = "--allowed-token-ids 8 --max-tokens 3 --draft none --chunk-tokens 16 --json"
+    assert cli.main(["generate", str(target), "hi", *flags.split()]) == 0
+    assert json.loads(capsys.readouterr().out)["token_ids"] == [8, 8, 8]
 
 
 def test_a_banned_token_never_appears_though_it_is_drafted(engine, target):
