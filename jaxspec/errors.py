@@ -1,4 +1,4 @@
-"""What jaxspec raises and warns of. Every message names the cause and the mend."""
+"""The exceptions and the warning that jaxspec raises. Every message names the cause and the fix."""
 
 
 class JaxspecError(Exception):
@@ -18,16 +18,16 @@ class PromptError(JaxspecError, ValueError):
 
 
 class KernelError(JaxspecError):
-    """The kernels that were asked for cannot run here."""
+    """The requested kernels cannot run on this machine."""
 
 
 class OutputError(JaxspecError):
-    """A folder cannot be written, or would replace something."""
+    """An output folder cannot be written, or writing it would overwrite something."""
 
 
 class TrainingError(JaxspecError):
-    """A run cannot start, resume or go on with its data."""
+    """A training run cannot start, resume or continue with its data."""
 
 
 class JaxspecWarning(UserWarning):
-    """jaxspec goes on, but more slowly or differently than the user would assume."""
+    """jaxspec continues, but more slowly than the user would expect, or with different behaviour."""

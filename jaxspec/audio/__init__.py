@@ -1,1 +1,1 @@
-"""From a recording to the embeddings that take its place in a prompt."""
+"""Turns audio clips into the embeddings that replace the audio placeholders in a prompt."""

@@ -1,4 +1,4 @@
-"""The FastConformer tower: subsampling, Conformer blocks, perhaps a Conformer adapter, and a projection."""
+"""The FastConformer audio tower: subsampling, Conformer blocks, then an optional adapter and projection."""
 
 import dataclasses
 import math
@@ -10,18 +10,28 @@ from flax import nnx
 from jax import lax
 
 from jaxspec.audio.features import LogMel, LogMelConfig, normalised
-from jaxspec.audio.layers import EPSILON, Dense, FeedForward, Kernel, LayerNorm, blend, contract, each_head, sinusoids
+from jaxspec.audio.layers import (
+    EPSILON,
+    Dense,
+    FeedForward,
+    Kernel,
+    LayerNorm,
+    contract,
+    map_heads,
+    sinusoids,
+    softmax_attention,
+)
 from jaxspec.audio.stages import Stages, bucket, padded
 from jaxspec.audio.subsampling import Subsampling
 from jaxspec.layers.weights import Compute, Constant, abstract_weight
 
-MAX_POSITIONS = 5000  # 400 s. One head's scores then take about 400 MB.
+MAX_POSITIONS = 5000  # This is 400 s of audio. One head's attention scores then take about 400 MB.
 
 
 @dataclasses.dataclass(frozen=True)
 class ConformerConfig:
     inputs: int
-    subsampling: int  # Frames per position. With 1, the first stage is a projection.
+    subsampling: int  # This many frames make one position. If it is 1, the first stage is a linear layer.
     subsampling_channels: int
     width: int
     inner: int
@@ -33,7 +43,7 @@ class ConformerConfig:
 
 
 class RelativeAttention(nnx.Module):
-    """Transformer-XL's attention: a score is one term for the key's content and one for its distance."""
+    """Transformer-XL attention. Each score sums a term for the key's content and a term for its relative position."""
 
     def __init__(self, config: ConformerConfig, compute: Compute):
         self.heads, self.dtype, width = config.heads, compute.dtype, config.width
@@ -45,12 +55,12 @@ class RelativeAttention(nnx.Module):
             nnx.Param(abstract_weight(self.heads, width // self.heads)) for _ in range(2)
         )
 
-    def __call__(self, x: jax.Array, live: jax.Array, distances: jax.Array) -> jax.Array:
-        """`distances` [2 * rows, width] encodes how far a query is ahead of its key, from rows down to 1 - rows."""
+    def __call__(self, x: jax.Array, valid: jax.Array, distances: jax.Array) -> jax.Array:
+        """`distances` [2 * rows, width] encodes the query position minus the key position, from rows to 1 - rows."""
         rows = len(x)
-        in_reach = jnp.abs(jnp.arange(rows, -rows, -1)) < live.sum()
-        products = [linear(x, live) for linear in (self.linear_q, self.linear_k, self.linear_v)]
-        products.append(self.linear_pos(distances, in_reach))
+        is_used = jnp.abs(jnp.arange(rows, -rows, -1)) < valid.sum()
+        products = [linear(x, valid) for linear in (self.linear_q, self.linear_k, self.linear_v)]
+        products.append(self.linear_pos(distances, is_used))
         queries, keys, values, distance_keys = (part.reshape(len(part), self.heads, -1) for part in products)
         biased = [(queries + bias[...]) * keys.shape[-1] ** -0.5 for bias in (self.pos_bias_u, self.pos_bias_v)]
 
@@ -58,11 +68,14 @@ class RelativeAttention(nnx.Module):
             for_content: jax.Array, for_distance: jax.Array, keys: jax.Array, distances: jax.Array, values: jax.Array
         ) -> jax.Array:
             by_distance = contract("qd,kd->qk", for_distance, distances, self.dtype)
-            # Query q wants columns from rows - q on. Rows that are one shorter shift each by one more than the last.
+            # This is the relative shift: query q needs the columns from rows - q on. Reshaping to rows that are one
+            # element shorter shifts each row by one column more than the row before it.
             by_key = by_distance.ravel()[rows:].reshape(rows, 2 * rows - 1)[:, :rows]
-            return blend(contract("qd,kd->qk", for_content, keys, self.dtype) + by_key, values, live, self.dtype)
+            return softmax_attention(
+                contract("qd,kd->qk", for_content, keys, self.dtype) + by_key, values, valid, self.dtype
+            )
 
-        return self.linear_out(each_head(attend, *biased, keys, distance_keys, values), live)
+        return self.linear_out(map_heads(attend, *biased, keys, distance_keys, values), valid)
 
 
 class BatchNorm(nnx.Module):
@@ -83,8 +96,8 @@ class Convolution(nnx.Module):
         self.batch_norm = BatchNorm(width)
         self.pointwise_conv2 = Kernel(width, width, 1, bias=config.bias)
 
-    def __call__(self, x: jax.Array, live: jax.Array) -> jax.Array:
-        gated = jnp.where(live[:, None], jax.nn.glu(self.pointwise_conv1.mix(x, self.dtype)), 0)
+    def __call__(self, x: jax.Array, valid: jax.Array) -> jax.Array:
+        gated = jnp.where(valid[:, None], jax.nn.glu(self.pointwise_conv1.mix(x, self.dtype)), 0)
         gated = jnp.pad(gated, ((self.taps // 2, self.taps // 2), (0, 0)))
         convolved = self.depthwise_conv.per_channel([gated[tap : tap + len(x)] for tap in range(self.taps)])
         return self.pointwise_conv2.mix(jax.nn.silu(self.batch_norm(convolved)), self.dtype)
@@ -100,11 +113,11 @@ class ConformerBlock(nnx.Module):
             LayerNorm(config.width) for _ in range(5)
         )
 
-    def __call__(self, x: jax.Array, live: jax.Array, distances: jax.Array) -> jax.Array:
-        x += 0.5 * self.feed_forward1(self.norm_feed_forward1(x), live)
-        x += self.self_attn(self.norm_self_att(x), live, distances)
-        x += self.conv(self.norm_conv(x), live)
-        return self.norm_out(x + 0.5 * self.feed_forward2(self.norm_feed_forward2(x), live))
+    def __call__(self, x: jax.Array, valid: jax.Array, distances: jax.Array) -> jax.Array:
+        x += 0.5 * self.feed_forward1(self.norm_feed_forward1(x), valid)
+        x += self.self_attn(self.norm_self_att(x), valid, distances)
+        x += self.conv(self.norm_conv(x), valid)
+        return self.norm_out(x + 0.5 * self.feed_forward2(self.norm_feed_forward2(x), valid))
 
 
 class ConformerInput(nnx.Module):
@@ -117,9 +130,9 @@ class ConformerInput(nnx.Module):
         )
 
     def __call__(self, x: jax.Array, count: jax.Array) -> jax.Array:
-        """The first `count` rows of x are real."""
-        real = count if isinstance(self.pre_encode, Subsampling) else jnp.arange(len(x)) < count
-        return self.scale * self.pre_encode(x, real)
+        """Maps x to [positions, width]. The rows of x after the first `count` are padding."""
+        count_or_mask = count if isinstance(self.pre_encode, Subsampling) else jnp.arange(len(x)) < count
+        return self.scale * self.pre_encode(x, count_or_mask)
 
 
 class Conformer(nnx.Module):
@@ -128,12 +141,12 @@ class Conformer(nnx.Module):
         self.layers = nnx.List([ConformerBlock(config, compute) for _ in range(config.layers)])
 
     def encode(self, inputs: np.ndarray | jax.Array, count: int, run: Stages) -> jax.Array:
-        """[rows * subsampling, inputs], of which the first `count` are real, to [rows, width]."""
+        """Maps [rows * subsampling, inputs] to [rows, width]. The input rows after the first `count` are padding."""
         x = run(self.input, inputs, np.int32(count))
-        live = jax.device_put(np.arange(len(x)) * self.config.subsampling < count)
+        valid = jax.device_put(np.arange(len(x)) * self.config.subsampling < count)
         distances = jax.device_put(sinusoids(np.arange(len(x), -len(x), -1), self.config.width))
         for layer in self.layers:
-            x = run(layer, x, live, distances)
+            x = run(layer, x, valid, distances)
         return x
 
 
@@ -159,14 +172,15 @@ class ConformerTower(nnx.Module):
     def encode(self, features: np.ndarray, run: Stages) -> np.ndarray:
         factor = self.frames_per_position
         positions = -(-len(features) // factor)
-        rows = bucket(positions, self._most_rows())
+        rows = bucket(positions, self._max_rows())
         x = self.encoder.encode(padded(normalised(features), rows * factor), len(features), run)
         if self.modality_adapter is not None:
             x = self.modality_adapter.encode(x, positions, run)
         return np.asarray(x if self.proj is None else run(self.proj, x))[:positions]
 
-    def _most_rows(self) -> int:
+    def _max_rows(self) -> int:
         if self.chunk_samples is None:
             return MAX_POSITIONS
-        frames = max(self.chunk_samples // self.log_mel.config.hop, 2) + 2  # A short tail joins the last chunk.
+        # The last chunk may have up to 2 extra frames, because a short tail is merged into it.
+        frames = max(self.chunk_samples // self.log_mel.config.hop, 2) + 2
         return min(-(-frames // self.frames_per_position), MAX_POSITIONS)

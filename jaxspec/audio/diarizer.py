@@ -1,4 +1,4 @@
-"""A streaming Sortformer, which tells who is speaking at each position."""
+"""A streaming Sortformer diarizer, which predicts who is speaking at each position."""
 
 import dataclasses
 
@@ -31,10 +31,10 @@ class SpeakerHead(nnx.Module):
         self.first_hidden_to_hidden = Dense(width, width, compute)
         self.single_hidden_to_spks = Dense(width, config.cache.speakers, compute)
 
-    def __call__(self, states: jax.Array, live: jax.Array) -> jax.Array:
-        """[rows, width] to [rows, speakers]: probabilities, predicted for each frame and averaged over a position."""
+    def __call__(self, states: jax.Array, valid: jax.Array) -> jax.Array:
+        """Maps [rows, width] to speaker probabilities [rows, speakers], each averaged over its position's frames."""
         rows = len(states)
-        x = jnp.pad(jnp.where(live[:, None], self.encoder_proj(states, live), 0), ((1, 1), (0, 0)))
+        x = jnp.pad(jnp.where(valid[:, None], self.encoder_proj(states, valid), 0), ((1, 1), (0, 0)))
         patches = jnp.stack([x[tap : tap + rows] for tap in range(3)], axis=-1).reshape(rows, -1)
         frames = self.subpixel_upsample.mix(patches, self.dtype).reshape(rows, self.frames, -1)
         logits = self.single_hidden_to_spks(jax.nn.relu(self.first_hidden_to_hidden(jax.nn.relu(frames))))
@@ -48,21 +48,21 @@ class Diarizer(nnx.Module):
         self.sortformer_modules = SpeakerHead(config, compute)
 
     def probabilities(self, features: np.ndarray, windows: Windows, run: Stages) -> np.ndarray:
-        """Log-mels [frames, bins], not normalised, to [positions, speakers]."""
+        """Maps unnormalised log-mels [frames, bins] to speaker probabilities [positions, speakers]."""
         policy, factor = self.config.cache, self.config.frames_per_position
         positions = -(-len(features) // factor)
-        # Upstream's transform yields one frame past the end, which is masked and may begin a position of its own.
+        # The reference STFT yields one extra, masked frame at the end, which may start an extra position.
         # Nothing attends to that position, but the head's convolution reads it.
         stacked = padded(features, (len(features) // factor + 1) * factor).reshape(-1, self.config.encoder.inputs)
         cache, results = SpeakerCache(policy), []
         for window in windows.over(positions, padding=len(stacked) - positions):
-            recalled = len(cache.positions)
-            heard = np.concatenate([cache.positions, window.seen])
-            rows = bucket(len(heard), policy.capacity + policy.queue_capacity + windows.widest)
-            live, visible = np.arange(rows) < len(heard), padded(heard < positions, rows)
-            embedded = run(self.encoder.embedding, padded(stacked[heard], rows), padded(heard == SILENCE, rows))
-            states = self.encoder.encode(embedded, live, visible, run)
-            probabilities = np.asarray(run(self.sortformer_modules, states, live))
-            results.append(probabilities[recalled:][window.own])
-            cache.add(window.seen[window.own], np.concatenate([probabilities[:recalled], results[-1]]))
+            cached_count = len(cache.positions)
+            attended = np.concatenate([cache.positions, window.positions])
+            rows = bucket(len(attended), policy.capacity + policy.queue_capacity + windows.widest)
+            valid, visible = np.arange(rows) < len(attended), padded(attended < positions, rows)
+            embedded = run(self.encoder.embedding, padded(stacked[attended], rows), padded(attended == SILENCE, rows))
+            states = self.encoder.encode(embedded, valid, visible, run)
+            probabilities = np.asarray(run(self.sortformer_modules, states, valid))
+            results.append(probabilities[cached_count:][window.kept])
+            cache.add(window.positions[window.kept], np.concatenate([probabilities[:cached_count], results[-1]]))
         return np.concatenate(results)

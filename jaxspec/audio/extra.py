@@ -1,4 +1,4 @@
-"""The libraries of the `audio` extra, imported on first use."""
+"""Imports the optional libraries of the `audio` extra when they are first needed."""
 
 import importlib
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 from jaxspec.errors import PromptError
 
 
-def library(name: str, purpose: str) -> Any:
+def import_optional(name: str, purpose: str) -> Any:
     try:
         return importlib.import_module(name)
-    except (ImportError, OSError) as error:  # soundfile raises OSError where it finds no libsndfile.
+    except (ImportError, OSError) as error:  # soundfile raises OSError if it cannot find libsndfile.
         raise PromptError(
             f"{purpose} needs {name} ({error}). Run pip install 'jaxspec[audio]', or pass an array of 16 kHz samples."
         ) from error

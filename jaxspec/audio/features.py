@@ -12,8 +12,8 @@ from jaxspec.audio.limits import RATE
 from jaxspec.audio.stages import Stages
 from jaxspec.layers.weights import Constant, abstract_weight
 
-BLOCK_FRAMES = 256  # Every clip is taken in blocks of this size, so the front end compiles once.
-LOG_GUARD, DEVIATION_GUARD = 2.0**-24, 1e-5
+BLOCK_FRAMES = 256  # Every clip is processed in blocks of this many frames, so the front end compiles once.
+LOG_EPSILON, STD_EPSILON = 2.0**-24, 1e-5
 # Slaney's mel scale is linear up to a knee, and logarithmic above it.
 KNEE_HERTZ, KNEE_MEL, LOG_STEP = 1000, 15, np.log(6.4) / 27
 
@@ -21,11 +21,11 @@ KNEE_HERTZ, KNEE_MEL, LOG_STEP = 1000, 15, np.log(6.4) / 27
 @dataclasses.dataclass(frozen=True)
 class LogMelConfig:
     bins: int
-    fft: int  # In samples, like the next two.
+    fft: int  # `fft`, `window` and `hop` are in samples.
     window: int
     hop: int
     preemphasis: float
-    stored: bool  # Whether the checkpoint has the filters and the window, rounded as they were in training.
+    stored: bool  # This is True if the checkpoint stores the filters and the window, rounded as in training.
 
 
 class LogMel(nnx.Module):
@@ -35,7 +35,11 @@ class LogMel(nnx.Module):
         self.window = Constant(abstract_weight(config.window)) if config.stored else None
 
     def __call__(self, samples: jax.Array, count: jax.Array) -> jax.Array:
-        """[BLOCK_FRAMES, bins] for the samples under those frames' windows and the one before. `count` are real."""
+        """Returns the log-mels [BLOCK_FRAMES, bins] of one block.
+
+        `samples` covers the frames' windows, plus one earlier sample for pre-emphasis. The samples after the first
+        `count` are padding.
+        """
         config = self.config
         filters = mel_filters(config.bins, config.fft) if self.filters is None else self.filters[0]
         window = np.hanning(config.window).astype(np.float32) if self.window is None else self.window[...]
@@ -43,36 +47,36 @@ class LogMel(nnx.Module):
         emphasised = jnp.where(jnp.arange(1, len(samples)) < count, emphasised, 0)
         starts = config.hop * jnp.arange(BLOCK_FRAMES)
         frames = jax.vmap(lambda start: lax.dynamic_slice_in_dim(emphasised, start, config.window))(starts)
-        # Where the window lies within the transform's length changes only the phases.
+        # The window need not be centred in the FFT input: its offset changes only the phases, not the power.
         spectrum = jnp.fft.rfft(frames * window, config.fft)
         power = spectrum.real**2 + spectrum.imag**2
-        return jnp.log(jnp.matmul(power, filters.T, precision=lax.Precision.HIGHEST) + LOG_GUARD)
+        return jnp.log(jnp.matmul(power, filters.T, precision=lax.Precision.HIGHEST) + LOG_EPSILON)
 
 
 def log_mel(module: LogMel, samples: np.ndarray, run: Stages) -> np.ndarray:
-    """[samples] to float32 [samples // hop, bins]. Frame i is centred on sample i * hop, with zeros past the ends."""
+    """Returns float32 [samples // hop, bins]. Frame i is centred on sample i * hop, and the clip is zero-padded."""
     config = module.config
     frames, size = len(samples) // config.hop, (BLOCK_FRAMES - 1) * config.hop + config.window + 1
-    lead = config.fft // 2 - (config.fft - config.window) // 2 + 1
+    left_padding = config.fft // 2 - (config.fft - config.window) // 2 + 1
     blocks = []
     for first in range(0, frames, BLOCK_FRAMES):
-        start = first * config.hop - lead
-        block, real = np.zeros(size, np.float32), samples[max(start, 0) : start + size]
-        block[max(-start, 0) :][: len(real)] = real
+        start = first * config.hop - left_padding
+        block, part = np.zeros(size, np.float32), samples[max(start, 0) : start + size]
+        block[max(-start, 0) :][: len(part)] = part
         blocks.append(run(module, block, np.int32(len(samples) - start)))
     return np.concatenate(blocks)[:frames]
 
 
 def normalised(features: np.ndarray) -> np.ndarray:
-    """[frames, bins] with each bin at zero mean and unit variance. The sums are float64, so silence gives zeros."""
+    """Normalises each bin of [frames, bins] to zero mean and unit variance. With float64 sums, silence gives zeros."""
     centred = features - features.mean(axis=0, dtype=np.float64).astype(np.float32)
     variance = np.einsum("fb,fb->b", centred, centred, dtype=np.float64) / max(len(features) - 1, 1)
-    centred /= (np.sqrt(variance) + DEVIATION_GUARD).astype(np.float32)
+    centred /= (np.sqrt(variance) + STD_EPSILON).astype(np.float32)
     return centred
 
 
 def mel_filters(bins: int, fft: int) -> np.ndarray:
-    """[bins, fft // 2 + 1]: triangles of equal area, evenly spaced in mels."""
+    """Returns the filter bank [bins, fft // 2 + 1]: triangles of equal area, evenly spaced on the mel scale."""
     mels = np.linspace(0, KNEE_MEL + np.log(RATE / 2 / KNEE_HERTZ) / LOG_STEP, bins + 2)
     corners = KNEE_HERTZ * np.where(mels < KNEE_MEL, mels / KNEE_MEL, np.exp(LOG_STEP * (mels - KNEE_MEL)))
     hertz = np.fft.rfftfreq(fft, 1 / RATE)

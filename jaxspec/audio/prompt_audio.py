@@ -1,4 +1,4 @@
-"""A prompt's clips, and the positions that their frames take."""
+"""Holds a prompt's audio clips, and tracks the prompt positions that their embeddings take."""
 
 import hashlib
 import os
@@ -16,13 +16,13 @@ from jaxspec.models.base import Audio
 
 
 class Clip:
-    """A file is read to be checked and again to be encoded, so that a long batch does not hold every clip's samples."""
+    """One audio clip. A file is read once for validation and again for encoding, so a long batch saves memory."""
 
     def __init__(self, given: Any):
         samples = read_clip(given)
         self.length, self.digest = len(samples), hashlib.sha256(samples.tobytes()).digest()
         path = Path(given).expanduser().absolute() if isinstance(given, str | os.PathLike) else None
-        self._source = path if path and path.is_file() else samples  # A pipe gives its bytes only once.
+        self._source = path if path and path.is_file() else samples  # A pipe can be read only once.
 
     def samples(self) -> np.ndarray:
         if isinstance(self._source, np.ndarray):
@@ -34,15 +34,19 @@ class Clip:
 
 
 class PromptAudio:
-    """`tokens` is the prompt with each locator repeated for every frame of its clip. A prompt's samples share it."""
+    """The audio of one prompt, shared by the requests for all `n` samples of that prompt.
+
+    `tokens` is the prompt with each audio placeholder repeated once for every frame of its clip. `positions` holds the
+    indices of those placeholders.
+    """
 
     def __init__(self, tokens: list[int], clips: Sequence[Any], placeholder: AudioPlaceholder, encoder: AudioEncoder):
         is_placeholder = np.array(tokens) == placeholder.token_id
         if is_placeholder.sum() != len(clips):
             raise PromptError(
-                f"The prompt has {is_placeholder.sum()} audio locators ({placeholder.tag}, id {placeholder.token_id}), "
-                f"but {len(clips)} clips were given. Give a list with one clip for each: a file, an array or a tuple "
-                "(array, rate)."
+                f"The prompt has {is_placeholder.sum()} audio placeholders ({placeholder.tag}, id "
+                f"{placeholder.token_id}), but {len(clips)} clips were given. Give a list with one clip for each "
+                "placeholder: a file, an array or a tuple (array, rate)."
             )
         self._encoder, self._clips = encoder, [self._read(index, clip, encoder) for index, clip in enumerate(clips)]
         repeats = np.ones(len(tokens), int)
@@ -54,21 +58,24 @@ class PromptAudio:
         self._clip_starts = (np.cumsum(repeats) - repeats)[is_placeholder]
 
     def digests(self, start: int, end: int) -> bytes:
-        """Of the clips that begin in this range. Their tokens say nothing about what they hold."""
+        """Returns the hashes of the clips that begin in this range of positions.
+
+        The prefix cache needs them, because the placeholder tokens are the same for every clip.
+        """
         return b"".join(self._digests[slice(*np.searchsorted(self._clip_starts, [start, end]))])
 
     def needs_encoding(self, start: int) -> bool:
-        """For a pass from `start` on, which a reused prefix may have taken past every clip."""
+        """Returns whether a prefill from `start` needs the clips encoded first. A cached prefix may cover them all."""
         return bool(self._clips) and start <= self.positions[-1]
 
     def encode(self) -> float:
-        """Returns the seconds that it took."""
+        """Encodes the clips and drops their samples. Returns the seconds that this took, without compilation."""
         began = self._encoder.clock()
         self._frames, self._clips = np.concatenate([self._encoder(clip.samples()) for clip in self._clips]), []
         return self._encoder.clock() - began
 
     def window(self, start: int, width: int) -> Audio | None:
-        """For one row's positions from `start` on. None if the clips did not need encoding."""
+        """Returns the audio embeddings for `width` positions from `start`, or None if the clips were not encoded."""
         if self._clips:
             return None
         first, last = np.searchsorted(self.positions, [start, start + width])

@@ -1,7 +1,7 @@
-"""Which earlier positions the diarizer hears again before each window, so that speakers keep their numbers.
+"""Chooses the earlier positions that the diarizer sees before each window, so that speakers keep their indices.
 
-This is Streaming Sortformer's arrival-order speaker cache. It holds positions rather than embeddings, and runs on the
-host: choosing a few hundred positions costs nothing beside the window that they join.
+This is Streaming Sortformer's arrival-order speaker cache. It holds positions rather than embeddings. It runs on the
+host, because choosing a few hundred positions costs little compared with encoding a window.
 """
 
 import dataclasses
@@ -9,19 +9,19 @@ import math
 
 import numpy as np
 
-SILENCE = -1  # In place of a position: the learned embedding of silence.
+SILENCE = -1  # This stands in for a position, and selects the learned embedding of silence.
 
 
 @dataclasses.dataclass(frozen=True)
 class CachePolicy:
     speakers: int
-    capacity: int  # Positions, like the next three.
+    capacity: int  # This field and the next three count positions.
     queue_capacity: int
-    update_period: int  # The least that move to the cache when the queue overflows.
+    update_period: int  # When the queue overflows, at least this many positions move from it to the cache.
     silences_per_speaker: int
     probability_floor: float
     recency_bonus: float
-    strong_share: float  # Of a speaker's even part of the cache, like the next two.
+    strong_share: float  # This field and the next two are fractions of one speaker's equal share of the cache.
     weak_share: float
     clean_share: float
 
@@ -33,35 +33,41 @@ class SpeakerCache:
     def __init__(self, policy: CachePolicy):
         self._policy = policy
         self._cached, self._queued = np.zeros(0, int), np.zeros(0, int)
-        self._frozen: np.ndarray | None = None  # [cached, speakers]: the probabilities, once the cache is out of order.
+        # [cached, speakers]. Compressing the cache reorders it, so from then on its probabilities are saved and reused.
+        self._saved_probabilities: np.ndarray | None = None
 
     @property
     def positions(self) -> np.ndarray:
         return np.concatenate([self._cached, self._queued])
 
     def add(self, new: np.ndarray, probabilities: np.ndarray) -> None:
-        """Takes a window's own positions, and its probabilities [rows, speakers] for `positions` and then those."""
+        """Queues a window's new positions, moves any overflow to the cache, and compresses the cache if it is full.
+
+        `probabilities` [rows, speakers] covers `self.positions` and then `new`.
+        """
         policy, queued = self._policy, np.concatenate([self._queued, new])
         excess = len(queued) - policy.queue_capacity
         moved = max(excess, policy.update_period) if excess > 0 else 0
         self._cached, self._queued = np.concatenate([self._cached, queued[:moved]]), queued[moved:]
         if len(self._cached) > policy.capacity:
             probabilities = probabilities[: len(self._cached)]
-            if self._frozen is not None:
-                probabilities = np.concatenate([self._frozen, probabilities[len(self._frozen) :]])
+            if self._saved_probabilities is not None:
+                probabilities = np.concatenate(
+                    [self._saved_probabilities, probabilities[len(self._saved_probabilities) :]]
+                )
             kept = _choose(_scores(probabilities, policy), policy)
             self._cached = np.where(kept == SILENCE, SILENCE, self._cached[kept])
-            self._frozen = np.where(kept[:, None] == SILENCE, 0, probabilities[kept])
+            self._saved_probabilities = np.where(kept[:, None] == SILENCE, 0, probabilities[kept])
 
 
 def _scores(probabilities: np.ndarray, policy: CachePolicy) -> np.ndarray:
-    """[speakers, rows]: how clearly a row has that speaker alone. It is -inf where the row is of no use for them."""
+    """Returns scores [speakers, rows] for how clearly each speaker talks alone in each row. -inf rules a row out."""
     talking, quiet = (np.log(np.maximum(p.T, policy.probability_floor)) for p in (probabilities, 1 - probabilities))
     scores = np.where(probabilities.T > 0.5, talking - quiet + quiet.sum(axis=0) + math.log(2), -np.inf)
     clean = scores > 0
     scores[~clean & (clean.sum(axis=1, keepdims=True) >= policy.quota(policy.clean_share))] = -np.inf
     scores[:, policy.capacity :] += policy.recency_bonus
-    # Each speaker's best rows get a lead, so that a talkative one cannot crowd the others out.
+    # Boost each speaker's best rows, so that one talkative speaker cannot fill the cache.
     ranks = np.argsort(np.argsort(-scores, axis=1, kind="stable"), axis=1)
     scores[ranks < policy.quota(policy.strong_share)] += 2 * math.log(2)
     scores[ranks < policy.quota(policy.weak_share)] += math.log(2)
@@ -69,7 +75,7 @@ def _scores(probabilities: np.ndarray, policy: CachePolicy) -> np.ndarray:
 
 
 def _choose(scores: np.ndarray, policy: CachePolicy) -> np.ndarray:
-    """[capacity] rows: each speaker's in order and then their silences, with silence in any places left over."""
+    """Returns the [capacity] rows to keep: each speaker's rows in order, then its silences. SILENCE fills the rest."""
     rows = scores.shape[1]
     scores = np.pad(scores, ((0, 0), (0, policy.silences_per_speaker)), constant_values=np.inf)
     best = np.argsort(-scores, axis=None, kind="stable")[: policy.capacity]

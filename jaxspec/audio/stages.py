@@ -1,7 +1,7 @@
-"""Runs the stages of a tower, each compiled by itself, on a few padded lengths.
+"""Runs the stages of an audio tower, such as single layers. Each is compiled separately, for a few padded lengths.
 
-A tower's layers have one structure, so one compilation serves them all, and a new length costs about a second at any
-depth. A stage takes milliseconds, beside which its dispatch is nothing.
+All the layers of a tower have the same structure, so they share one compiled program, and a new length takes about a
+second to compile however many layers there are. A stage runs for milliseconds, so dispatch overhead is negligible.
 """
 
 import functools
@@ -25,7 +25,7 @@ class Stages:
         self.compile_seconds = 0.0
 
     def __call__(self, stage: nnx.Module, *args: Any) -> Any:
-        """`stage(*args)`, compiled. Walking a module takes milliseconds, so each is flattened once."""
+        """Runs `stage(*args)` as a compiled program. Flattening a module takes milliseconds, so it is done once."""
         if id(stage) not in self._flat:
             graph, variables = nnx.split(stage)
             weights, tree = jax.tree.flatten(variables)
@@ -33,7 +33,8 @@ class Stages:
         _, program, weights = self._flat[id(stage)]
         key = program, *map(jax.typeof, jax.tree.leaves((weights, args)))
         if key not in self._compiled:
-            jax.block_until_ready(args)  # Work that ran during compilation would vanish from the clock.
+            # The encoder's clock stops during compilation, so finish earlier work first or it would go uncounted.
+            jax.block_until_ready(args)
             start = time.perf_counter()
             with notice("Compiling the audio encoder"):
                 self._compiled[key] = program.lower(weights, *args).compile()
@@ -50,15 +51,15 @@ def _jitted(name: str, graph: Any, tree: Hashable) -> Any:
     return jax.jit(run)
 
 
-def bucket(rows: int, most: int) -> int:
-    """The least of 64, 128, 192, 256, 384, 512, 768 and so on that holds the rows, or `most` if that is less."""
+def bucket(rows: int, max_rows: int) -> int:
+    """Returns the smallest of 64, 128, 192, 256, 384, 512, 768 and so on that holds `rows`, capped at `max_rows`."""
     power = max(SMALL_BUCKETS[0], 1 << (rows - 1).bit_length())
-    between = 3 * power // 4
-    return min(between if power not in SMALL_BUCKETS and rows <= between else power, most)
+    midpoint = 3 * power // 4
+    return min(midpoint if power not in SMALL_BUCKETS and rows <= midpoint else power, max_rows)
 
 
 def padded(array: np.ndarray, rows: int) -> np.ndarray:
-    """With zeros after it, up to this many rows."""
+    """Returns the array padded with zeros to this many rows."""
     result = np.zeros((rows, *array.shape[1:]), array.dtype)
     result[: len(array)] = array
     return result

@@ -1,4 +1,4 @@
-"""What `AudioEncoder` needs of an audio tower."""
+"""The interface that `AudioEncoder` needs from an audio tower."""
 
 from typing import Protocol
 
@@ -11,8 +11,8 @@ from jaxspec.audio.stages import Stages
 class Tower(Protocol):
     log_mel: LogMel
     frames_per_position: int
-    chunk_samples: int | None  # The length of the pieces that are encoded apart. None leaves a clip whole.
-    max_positions: int | None  # Of one piece, where the cost grows with the square of its length.
+    chunk_samples: int | None  # A clip is encoded in separate chunks of this length, or in one chunk if it is None.
+    max_positions: int | None  # This limits one chunk, for towers whose cost is quadratic in its length.
 
     def encode(self, features: np.ndarray, run: Stages) -> np.ndarray:
-        """One piece's log-mels [frames, bins], not normalised, to float32 [positions, hidden]."""
+        """Maps one chunk's unnormalised log-mels [frames, bins] to float32 [positions, hidden]."""

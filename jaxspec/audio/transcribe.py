@@ -1,4 +1,4 @@
-"""The tower of Nemotron 3.5 Transcribe: a speech encoder and a diarizer, side by side, over windows."""
+"""The audio tower of Nemotron 3.5 Transcribe. It runs a speech encoder and a diarizer over the same windows."""
 
 import dataclasses
 
@@ -29,15 +29,15 @@ class SpeakerFusion(nnx.Module):
     def __init__(self, width: int, speakers: int, hidden: int, compute: Compute):
         self.asr_norm, self.diar_norm, self.proj = LayerNorm(width), LayerNorm(speakers), Dense(width, hidden, compute)
 
-    def __call__(self, states: jax.Array, active: jax.Array, live: jax.Array) -> jax.Array:
-        """States [rows, width] and who is active [rows, speakers], to [rows, hidden]."""
+    def __call__(self, states: jax.Array, active: jax.Array, valid: jax.Array) -> jax.Array:
+        """Combines encoder states [rows, width] and speaker activity [rows, speakers] into [rows, hidden]."""
         codes = jnp.asarray(sinusoids(np.arange(active.shape[1]), states.shape[1]))
         speakers = contract("rs,sw->rw", self.diar_norm(active.astype(jnp.float32)), codes, codes.dtype)
-        return self.proj(self.asr_norm(states) + speakers, live)
+        return self.proj(self.asr_norm(states) + speakers, valid)
 
 
 class TranscribeTower(nnx.Module):
-    # Its windows bound the cost, so it takes a clip whole.
+    # This tower splits a clip into windows itself, which bounds the cost, so it needs no chunks and no length limit.
     chunk_samples: int | None = None
     max_positions: int | None = None
 
@@ -53,10 +53,10 @@ class TranscribeTower(nnx.Module):
         active = self.diarization_model.probabilities(features, windows, run) > self.config.activity_threshold
         stacked = padded(normalised(features), positions * self.frames_per_position).reshape(positions, -1)
         results = []
-        for seen, own in windows.over(positions):
-            rows = bucket(len(seen), windows.widest)
-            live = np.arange(rows) < len(seen)
-            embedded = run(self.asr_encoder.embedding, padded(stacked[seen], rows))
-            states = self.asr_encoder.encode(embedded, live, live, run)
-            results.append(np.asarray(run(self.fusion, states, padded(active[seen], rows), live))[own])
+        for window_positions, kept in windows.over(positions):
+            rows = bucket(len(window_positions), windows.widest)
+            valid = np.arange(rows) < len(window_positions)
+            embedded = run(self.asr_encoder.embedding, padded(stacked[window_positions], rows))
+            states = self.asr_encoder.encode(embedded, valid, valid, run)
+            results.append(np.asarray(run(self.fusion, states, padded(active[window_positions], rows), valid))[kept])
         return np.concatenate(results)

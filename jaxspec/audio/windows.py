@@ -1,4 +1,4 @@
-"""Cuts a long sequence of positions into windows that overlap by their context."""
+"""Splits a long sequence of positions into windows, each with some context from its neighbours."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -8,13 +8,13 @@ import numpy as np
 
 
 class Window(NamedTuple):
-    seen: np.ndarray  # The positions that are encoded together.
-    own: slice  # Those among them whose results are kept.
+    positions: np.ndarray  # These positions are encoded together: the window and its context.
+    kept: slice  # This slice of `positions` leaves out the context. Only its results are kept.
 
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
-    length: int  # In positions, like the contexts.
+    length: int  # The length and both contexts count positions.
     left_context: int
     right_context: int
 
@@ -23,8 +23,8 @@ class Windows:
         return self.left_context + self.length + self.right_context
 
     def over(self, positions: int, padding: int = 0) -> Iterator[Window]:
-        """The `padding` positions at the end may be seen, and are in no window's own."""
+        """Yields the windows that cover `positions`. The `padding` positions after them serve only as context."""
         for start in range(0, positions, self.length):
             first = max(start - self.left_context, 0)
-            seen = np.arange(first, min(start + self.length + self.right_context, positions + padding))
-            yield Window(seen, slice(start - first, min(start + self.length, positions) - first))
+            with_context = np.arange(first, min(start + self.length + self.right_context, positions + padding))
+            yield Window(with_context, slice(start - first, min(start + self.length, positions) - first))

@@ -1,4 +1,4 @@
-"""From what users pass as a prompt to token ids and clips."""
+"""Turns the prompts that users pass into token ids and audio clips."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,30 +9,32 @@ from jaxspec.errors import PromptError
 from jaxspec.utils.validation import is_integer, plain
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
-Tokenizer = Any  # One of transformers'.
+Tokenizer = Any  # This is a transformers tokenizer.
 NO_AUDIO = "This model takes only text. For audio, load a NeMo SpeechLM export."
 
 
 class AudioPlaceholder(NamedTuple):
-    """The token that marks where a clip goes. Its id may lie past the vocabulary."""
+    """The token that marks where an audio clip goes in a prompt. Its id may be outside the vocabulary."""
 
     tag: str
     token_id: int
-    template_options: Mapping[str, Any] = {}  # What the model's chat template is told.
-    follows_text: bool = False  # The model was trained with a message's clips after its text.
+    template_options: Mapping[str, Any] = {}  # These keywords are passed to the chat template.
+    follows_text: bool = False  # This is True if the model was trained with a message's clips after its text.
 
 
 def split_batch(prompts: Any) -> tuple[list[Any], bool]:
-    """The prompts in an argument, and whether it was a list of them."""
+    """Returns the argument as a list of prompts, and whether it was a batch rather than a single prompt."""
     prompts = plain(prompts)
     is_batch = isinstance(prompts, list) and bool(prompts) and isinstance(plain(prompts[0]), str | list)
     return (prompts if is_batch else [prompts]), is_batch
 
 
 def clips_of_each(audio: Any, prompts: int, is_batch: bool) -> list[list[Any]]:
-    """From `audio=`: one prompt's clip or list of clips, or for a batch a list of those."""
+    """Returns each prompt's list of clips. `audio` is a clip or a list of clips, or for a batch a list of those."""
     if is_batch and audio is not None and (not isinstance(audio, list) or len(audio) != prompts):
-        raise PromptError(f"audio must be a list with an entry for each of the {prompts} prompts. None is no audio.")
+        raise PromptError(
+            f"audio must be a list with an entry for each of the {prompts} prompts. Use None for a text-only prompt."
+        )
     each = audio if is_batch and audio is not None else [audio] * prompts
     return [[] if clips is None else clips if isinstance(clips, list) else [clips] for clips in each]
 
@@ -40,7 +42,7 @@ def clips_of_each(audio: Any, prompts: int, is_batch: bool) -> list[list[Any]]:
 def encode(
     prompt: Any, clips: list[Any], tokenizer: Tokenizer | None, vocab_size: int, placeholder: AudioPlaceholder | None
 ) -> tuple[list[int], list[Any]]:
-    """The prompt's token ids, and its clips: those given, or those in its messages."""
+    """Returns the prompt's token ids and its clips, which come either from `clips` or from its chat messages."""
     prompt = plain(prompt)
     if clips and placeholder is None:
         raise PromptError(NO_AUDIO)
@@ -76,9 +78,11 @@ def _render_chat(
     if not tokenizer.chat_template:
         raise PromptError("This model has no chat template. Pass a string, or use its instruction-tuned version.")
     clips: list[Any] = []
-    # A template that knows audio places the locators itself. For any other, they go into the text.
+    # A template that mentions the audio placeholder inserts it itself. For any other, it is written into the text.
     keep_parts = placeholder is not None and placeholder.tag in str(tokenizer.chat_template)
-    messages = [_message(index, message, placeholder, clips, keep_parts) for index, message in enumerate(messages)]
+    messages = [
+        _prepare_message(index, message, placeholder, clips, keep_parts) for index, message in enumerate(messages)
+    ]
     options = placeholder.template_options if placeholder else {}
     try:
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options), clips
@@ -86,35 +90,37 @@ def _render_chat(
         raise PromptError(f"The model's chat template refused the messages: {error}") from error
 
 
-def _message(
+def _prepare_message(
     index: int, message: Any, placeholder: AudioPlaceholder | None, clips: list[Any], keep_parts: bool
 ) -> dict[str, Any]:
-    """As the template gets it. Its clips move to `clips`."""
+    """Checks a message and returns it in the form that the chat template takes. Appends its clips to `clips`."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise PromptError(f'Message {index} must be a dict with a "role" and a "content", not {message!r}.')
-    takes = (
-        'text, or parts like {"type": "audio", "audio": clip}' if placeholder else "text: this model takes nothing else"
+    expected = (
+        'text, or parts like {"type": "audio", "audio": clip}' if placeholder else "text, as this model takes only text"
     )
-    refusal = PromptError(f'The "content" of message {index} must be {takes}.')
+    content_error = PromptError(f'The "content" of message {index} must be {expected}.')
 
     def checked(part: Any) -> dict[str, str]:
         if isinstance(part, Mapping) and part.get("type") == "audio":
             if placeholder is None:
                 raise PromptError(NO_AUDIO)
             if part.keys() <= {"type", "audio", "path"}:
-                clips.extend(part[key] for key in ("audio", "path") if key in part)  # With neither, it is in audio=.
+                # A part with neither key takes its clip from audio=.
+                clips.extend(part[key] for key in ("audio", "path") if key in part)
                 return {"type": "audio", "audio": placeholder.tag}
         elif isinstance(part, Mapping) and isinstance(part.get("text"), str):
             return {"type": "text", "text": part["text"]}
-        raise refusal
+        raise content_error
 
     content = message.get("content")
     if isinstance(content, list):
         parts = [checked(part) for part in content]
         if placeholder and placeholder.follows_text:
             parts.sort(key=lambda part: "audio" in part)
-        joint = " " if any("audio" in part for part in parts) else ""  # As NeMo joins text and locators.
-        return {**message, "content": parts if keep_parts else joint.join(part[part["type"]] for part in parts)}
+        # NeMo joins text and placeholders with spaces.
+        separator = " " if any("audio" in part for part in parts) else ""
+        return {**message, "content": parts if keep_parts else separator.join(part[part["type"]] for part in parts)}
     if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-        raise refusal
+        raise content_error
     return dict(message)

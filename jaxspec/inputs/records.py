@@ -1,4 +1,4 @@
-"""Prompts, chats and text, a record at a time, from files or an iterable."""
+"""Reads prompts, chats and text from files or an iterable, one record at a time."""
 
 import json
 import os
@@ -10,22 +10,22 @@ from jaxspec.errors import PromptError
 from jaxspec.inputs import data_files
 from jaxspec.utils import validation
 
-ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-ANSWERS = "completion", "response", "answer", "output"
+ROLE_ALIASES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+ANSWER_KEYS = "completion", "response", "answer", "output"
 Messages = list[dict[str, Any]]
 
 
 class Record(NamedTuple):
     content: str | list[int] | Messages
-    is_prompt: bool  # The target answers it. Otherwise it only reads it.
-    place: str  # For errors.
+    is_prompt: bool  # If this is True, the target generates an answer. Otherwise it only reads the content.
+    place: str  # This says where the record came from, for error messages.
 
 
 class Data:
-    """A file, a folder, a list of paths, or an iterable of records. Files are checked in full before any work."""
+    """The records in a file, a folder, a list of paths or an iterable. Files are validated in full on construction."""
 
     def __init__(self, given: Any, apart_from: Path | None = None):
-        """`apart_from` is a folder that holds no data, even if it lies in one that does."""
+        """Files under the folder `apart_from` are skipped, even if it lies inside a data folder."""
         if isinstance(given, Mapping | bytes) or not isinstance(given, os.PathLike | Iterable):
             raise PromptError(f"data must be a path, a list of paths or an iterable of records, not {given!r:.80}.")
         paths = [given] if isinstance(given, str | os.PathLike) else given if data_files.are_paths(given) else []
@@ -37,7 +37,7 @@ class Data:
 
     @property
     def identity(self) -> str:
-        """Enough to notice other data on resuming."""
+        """Returns the files' names and sizes, so that a resumed run can detect that its data has changed."""
         return ", ".join(f"{file.name} ({file.stat().st_size} bytes)" for file in self._files) or "an iterable"
 
     def __iter__(self) -> Iterator[Record]:
@@ -57,7 +57,7 @@ class Data:
 
 
 def as_prompt(content: Any, tokenizer: Any) -> Any:
-    """A model with no chat template gets the messages' text."""
+    """Returns the content as a prompt. For a tokenizer with no chat template, messages are joined into plain text."""
     return without_template(content) if tokenizer is not None and not tokenizer.chat_template else content
 
 
@@ -77,8 +77,10 @@ def _record(value: Any, place: str) -> Record:
 
 
 def _interpret(value: Any) -> tuple[Any, bool]:
+    """Returns a record's content, and whether it is a prompt that the target should answer."""
     fields = value if isinstance(value, Mapping) else {"prompt": value}
-    if isinstance(turns := fields.get("turns"), list) and turns:  # MT-Bench's. Later turns need the answers between.
+    # This is MT-Bench's format. Only the first turn is used, because later turns depend on earlier answers.
+    if isinstance(turns := fields.get("turns"), list) and turns:
         fields = {"prompt": turns[0], **fields}
     kind = next((key for key in ("messages", "conversations", "prompt", "text") if fields.get(key) is not None), None)
     if kind is None:
@@ -86,8 +88,8 @@ def _interpret(value: Any) -> tuple[Any, bool]:
         raise ValueError(f'needs "messages", "conversations", "prompt" or "text", but has {found:.80}')
     content = validation.plain(fields[kind])
     if not isinstance(content, str | list) or not (content.strip() if isinstance(content, str) else content):
-        raise ValueError(f'has a "{kind}" that is empty, or is no text, messages or token ids: {content!r:.80}')
-    answers = (validation.plain(fields.get(name)) for name in ANSWERS if kind == "prompt")
+        raise ValueError(f'has a "{kind}" that is empty, or holds no text, messages or token ids: {content!r:.80}')
+    answers = (validation.plain(fields.get(name)) for name in ANSWER_KEYS if kind == "prompt")
     answer = next((one for one in answers if one not in (None, "", [])), None)
     if kind in ("prompt", "text") and _are_ids(content):
         if answer is not None and not _are_ids(answer):
@@ -117,5 +119,5 @@ def _messages(content: Any, role_of_text: str | None) -> Messages:
         role, text = one.get("role", one.get("from")), one.get("content", one.get("value"))
         if not isinstance(role, str) or not (isinstance(text, str | list) or one.get("tool_calls")):
             raise ValueError(f'has a message ({index}) without "role" and "content", or "from" and "value"')
-        messages.append({**one, "role": ROLES.get(role, role), "content": text})
+        messages.append({**one, "role": ROLE_ALIASES.get(role, role), "content": text})
     return messages

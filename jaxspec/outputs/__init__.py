@@ -1,1 +1,1 @@
-"""Results, and how terminals, notebooks and plots show them."""
+"""The results of generation, and their display in terminals, notebooks and plots."""

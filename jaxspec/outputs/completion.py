@@ -1,4 +1,4 @@
-"""What generation returns."""
+"""The results that generation returns."""
 
 import collections
 import dataclasses
@@ -13,16 +13,17 @@ FinishReason = Literal["stop", "length", "error"]
 
 @dataclasses.dataclass
 class Stats(Plottable):
-    """How speculation went for one completion.
+    """Draft acceptance and timing for one completion.
 
     Attributes:
-        tokens_by_step: The tokens that each step returned. The first token comes from the prompt pass and is in none.
-        drafted: For each draft position, the steps that verified a draft there.
-        accepted: For each draft position, the steps that accepted every draft up to it.
-        prompt_seconds: Time in the prompt pass, without compilation.
-        decode_seconds: Wall time of the steps that it took part in, without compilation. In a stream, this
-            includes the reader's pauses.
-        reused_tokens: Leading prompt tokens that an earlier request had left in the cache.
+        tokens_by_step: The number of tokens that each decode step returned. The first output token comes from
+            prefill, and is not counted.
+        drafted: For each draft position, the number of steps that verified a draft there.
+        accepted: For each draft position, the number of steps that accepted every draft up to and including it.
+        prompt_seconds: The time spent in prefill, without compilation.
+        decode_seconds: The wall time of the decode steps that this request took part in, without compilation. In
+            a stream, this includes the time that the caller spends between pieces.
+        reused_tokens: The number of prompt tokens that were found in the prefix cache.
     """
 
     tokens_by_step: list[int]
@@ -34,17 +35,17 @@ class Stats(Plottable):
 
     @property
     def tokens_per_step(self) -> float:
-        """The mean of `tokens_by_step`; 0 if there was no step."""
+        """Returns the mean of `tokens_by_step`, or 0 if there was no step."""
         return sum(self.tokens_by_step) / max(len(self.tokens_by_step), 1)
 
     @property
     def acceptance(self) -> list[float]:
-        """`accepted` over `drafted`, by draft position; 0 where nothing was drafted."""
+        """Returns `accepted` divided by `drafted` for each draft position, or 0 where nothing was drafted."""
         return [accepted / max(drafted, 1) for accepted, drafted in zip(self.accepted, self.drafted, strict=True)]
 
     @property
     def tokens_per_second(self) -> float:
-        """Decoding speed, without the prompt pass; 0 if there was no step."""
+        """Returns the decoding speed, without prefill, or 0 if there was no step."""
         return sum(self.tokens_by_step) / self.decode_seconds if self.decode_seconds else 0.0
 
     def __str__(self) -> str:
@@ -54,8 +55,8 @@ class Stats(Plottable):
     def _panels(self) -> list[Bars]:
         counts = collections.Counter(self.tokens_by_step)
         steps = {str(tokens): counts[tokens] for tokens in range(1, max(counts, default=1) + 1)}
-        reached = self.acceptance[: sum(map(bool, self.drafted))]
-        return [acceptance_bars(reached), Bars("Steps", "Tokens returned", steps, "%d")]
+        acceptance = self.acceptance[: sum(map(bool, self.drafted))]
+        return [acceptance_bars(acceptance), Bars("Steps", "Tokens returned", steps, "%d")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,16 +64,17 @@ class Completion:
     """One sample for one prompt. Logprobs are the target's log-softmax, before temperature, penalties and filters.
 
     Attributes:
-        text: Without special tokens, a closing stop token or a stop string. Empty if the model has no tokenizer.
-        token_ids: A closing EOS or stop token included.
-        finish_reason: "stop", "length", or "error" if this request failed alone.
-        logprobs: With `logprobs=k`, one per token.
+        text: The decoded output, without special tokens, a final stop token or a stop string. It is empty if the
+            model has no tokenizer.
+        token_ids: The generated tokens, including a final EOS or stop token.
+        finish_reason: "stop", "length", or "error" if this request failed while the others could continue.
+        logprobs: With `logprobs=k`, the logprob of each generated token.
         top_logprobs: With `logprobs=k`, the k likeliest ids and their logprobs for each token, best first.
-        prompt_logprobs: With `prompt_logprobs=k`, a dict for each prompt token: its own id, then the k likeliest.
-            The first token has None.
-        stats: Acceptance and timing.
-        error: Why it failed, such as a NaN in the logits.
-        spans: For each token, its share of `text`, and its mark: "draft", "correction", "bonus" or "plain".
+        prompt_logprobs: With `prompt_logprobs=k`, a dict for each prompt token: its own id and logprob, then those of
+            the k likeliest tokens. The entry is None for the first token and for audio positions.
+        stats: Draft acceptance and timing.
+        error: Why the request failed, such as a NaN in the logits.
+        spans: For each token, its part of `text` and how it was produced: "draft", "correction", "bonus" or "plain".
     """
 
     text: str
@@ -96,7 +98,7 @@ def summary(completion: Completion) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """What is new in a stream. Its `spans` join to its `text`. The last piece also carries the whole `completion`."""
+    """The new output in a stream. Its `spans` join to form its `text`. Only the last piece has a `completion`."""
 
     text: str
     token_ids: list[int]

@@ -1,4 +1,4 @@
-"""How each token of an output came about."""
+"""Marks each output token by how it was produced: as an accepted draft, a correction, a bonus or with no draft."""
 
 from typing import Literal, NamedTuple
 
@@ -7,14 +7,14 @@ NAMES: dict[Mark, str] = {"draft": "accepted draft", "correction": "correction",
 
 
 class Span(NamedTuple):
-    """A token's share of the text. A character of several tokens belongs to the last of them."""
+    """One token's part of the text. A character that spans several tokens belongs to the last of them."""
 
     text: str
     mark: Mark
 
 
 def mark_of(index: int, drafted: int, accepted: int) -> Mark:
-    """Of a pass's token at `index`."""
+    """Returns the mark of a step's token at `index`, given how many drafts the step verified and accepted."""
     if index < accepted:
         return "draft"
     if not drafted:

@@ -1,6 +1,7 @@
-"""HTML for notebooks.
+"""Renders results as HTML for notebooks.
 
-Each mark has a tag of its own, which survives viewers that strip styles. Translucent colours suit any theme.
+Each mark has its own tag, so it still shows in viewers that strip styles. The colours are translucent to suit any
+theme.
 """
 
 import base64
@@ -20,11 +21,11 @@ BLOCK_STYLE = "white-space: pre-wrap; word-break: normal; font-family: monospace
 
 
 def completion(spans: Sequence[Span], token_ids: Sequence[int], logprobs: Sequence[float] | None, summary: str) -> str:
-    """An output with no text at all is shown as its ids."""
+    """Returns the HTML for a completion. If the output has no text, its token ids are shown."""
     has_text, tokens = any(span.text for span in spans), []
     for index, ((text, mark), token) in enumerate(zip(spans, token_ids, strict=True)):
-        hint = f"{NAMES[mark]}, id {token}" + (f", logprob {logprobs[index]:.3f}" if logprobs else "")
-        tokens.append(_token(text if has_text else f"{token} ", mark, hint))
+        tooltip = f"{NAMES[mark]}, id {token}" + (f", logprob {logprobs[index]:.3f}" if logprobs else "")
+        tokens.append(_token(text if has_text else f"{token} ", mark, tooltip))
     legend = " ".join(_token(name, mark, name) for mark, name in NAMES.items())
     return _block("".join(tokens)) + f"<p><small>{legend} | {_escape(summary)}</small></p>"
 
@@ -35,12 +36,12 @@ def report(text: str, png: bytes | None) -> str:
 
 
 def _block(content: str) -> str:
-    return f'<pre style="{BLOCK_STYLE}">{content}</pre>'  # MathJax leaves a <pre> alone.
+    return f'<pre style="{BLOCK_STYLE}">{content}</pre>'  # MathJax does not process text inside <pre>.
 
 
-def _token(text: str, mark: Mark, hint: str) -> str:
+def _token(text: str, mark: Mark, tooltip: str) -> str:
     tag, colour = STYLES[mark]
-    return f'<{tag} title="{hint}" style="background-color: {colour}">{_escape(text)}</{tag}>'
+    return f'<{tag} title="{tooltip}" style="background-color: {colour}">{_escape(text)}</{tag}>'
 
 
 def _escape(text: str) -> str:

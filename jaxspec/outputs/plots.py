@@ -1,4 +1,4 @@
-"""Results that plot themselves, with the `plot` extra."""
+"""Draws bar charts of results. This needs matplotlib, from the `plot` extra."""
 
 import importlib.util
 import io
@@ -21,16 +21,16 @@ def acceptance_bars(acceptance: Sequence[float]) -> Bars:
 
 
 class Plottable:
-    """A notebook shows it as its `str`, above its plot if matplotlib is installed."""
+    """A result that can be plotted. A notebook shows its `str`, and then its plot if matplotlib is installed."""
 
     def _panels(self) -> list[Bars]:
         raise NotImplementedError
 
     def plot(self) -> Any:
-        """A matplotlib `Figure`."""
+        """Returns the plot as a matplotlib `Figure`."""
         if not importlib.util.find_spec("matplotlib"):
             raise JaxspecError("Plotting needs matplotlib. Run pip install 'jaxspec[plot]'.")
-        from matplotlib.figure import Figure  # Not pyplot, which would keep the figure and open a window.
+        from matplotlib.figure import Figure  # pyplot would keep the figure alive and open a window.
 
         panels = self._panels()
         figure = Figure(figsize=(3.6 * len(panels), 2.8), layout="constrained", facecolor="white")

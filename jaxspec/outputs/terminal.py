@@ -1,4 +1,4 @@
-"""Text for terminals."""
+"""Formats text for terminals."""
 
 import os
 import re
@@ -8,14 +8,15 @@ from typing import TextIO
 from jaxspec.outputs.marks import NAMES, Mark, Span
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-STYLES: dict[Mark, tuple[int, int]] = {"draft": (4, 32), "correction": (1, 31), "bonus": (3, 34)}  # Font, colour.
+# These are ANSI codes for the font style and the colour.
+STYLES: dict[Mark, tuple[int, int]] = {"draft": (4, 32), "correction": (1, 31), "bonus": (3, 34)}
 LEGEND = tuple(Span(NAMES[mark], mark) for mark in STYLES)
 
 
 def inert(text: str) -> str:
-    """Shows control characters as escapes, so that text cannot drive the terminal."""
+    """Returns the text with its control characters escaped, so that printing it cannot control the terminal."""
     shown = _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
-    return shown.encode(errors="backslashreplace").decode()  # A path or a tensor's name need not be valid Unicode.
+    return shown.encode(errors="backslashreplace").decode()  # A path or a tensor name may be invalid Unicode.
 
 
 def shows_marks(stream: TextIO) -> bool:
@@ -23,7 +24,7 @@ def shows_marks(stream: TextIO) -> bool:
 
 
 def marked(spans: Iterable[Span], stream: TextIO, separator: str = "") -> str:
-    """With marks only if `stream` is a terminal."""
+    """Returns the spans' text, styled by their marks if `stream` is a terminal."""
 
     def styled(text: str, mark: Mark) -> str:
         if not (text and mark in STYLES and shows_marks(stream)):

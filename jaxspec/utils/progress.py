@@ -1,4 +1,4 @@
-"""Progress bars and passing notices, for people who are watching."""
+"""Shows progress bars and temporary status messages in terminals and notebooks."""
 
 import contextlib
 import importlib
@@ -17,7 +17,7 @@ QUIET_SECONDS = 2
 
 
 def progress_bar(total: int, unit: str, show: bool | None, **style: Any) -> tqdm:
-    """With `show=None` it appears in a terminal or a notebook, once the work has proved long."""
+    """Returns a progress bar. With `show=None`, it appears only in a terminal or a notebook, after `QUIET_SECONDS`."""
     hidden = not (_in_terminal() or _in_notebook()) if show is None else not show
     delay = 0 if show else QUIET_SECONDS
     return tqdm(total=total, unit=unit, disable=hidden, delay=delay, miniters=0, smoothing=0, **style)
@@ -25,16 +25,21 @@ def progress_bar(total: int, unit: str, show: bool | None, **style: Any) -> tqdm
 
 @contextlib.contextmanager
 def download_bars() -> Iterator[type]:
-    """The hub's own class of bar, but silent about cached files, and closed in time: the hub leaves some open."""
-    with contextlib.ExitStack() as opened:
+    """Yields a progress bar class for hub downloads.
+
+    Its bars appear only after `QUIET_SECONDS`, so cached files print nothing. They are all closed on exit, because
+    huggingface_hub leaves some open.
+    """
+    with contextlib.ExitStack() as open_bars:
 
         class Bar(hub_tqdm):
             def __init__(self, *args: Any, **style: Any):
                 super().__init__(*args, **style | {"delay": QUIET_SECONDS})
-                opened.callback(self.close)
+                open_bars.callback(self.close)
 
             def refresh(self, *args: Any, **options: Any) -> None:
-                if not self.disable and time.time() >= self.start_t + self.delay:  # tqdm's own ignores the delay.
+                # tqdm's own `refresh` ignores the delay.
+                if not self.disable and time.time() >= self.start_t + self.delay:
                     super().refresh(*args, **options)
 
         yield Bar
@@ -42,17 +47,17 @@ def download_bars() -> Iterator[type]:
 
 @contextlib.contextmanager
 def notice(activity: str) -> Iterator[None]:
-    """Names work that has no measure of progress, while it lasts. It leaves no trace, so it may interrupt a stream."""
+    """Shows a status message while the block runs. The message is then erased, so it can appear in streamed output."""
     logger.info("%s", activity)
-    with contextlib.ExitStack() as afterwards:
+    with contextlib.ExitStack() as cleanup:
         if _in_notebook():
             display = importlib.import_module("IPython.display").display
             if handle := display({"text/plain": f"{activity}..."}, raw=True, display_id=True):
-                afterwards.callback(handle.update, {"text/plain": ""}, raw=True)
+                cleanup.callback(handle.update, {"text/plain": ""}, raw=True)
         elif _in_terminal() and os.environ.get("TERM") != "dumb":
-            # Saves the cursor, writes without wrapping, and goes back. Afterwards, clears to the end of the line.
+            # Save the cursor, write without wrapping, and restore the cursor. On exit, clear to the end of the line.
             print(f"\x1b7\x1b[?7l[{activity}...]\x1b[?7h\x1b8", end="", file=sys.stderr, flush=True)
-            afterwards.callback(print, "\x1b[K", end="", file=sys.stderr, flush=True)
+            cleanup.callback(print, "\x1b[K", end="", file=sys.stderr, flush=True)
         yield
 
 

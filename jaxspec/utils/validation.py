@@ -1,4 +1,4 @@
-"""Checks of the options that users pass."""
+"""Validates the options that users pass."""
 
 import difflib
 import numbers
@@ -9,7 +9,7 @@ from jaxspec.errors import OptionError
 
 
 def plain(value: Any) -> Any:
-    """Arrays, tuples and ranges as lists; array scalars as numbers."""
+    """Converts arrays, tuples and ranges to lists, and array scalars to Python numbers."""
     if hasattr(value, "tolist"):
         return value.tolist()
     return list(value) if isinstance(value, tuple | range) else value
@@ -26,7 +26,7 @@ def integer(name: str, value: Any, lowest: int, highest: int = 2**31 - 1) -> int
 
 
 def real(name: str, value: Any, lowest: float, highest: float, *, above: bool = False) -> float:
-    """With `above`, `lowest` itself is refused."""
+    """Returns the value as a float, if it is within the bounds. With `above`, the lower bound is exclusive."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_number or not lowest <= value <= highest or (above and value == lowest):
         bounds = f"above {lowest:g} and at most {highest:g}" if above else f"from {lowest:g} to {highest:g}"
@@ -48,8 +48,8 @@ def known_names(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
-            mend = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
-            raise OptionError(f"Unknown option {name!r}. {mend}")
+            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
+            raise OptionError(f"Unknown option {name!r}. {hint}")
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:

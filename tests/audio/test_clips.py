@@ -1,4 +1,4 @@
-"""Every form that audio may come in, and every way that it may be wrong."""
+"""Tests every accepted form of audio, and the errors for invalid audio."""
 
 import io
 import os
@@ -23,7 +23,7 @@ SECONDS = 3
 MONO = speech(SECONDS)
 STEREO = speech(SECONDS, rate=44100)[:, None] * np.float32([1.25, 0.75])
 FRONT_END = features.LogMel(features.LogMelConfig(80, 512, 400, 160, 0.97, stored=False))
-SPOKEN_BINS = 74  # Those below 7 kHz. Above, the synthesiser is silent and only rounding noise is left.
+SPEECH_BINS = 74  # These mel bins lie below 7 kHz. The synthesised speech has only rounding noise above that.
 FORMATS = {
     "wav": ("WAV", "PCM_16"),
     "wav-24": ("WAVEX", "PCM_24"),
@@ -44,11 +44,11 @@ def encoded(kind, samples=STEREO, rate=44100):
 
 
 def feature_error(audio):
-    """The mean distance of the log-mels from those of the same speech as 16 kHz floats. Their spread is about 3."""
+    """Returns the mean absolute error of the log-mels against those of `MONO`. The log-mels' spread is about 3."""
     clip = read_clip(audio)
     assert (clip.dtype, clip.shape) == (np.float32, MONO.shape)
     found, expected = (features.log_mel(FRONT_END, samples, Stages()) for samples in (clip, MONO))
-    return np.abs(found - expected)[:, :SPOKEN_BINS].mean()
+    return np.abs(found - expected)[:, :SPEECH_BINS].mean()
 
 
 def assert_refused(audio, message):
@@ -57,12 +57,12 @@ def assert_refused(audio, message):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
-def test_files_give_the_same_features(kind, tmp_path):
+def test_every_file_format_gives_the_same_features(kind, tmp_path):
     (path := tmp_path / "clip").write_bytes(encoded(kind))
     assert feature_error(path) < (0.1 if kind in ("mp3", "ogg") else 0.005)
 
 
-def test_rates_and_channels_give_the_same_features():
+def test_other_rates_and_channel_layouts_give_the_same_features():
     assert feature_error((STEREO, 44100)) < 0.002
     assert feature_error([STEREO.T, np.int64(44100)]) < 0.002
     assert feature_error({"array": speech(SECONDS, rate=48000), "sampling_rate": 48000.0, "path": "x"}) < 0.002
@@ -77,13 +77,13 @@ def test_integers_are_scaled_by_their_type(dtype):
     np.testing.assert_allclose(read_clip(integers), MONO, atol=0.51 / half, rtol=1e-7)
 
 
-def test_arrays_of_any_library():
+def test_lists_and_numpy_jax_and_torch_arrays_are_accepted():
     for array in MONO.astype(float), MONO.tolist(), MONO[None], MONO[:, None], jnp.asarray(MONO), torch.tensor(MONO):
         np.testing.assert_array_equal(read_clip(array), MONO)
     np.testing.assert_allclose(read_clip(jnp.asarray(MONO, jnp.bfloat16)), MONO, rtol=2**-8)
 
 
-def test_ways_to_give_a_file(tmp_path, monkeypatch):
+def test_a_file_may_be_a_path_bytes_a_file_object_or_a_pipe(tmp_path, monkeypatch):
     (path := tmp_path / "clip.wav").write_bytes(data := encoded("wav-float", MONO, 16000))
     monkeypatch.setenv("HOME", str(tmp_path))
     os.mkfifo(pipe := tmp_path / "pipe")
@@ -95,22 +95,22 @@ def test_ways_to_give_a_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("size", [0, 0x7FFFF000, 0x7FFFFFFF, 0xFFFFFFFF])
-def test_a_streamed_wav_has_no_length(size):
+def test_a_wav_with_no_stated_length_is_read_in_full(size):
     data = bytearray(whole := encoded("wav"))
     for at in 4, data.index(b"data") + 4:
         struct.pack_into("<I", data, at, size)
     np.testing.assert_array_equal(read_clip(data), read_clip(whole))
 
 
-def test_a_streamed_flac_has_no_length(monkeypatch):
+def test_a_flac_with_no_stated_length_is_read_in_full_up_to_the_limit(monkeypatch):
     data = bytearray(whole := encoded("flac"))
-    data[22:26] = bytes(4)  # The count of samples.
+    data[22:26] = bytes(4)  # These bytes hold the sample count.
     np.testing.assert_array_equal(read_clip(data), read_clip(whole))
     monkeypatch.setattr(limits, "MAX_SECONDS", 2)
     assert_refused(data, "longer than the limit")
 
 
-def test_an_mp3_with_a_tag():
+def test_an_mp3_with_an_id3_tag_is_read_and_checked_for_truncation():
     tag, data = b"ID3\3\0\0\0\0\1\0" + bytes(128), encoded("mp3")
     assert feature_error(tag + data) < 0.1
     assert_refused(tag + data[: len(data) // 2], "truncated")
@@ -119,7 +119,7 @@ def test_an_mp3_with_a_tag():
 @pytest.mark.parametrize("rate", [8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000])
 @pytest.mark.parametrize("channels", [1, 2])
 def test_a_streamed_mp3_is_read_to_its_end(rate, channels):
-    """With no Xing header and large frames first, the decoder's estimate of the length is far too short."""
+    """With no Xing header and large frames first, the decoder greatly underestimates the length."""
     samples = np.zeros((3 * rate, channels))
     samples[: rate // 2] = np.random.default_rng(0).uniform(-0.5, 0.5, (rate // 2, channels))
     data = encoded("mp3", samples, rate)
@@ -128,17 +128,17 @@ def test_a_streamed_mp3_is_read_to_its_end(rate, channels):
 
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("share", [0.3, 0.98])
-def test_truncated_files(kind, share):
+def test_truncated_files_are_refused(kind, share):
     data = encoded(kind)
     assert_refused(data[: int(share * len(data))], "truncated")
 
 
-def test_an_ogg_file_that_ends_between_pages():
+def test_an_ogg_file_truncated_between_pages_is_refused():
     data = encoded("ogg")
     assert_refused(data[: data.rindex(b"OggS")], "truncated")
 
 
-def test_bad_files(tmp_path):
+def test_bad_files_are_refused(tmp_path):
     (empty := tmp_path / "empty.wav").touch()
     (text := tmp_path / "notes.mp3").write_text("These are not the samples.\n" * 100)
     assert_refused(tmp_path / "absent.wav", r"absent\.wav' does not exist")
@@ -177,7 +177,7 @@ def test_bad_files(tmp_path):
         ({"array": MONO}, 'no "sampling_rate"'),
     ],
 )
-def test_bad_arrays(audio, message):
+def test_bad_arrays_are_refused(audio, message):
     assert_refused(audio, message)
 
 
@@ -188,7 +188,7 @@ def test_length_is_checked_before_decoding(monkeypatch):
     assert_refused(np.broadcast_to(np.nan, 7200 * 16000 + 1), "limit of 2 hours")
 
 
-def test_without_the_extra(monkeypatch):
+def test_only_16_khz_arrays_are_accepted_without_the_audio_extra(monkeypatch):
     data = encoded("wav")
     for name in "soundfile", "soxr":
         monkeypatch.setitem(sys.modules, name, None)
@@ -197,6 +197,6 @@ def test_without_the_extra(monkeypatch):
     assert_refused((STEREO, 44100), r"needs soxr .* 'jaxspec\[audio\]'")
 
 
-def test_importing_leaves_the_extra_alone():
+def test_importing_jaxspec_does_not_import_optional_libraries():
     code = "import sys, jaxspec, jaxspec.audio.clips; assert not {'soundfile', 'soxr', 'torch'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)

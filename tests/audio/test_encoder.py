@@ -1,4 +1,4 @@
-"""The audio towers against transformers, on tiny random exports and synthesised speech."""
+"""Compares the audio towers with transformers, on tiny random exports and synthesised speech."""
 
 import functools
 import math
@@ -28,7 +28,7 @@ from tests.oracles import checkpoints, perception
 from tests.oracles.perception import FILTERS, WINDOW, merged, speech
 
 HIDDEN = 40
-TOLERANCE = 3e-4  # On values of about 1. Two float32 transforms differ by this much in the log of a quiet bin.
+TOLERANCE = 3e-4  # The values are about 1. Two float32 FFTs can differ by this much in the log of a quiet bin.
 
 
 def as_bfloat16(fields, tensors):
@@ -61,7 +61,7 @@ def load(folder, fields, kernels="auto", dtype="float32"):
 
 @pytest.fixture(scope="module")
 def export(tmp_path_factory):
-    """(folder, fields, tensors) by name."""
+    """Returns a function that writes the named export once, and returns its (folder, fields, tensors)."""
 
     @functools.cache
     def write(name):
@@ -86,25 +86,26 @@ def assert_matches(encoder, folder, samples):
 
 @pytest.mark.parametrize("name", cases(TOWERS, ["transcribe", "adapter"]))
 def test_embeddings_match_transformers(export, encoder, name):
-    # One frame; within a window; whole positions; whole windows; a tail that joins a chunk and one that does not.
+    # The lengths cover one frame, part of a window, whole positions, whole windows, a tail that is merged into the last
+    # chunk, a tail just long enough to be its own chunk, and a long clip.
     for seed, count in enumerate([160, 9_001, 12_800, 40_960, 32_319, 32_320, 150_077]):
         assert_matches(encoder(name), export(name)[0], speech(count / 16000, seed))
 
 
 @pytest.mark.parametrize("name", ["transcribe", "adapter"])
 @pytest.mark.parametrize("kernels", cases(["xla", "pallas-interpret"], ["xla"]))
-def test_other_kernels(export, encoder, name, kernels):
+def test_embeddings_match_with_xla_and_pallas_kernels(export, encoder, name, kernels):
     assert_matches(encoder(name, kernels=kernels), export(name)[0], speech(4.3))
 
 
 @pytest.mark.parametrize("name", cases(["transcribe-bfloat16", "identity-bfloat16"], ["identity-bfloat16"]))
-def test_bfloat16_activations(export, encoder, name):
+def test_bfloat16_activations_stay_close_to_transformers(export, encoder, name):
     samples = speech(2.5)
     errors = encoder(name, kernels="xla", dtype="bfloat16")(samples) - perception.audio_embeddings(
         export(name)[0], samples
     )
     assert errors.dtype == np.float32
-    # By position, since rounding may carry a speaker across the threshold.
+    # Use a quantile over positions, because rounding can move a speaker across the activity threshold at a few of them.
     assert 0 < np.quantile(np.abs(errors).max(axis=1), 0.8) < 0.1
 
 
@@ -118,9 +119,10 @@ def test_features_match_transformers(export, name):
         raw, mask = perception.log_mel(fields, tensors, samples)
         raw, normalised = raw[mask.bool()].numpy(), perception.log_mel(fields, tensors, samples, True)[0][mask.bool()]
         np.testing.assert_allclose(found, raw, atol=TOLERANCE, rtol=0)
-        # Two frames may be almost equal in a bin, where normalising magnifies any rounding, so those start level.
-        normalising = found if len(found) > 2 else raw
-        np.testing.assert_allclose(features.normalised(normalising), normalised, atol=TOLERANCE, rtol=0)
+        # With only two frames, a bin's variance can be tiny and normalising magnifies rounding errors. In that case,
+        # normalise the reference's log-mels in place of ours.
+        to_normalise = found if len(found) > 2 else raw
+        np.testing.assert_allclose(features.normalised(to_normalise), normalised, atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize("bins", [80, 128])
@@ -129,8 +131,8 @@ def test_filters_match_transformers(bins):
     np.testing.assert_allclose(features.mel_filters(bins, 512), expected, atol=1e-8, rtol=1e-6)
 
 
-def test_speakers_vary_and_the_cache_counts(export, encoder):
-    """Else parity would say nothing of the diarizer."""
+def test_the_tiny_diarizer_switches_speakers_and_depends_on_its_cache(export, encoder):
+    """Otherwise the comparisons with transformers would not test the diarizer."""
     folder, fields, _ = export("transcribe")
     tower, samples, run = load(folder, fields), speech(9), stages.Stages()
     log_mels = features.log_mel(tower.log_mel, samples, run)
@@ -143,7 +145,7 @@ def test_speakers_vary_and_the_cache_counts(export, encoder):
 @pytest.mark.parametrize(("window", "queue", "period"), [(500, 40, 300), (30, 40, 25), (7, 3, 20)])
 @pytest.mark.parametrize("talk", [0.02, 0.2, 0.6])
 def test_speaker_cache_matches_transformers(window, queue, period, talk):
-    """Each embedding is its own position, so transformers' cache shows which it kept."""
+    """Each embedding is set to its position, so transformers' cache shows which positions it kept."""
     config = transformers.Nemotron3DiarizationConfig(streaming_config={"speaker_cache_length": 188}).streaming_config
     theirs = Nemotron3DiarizationSpeakerCache(config, queue, period)
     ours, rng = (
@@ -152,17 +154,17 @@ def test_speaker_cache_matches_transformers(window, queue, period, talk):
     )
     for start in range(0, 2000, window):
         new = np.arange(start, start + window)
-        heard = torch.tensor(np.concatenate([ours.positions, new]), dtype=torch.float64)[None, :, None]
-        talking = rng.random((heard.shape[1], 8)) < talk * np.linspace(0.2, 1, 8)
+        embeddings = torch.tensor(np.concatenate([ours.positions, new]), dtype=torch.float64)[None, :, None]
+        talking = rng.random((embeddings.shape[1], 8)) < talk * np.linspace(0.2, 1, 8)
         logits = torch.tensor(np.where(talking, 2, -4) + rng.normal(size=talking.shape))
         with perception.ties_to_the_first():
-            theirs.update(heard, logits.repeat_interleave(8, 0)[None], torch.tensor([SILENCE]), window)
+            theirs.update(embeddings, logits.repeat_interleave(8, 0)[None], torch.tensor([SILENCE]), window)
         ours.add(new, logits.sigmoid().numpy())
-        assert ours.positions.tolist() == theirs.get_embeds(heard).ravel().tolist()
+        assert ours.positions.tolist() == theirs.get_embeds(embeddings).ravel().tolist()
 
 
-def test_the_form_that_transformers_saves(export, tmp_path):
-    """It has `audio_config` alone, and neither the filters nor the window."""
+def test_a_tower_saved_by_transformers_gives_the_same_embeddings(export, tmp_path):
+    """Such an export has only `audio_config`, and stores neither the mel filters nor the window."""
     folder, fields, tensors = export("transcribe")
     config = transformers.Nemotron3_5TranscribeAudioConfig(**perception.transformers_audio_config(fields))
     saved = {"audio_config": config.to_diff_dict()}
@@ -170,7 +172,7 @@ def test_the_form_that_transformers_saves(export, tmp_path):
     assert_matches(AudioEncoder(load(tmp_path, saved)), folder, speech(6))
 
 
-def test_an_adapter_with_no_projection(tmp_path):
+def test_a_tower_with_no_projection_matches_one_with_an_identity_projection(tmp_path):
     fields, tensors = perception.conformer(HIDDEN, d_model=HIDDEN)
     tensors |= {"perception.proj.weight": torch.eye(HIDDEN), "perception.proj.bias": torch.zeros(HIDDEN)}
     projected = checkpoints.write(tmp_path / "projected", fields, tensors, False)
@@ -180,7 +182,7 @@ def test_an_adapter_with_no_projection(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["transcribe", "identity"])
-def test_silence_and_x64(encoder, name):
+def test_silence_gives_finite_embeddings_and_x64_changes_nothing(encoder, name):
     assert np.isfinite(encoder(name)(np.zeros(50_000, np.float32))).all()
     expected = encoder(name)(speech(3))
     with jax.enable_x64(True):
@@ -191,7 +193,7 @@ def test_silence_and_x64(encoder, name):
     ("name", "warm", "others"),
     [("transcribe", [1], [0.1, 7, 31]), ("adapter", [1], [0.1, 7, 31]), ("unchunked", [1, 6], [0.1, 5.1, 5.2, 10.2])],
 )
-def test_lengths_share_buckets(export, encoder, compilations, name, warm, others):
+def test_new_lengths_in_a_compiled_bucket_do_not_recompile(export, encoder, compilations, name, warm, others):
     for seconds in warm:
         encoder(name)(speech(seconds))
     compilations.clear()
@@ -201,12 +203,12 @@ def test_lengths_share_buckets(export, encoder, compilations, name, warm, others
     assert not compilations
 
 
-def test_buckets_are_few():
+def test_buckets_are_few_and_add_little_padding():
     assert sorted({stages.bucket(rows, 600) for rows in range(1, 601)}) == [64, 128, 192, 256, 384, 512, 600]
     assert all(rows <= stages.bucket(rows, 5000) <= max(128, 1.5 * rows) for rows in range(1, 5001))
 
 
-def test_limits(encoder, compilations):
+def test_clips_that_are_too_long_or_too_short_are_refused_before_compiling(encoder, compilations):
     for name, seconds, message in (
         ("transcribe", 7200, "2 hours"),
         ("identity", 7200, "2 hours"),
@@ -221,7 +223,7 @@ def test_limits(encoder, compilations):
     assert not compilations
 
 
-def test_published_size():
+def test_the_full_size_tower_has_as_many_parameters_as_in_transformers():
     with torch.device("meta"):
         theirs = transformers.AutoModel.from_config(transformers.Nemotron3_5TranscribeAudioConfig())
     tower = plan({"audio_config": {}}, {}, 2688, SHAPES_ONLY).module
@@ -270,7 +272,7 @@ REFUSED = [
 
 
 @pytest.mark.parametrize(("name", "path", "value"), REFUSED)
-def test_unsupported_fields_are_named(export, name, path, value):
+def test_an_unsupported_field_is_named_in_the_error(export, name, path, value):
     _, fields, tensors = export(name)
     change = functools.reduce(lambda inner, key: {key: inner}, reversed(path.split(".")), value)
     with pytest.raises(CheckpointError, match=path):
@@ -280,13 +282,13 @@ def test_unsupported_fields_are_named(export, name, path, value):
 @pytest.mark.parametrize(
     ("change", "message"), [({"hidden_act": "relu"}, "hidden_act"), ({"hidden_size": "x"}, "valid")]
 )
-def test_unsupported_audio_config(change, message):
+def test_an_unsupported_audio_config_is_refused(change, message):
     with pytest.raises(CheckpointError, match=message):
         plan({"audio_config": {"asr_config": change}}, {}, HIDDEN, SHAPES_ONLY)
 
 
 @pytest.mark.parametrize("name", ["transcribe", "adapter"])
-def test_every_tensor_is_accounted_for(export, tmp_path, name):
+def test_missing_and_unexpected_tensors_are_named_in_the_error(export, tmp_path, name):
     _, fields, tensors = export(name)
     tensors = {k: v for k, v in tensors.items() if k != WINDOW} | {"perception.encoder.gate.weight": torch.ones(2)}
     stored = stored_in(checkpoints.write(tmp_path, fields, tensors, False))

@@ -1,4 +1,7 @@
-"""NeMo SpeechLM exports from end to end: audio in prompts, the three kinds of export, and what must be refused."""
+"""Tests NeMo SpeechLM exports end to end: audio in prompts, the three kinds of export, and invalid input.
+
+`tests/oracles/speech.py` describes the kinds A, B and C.
+"""
 
 import functools
 import json
@@ -40,7 +43,7 @@ def export(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def speaker(export):
+def speech_engine(export):
     return functools.cache(lambda name: jaxspec.Engine(export(name), max_batch=2, **tiny.USUAL))
 
 
@@ -57,11 +60,14 @@ def assert_matches_oracle(folder, prompt, clips, out):
 
 
 @pytest.mark.parametrize("name", cases(EXPORTS, ["A"]))
-def test_text_and_several_clips_in_one_batch(export, speaker, name):
-    """A clip begins one prompt and ends it; the longer one spans chunks and encoder windows."""
-    engine, at = speaker(name), speech.placeholder(export(name))
-    assert engine.audio_token_id == at
-    prompts, audio = [[at, 5, 6, at], tiny.prompt(9), [7, at, 8]], [[SHORT, LONG], [], [SHORT]]
+def test_a_batch_of_text_and_audio_prompts_matches_the_reference(export, speech_engine, name):
+    """The first prompt starts and ends with a clip. The long clip spans several prefill chunks and encoder windows."""
+    engine, placeholder = speech_engine(name), speech.placeholder(export(name))
+    assert engine.audio_token_id == placeholder
+    prompts, audio = (
+        [[placeholder, 5, 6, placeholder], tiny.prompt(9), [7, placeholder, 8]],
+        [[SHORT, LONG], [], [SHORT]],
+    )
     outs = engine.generate(prompts, audio=audio, max_tokens=12, logprobs=0)
     for prompt, clips, out in zip(prompts, audio, outs, strict=True):
         assert_matches_oracle(export(name), prompt, clips, out)
@@ -69,30 +75,30 @@ def test_text_and_several_clips_in_one_batch(export, speaker, name):
 
 
 @pytest.mark.parametrize("seconds", [0.3, 0.9, 5.3])
-def test_greedy_text_is_that_of_transformers_generate(export, speaker, seconds):
-    engine, clip = speaker("A"), perception.speech(seconds, seed=2)
+def test_greedy_output_matches_transformers_generate(export, speech_engine, seconds):
+    engine, clip = speech_engine("A"), perception.speech(seconds, seed=2)
     prompt = engine.tokenizer.encode("Say: <|audio|>\n")
     expected = speech.transformers_greedy(export("A"), prompt, [clip], 12)
     out = engine.generate("Say: <|audio|>\n", audio=[clip], max_tokens=12, logprobs=0)
     assert out.token_ids == expected
 
 
-def test_a_copy_that_transformers_saved(tmp_path, export):
+def test_an_export_saved_by_transformers_matches_the_reference(tmp_path, export):
     prompt, folder = [7, tiny.VOCAB, 8], speech.save_as_transformers(tmp_path, export("A"))
     out = jaxspec.generate(folder, prompt, audio=[LONG], draft=None, chunk_tokens=16, max_tokens=6, logprobs=0)
     assert_matches_oracle(export("A"), prompt, [LONG], out)
 
 
 @pytest.mark.exhaustive
-def test_the_older_kind_with_a_draft_model(export, speaker, draft):
+def test_a_draft_model_does_not_change_the_output_of_an_older_export(export, speech_engine, draft):
     prompt, options = [7, speech.placeholder(export("C, qwen3")), 8], {"audio": LONG, "seed": 1, "max_tokens": 40}
     out = jaxspec.generate(export("C, qwen3"), prompt, draft=draft, **tiny.USUAL, **options)
-    tiny.assert_same(out, speaker("C, qwen3").generate(prompt, **options))
+    tiny.assert_same(out, speech_engine("C, qwen3").generate(prompt, **options))
     assert out.stats.accepted[0] > 0
 
 
-def test_every_way_to_pass_a_clip(tmp_path, export, speaker, capsys):
-    engine, options, path = speaker("A"), {"max_tokens": 5, "logprobs": 0}, tmp_path / "my talk.wav"
+def test_every_way_to_pass_a_clip_gives_the_same_output(tmp_path, export, speech_engine, capsys):
+    engine, options, path = speech_engine("A"), {"max_tokens": 5, "logprobs": 0}, tmp_path / "my talk.wav"
     soundfile.write(path, SHORT, 16000, "FLOAT")
     expected = engine.generate("<s>user: Transcribe. <|audio|>\nassistant:", audio=[SHORT], **options)
     for part in ({"audio": str(path)}, {"path": path}, {"audio": (SHORT, 16000)}):
@@ -109,8 +115,8 @@ def test_every_way_to_pass_a_clip(tmp_path, export, speaker, capsys):
     assert json.loads(capsys.readouterr().out)["token_ids"] == expected.token_ids
 
 
-def test_a_template_that_knows_audio_places_the_locators_and_does_not_think(speaker, monkeypatch):
-    engine, options = speaker("A"), {"max_tokens": 3, "logprobs": 0}
+def test_an_audio_aware_template_inserts_the_placeholders_with_thinking_off(speech_engine, monkeypatch):
+    engine, options = speech_engine("A"), {"max_tokens": 3, "logprobs": 0}
     template = (
         "{% for part in messages[0].content if part.type == 'text' %}{{ part.text }}{% endfor %}"
         "{% for part in messages[0].content if part.type == 'audio' %}[<|audio|>]{% endfor %}"
@@ -121,16 +127,18 @@ def test_a_template_that_knows_audio_places_the_locators_and_does_not_think(spea
     tiny.assert_same(engine.generate(chat, **options), engine.generate("Go[<|audio|>]!", audio=SHORT, **options))
 
 
-def test_audio_positions_have_no_prompt_logprobs(export, speaker):
+def test_audio_positions_have_no_prompt_logprobs(export, speech_engine):
     prompt = [7, 8, tiny.VOCAB, 9]
-    entries = speaker("A").generate(prompt, audio=LONG, max_tokens=1, logprobs=0, prompt_logprobs=0).prompt_logprobs
+    entries = (
+        speech_engine("A").generate(prompt, audio=LONG, max_tokens=1, logprobs=0, prompt_logprobs=0).prompt_logprobs
+    )
     expected = torch.from_numpy(speech.logits(export("A"), prompt, [LONG])).log_softmax(-1)
     assert [entry and list(entry) for entry in entries] == [None, [8], *[None] * (len(expected) - 3), [9]]
     np.testing.assert_allclose([entries[1][8], entries[-1][9]], [expected[0, 8], expected[-2, 9]], atol=1e-3)
 
 
 @pytest.mark.parametrize("logprobs", [None, 0])
-def test_padded_rows_never_win(copied, speaker, logprobs):
+def test_padding_rows_past_the_vocabulary_are_never_sampled(copied, speech_engine, logprobs):
     def pad(tensors):
         for name in ("llm.model.embed_tokens.weight", "llm.lm_head.weight"):
             tensors[name] = torch.cat([tensors[name], 100 * torch.eye(5, 48), -100 * torch.eye(5, 48)])
@@ -138,7 +146,7 @@ def test_padded_rows_never_win(copied, speaker, logprobs):
     folder, options = copied("A"), {"audio": SHORT, "max_tokens": 30, "seed": 0, "logprobs": logprobs}
     tiny.edit_tensors(folder, pad)
     out = jaxspec.generate(folder, [7, tiny.VOCAB], max_batch=2, **tiny.USUAL, **options)
-    expected = speaker("A").generate([7, tiny.VOCAB], **options)
+    expected = speech_engine("A").generate([7, tiny.VOCAB], **options)
     tiny.assert_same(out, expected)
     assert out.stats.accepted == expected.stats.accepted != [0] * 4
 
@@ -149,30 +157,34 @@ AUDIO_PART = {"type": "audio", "audio": SHORT}
 @pytest.mark.parametrize(
     ("prompt", "audio", "message"),
     [
-        ("<|audio|> and <|audio|>", [SHORT], "2 audio locators .* 1 clips"),
-        ("no locator", SHORT, r"0 audio locators \(<\|audio\|>, id 270\), but 1 clips"),
-        ([1, 270], None, "1 audio locators .* 0 clips"),
+        ("<|audio|> and <|audio|>", [SHORT], "2 audio placeholders .* 1 clips"),
+        ("no placeholder", SHORT, r"0 audio placeholders \(<\|audio\|>, id 270\), but 1 clips"),
+        ([1, 270], None, "1 audio placeholders .* 0 clips"),
         ([1, 271], None, "token 1 is 271"),
         (["<|audio|>", "b"], [SHORT], "an entry for each of the 2 prompts"),
         (["a", "<|audio|><|audio|>"], [None, [SHORT, SHORT * np.nan]], "Prompt 1: Clip 1: .*NaN"),
         ("<|audio|>", "absent.wav", "absent.wav"),
         ("<|audio|>", np.zeros(16000 * 90, np.float32), "1125 tokens.* max_context"),
         ([{"role": "user", "content": [AUDIO_PART]}], SHORT, "not in both"),
-        ([{"role": "user", "content": [AUDIO_PART, {"type": "text", "text": "<|audio|>"}]}], None, "2 audio locators"),
+        (
+            [{"role": "user", "content": [AUDIO_PART, {"type": "text", "text": "<|audio|>"}]}],
+            None,
+            "2 audio placeholders",
+        ),
         ([{"role": "user", "content": [{"type": "audio", "url": "talk.wav"}]}], None, '"audio": clip'),
         ([{"role": "user", "content": [{"type": "image", "image": "cat.png"}]}], None, "message 0"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_prompt(speaker, compilations, prompt, audio, message):
-    engine = speaker("A")
+def test_a_bad_prompt_is_refused_before_compiling(speech_engine, compilations, prompt, audio, message):
+    engine = speech_engine("A")
     compilations.clear()
     with pytest.raises(jaxspec.JaxspecError, match=message):
         engine.generate(prompt, audio=audio)
     assert not compilations
 
 
-def test_audio_for_a_text_model(engine):
+def test_a_text_model_refuses_audio(engine):
     for prompt, audio in [("hi", SHORT), ([{"role": "user", "content": [AUDIO_PART]}], None)]:
         with pytest.raises(jaxspec.JaxspecError, match="takes only text"):
             engine().generate(prompt, audio=audio)
@@ -195,7 +207,7 @@ UNROLLED = "A, per expert, unrolled, bfloat16"
         ("C, llama", {}, 0),
     ],
 )
-def test_the_mtp_block_overrules_the_older_switches(copied, name, fields, steps):
+def test_the_mtp_block_overrides_compute_mtp(copied, name, fields, steps):
     folder = copied(name)
     tiny.edit_json(folder / "config.json", **fields)
     plan = open_model(Source(folder, None, "model")).plan_head(SHAPES_ONLY)
@@ -222,7 +234,7 @@ def test_the_mtp_block_overrules_the_older_switches(copied, name, fields, steps)
         ("C, llama", {"pretrained_llm": "/absent/llm"}, "pretrained_llm .*/absent/llm does not exist"),
     ],
 )
-def test_an_unusable_config(copied, assert_refused, name, fields, message):
+def test_an_unusable_config_is_refused(copied, assert_refused, name, fields, message):
     folder = copied(name)
     tiny.edit_json(folder / "config.json", **fields)
     assert_refused(folder, message)
@@ -250,7 +262,7 @@ def test_missing_weights_are_not_blamed_on_the_head(copied, assert_refused):
     assert_refused(folder, r"^\S+ has no model.safetensors")
 
 
-def test_a_speech_model_as_the_draft(export, target, assert_refused):
+def test_a_speech_model_is_refused_as_the_draft(export, target, assert_refused):
     assert_refused(target, "is a speech model", draft=export("C, llama"))
 
 
@@ -259,7 +271,7 @@ def test_the_command_line_names_a_bad_file_before_it_loads_the_model(capsys):
     assert "talk.wav" in capsys.readouterr().err
 
 
-def test_an_export_with_no_tokenizer_takes_ids(copied):
+def test_without_a_tokenizer_the_placeholder_id_is_the_vocab_size(copied):
     folder = copied("B")
     (folder / "tokenizer.json").unlink()
     tiny.edit_json(folder / "config.json", pretrained_llm=...)
@@ -267,7 +279,7 @@ def test_an_export_with_no_tokenizer_takes_ids(copied):
     assert (engine.tokenizer, engine.audio_token_id) == (None, tiny.VOCAB)
 
 
-def test_fields_that_nemo_leaves_empty_or_stale(copied):
+def test_fields_that_nemo_leaves_empty_or_stale_are_ignored(copied):
     folder = copied("B")
     fields, decoder = tiny.read_json(folder / "config.json"), folder / "llm_backbone" / "config.json"
     stale = {"perception": fields["perception"] | {"output_dim": 4096}, "mtp": BLOCK | {"hybrid_override_pattern": ""}}
@@ -276,7 +288,7 @@ def test_fields_that_nemo_leaves_empty_or_stale(copied):
     assert jaxspec.Engine(folder, "mtp").depth == "auto"
 
 
-def test_a_diarizer_that_falls_back_to_normalised_features(copied, assert_refused):
+def test_a_diarizer_that_falls_back_to_normalised_features_is_refused(copied, assert_refused):
     folder = copied("A")
     changes = {"diar_normalize_type": None, "diarization_model_cfg": {"preprocessor": {"normalize": "per_feature"}}}
     tower = perception.merged(tiny.read_json(folder / "config.json")["pe_encoder_config"], changes)
@@ -284,7 +296,7 @@ def test_a_diarizer_that_falls_back_to_normalised_features(copied, assert_refuse
     assert_refused(folder, "diarization_model_cfg.preprocessor.normalize")
 
 
-def test_a_tensor_of_no_known_part_is_named(copied, assert_refused):
+def test_an_unknown_tensor_is_named_in_the_error(copied, assert_refused):
     folder = copied("A")
     tiny.edit_tensors(folder, lambda tensors: tensors.update({"speaker_head.weight": torch.ones(2)}))
     assert_refused(folder, "holds speaker_head.weight")

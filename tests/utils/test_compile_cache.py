@@ -1,4 +1,4 @@
-"""Compiled programs are kept between processes."""
+"""Tests that compiled programs are kept between processes."""
 
 import os
 import subprocess
@@ -27,7 +27,7 @@ print(jaxspec.generate({str(target)!r}, [1], max_tokens=5).token_ids, "cache_hit
     assert (warm.stdout, warm.stderr) == (cold.stdout.replace("False True", "True False"), "")
 
 
-@pytest.mark.parametrize(("chosen", "kept"), [(1.0, 0.1), (5.0, 5.0)], ids=["the default of JAX", "the user's"])
+@pytest.mark.parametrize(("chosen", "kept"), [(1.0, 0.1), (5.0, 5.0)], ids=["JAX default", "set by the user"])
 def test_small_programs_are_cached_unless_the_user_set_a_threshold(tmp_path, monkeypatch, chosen, kept):
     threshold = "jax_persistent_cache_min_compile_time_secs"
     settings = jax.config.values | {"jax_compilation_cache_dir": None, "jax_enable_compilation_cache": True}

@@ -1,11 +1,11 @@
-"""When a progress bar appears."""
+"""Tests when a progress bar appears."""
 
 import sys
 
 from jaxspec.utils import progress
 
 
-def test_a_bar_appears_for_a_long_batch_that_is_watched_or_on_request(fake, capsys, monkeypatch):
+def test_a_bar_appears_on_request_or_for_a_slow_batch_in_a_terminal(fake, capsys, monkeypatch):
     def printed(prompts, **options):
         fake().generate(prompts, max_tokens=2, **options)
         return capsys.readouterr().err
