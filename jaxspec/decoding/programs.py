@@ -19,11 +19,11 @@ Program = Callable[..., tuple[step.State, Any]]
 
 
 class Structure(NamedTuple):
-    """The modules without their arrays. It is hashable, so it can be part of a cache key."""
+    """The structure of the modules, without their arrays. It is hashable, so it can be part of a cache key."""
 
     graph: Any
     tree: Any
-    specs: tuple[jax.P, ...]  # Each array has one.
+    specs: tuple[jax.P, ...]  # These are the partition specs, one for each array.
 
     def merge(self, weights: list[Any]) -> step.Models:
         return nnx.merge(self.graph, jax.tree.unflatten(self.tree, weights))
@@ -32,7 +32,10 @@ class Structure(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FlatState:
-    """The state between programs. Rebuilding an object for each layer would be much of the host's work in a step."""
+    """The state as a flat list of arrays, which is how the host keeps it between programs.
+
+    Rebuilding an object for each layer would otherwise be much of the host's work in a step.
+    """
 
     arrays: list[Any]
     tree: Any = dataclasses.field(metadata={"static": True})
@@ -62,9 +65,9 @@ def flatten(models: step.Models) -> tuple[Structure, list[Any]]:
 
 @functools.lru_cache(maxsize=256)  # Engines with models of one structure share their compilations.
 def jitted(program: Program, structure: Structure, mesh: jax.sharding.Mesh | None, **static: Hashable) -> Any:
-    """Returns `program` as a function of (weights, state, ...) that donates the state.
+    """Returns `program` as a jitted function of (weights, state, ...) that donates the state.
 
-    On a mesh, each device has a state of its own. The other arguments and results are the same on all.
+    On a mesh, each device has its own shard of the state. The arguments after it and the results are replicated.
     """
 
     def run_shard(weights: list[jax.Array], flat: FlatState, args: tuple) -> tuple[FlatState, Any]:
@@ -74,9 +77,9 @@ def jitted(program: Program, structure: Structure, mesh: jax.sharding.Mesh | Non
     def run(weights: list[jax.Array], state: FlatState, *args: Any) -> tuple[FlatState, Any]:
         if mesh is None:
             return run_shard(weights, state, args)
-        own = jax.tree.map(shard_spec, state)
-        specs: dict[str, Any] = {"in_specs": ([*structure.specs], own, jax.P()), "out_specs": (own, jax.P())}
-        # Kernel calls do not say how their results vary between devices, so that check cannot run.
+        sharded = jax.tree.map(shard_spec, state)
+        specs: dict[str, Any] = {"in_specs": ([*structure.specs], sharded, jax.P()), "out_specs": (sharded, jax.P())}
+        # Custom kernels do not declare how their results vary between devices, so `check_vma` must be off.
         return jax.shard_map(run_shard, mesh=mesh, check_vma=False, **specs)(weights, state, args)
 
     run.__name__ = program.__name__
@@ -84,12 +87,15 @@ def jitted(program: Program, structure: Structure, mesh: jax.sharding.Mesh | Non
 
 
 def donatable_state(models: step.Models, cache_config: CacheConfig, weights: list[Any]) -> step.State:
-    """Returns a new state. Donation frees a buffer, so an array that is a weight too, or occurs twice, is copied."""
+    """Returns a new state in which every array has a buffer of its own.
+
+    Donation frees a buffer, so an array that is also a weight, or that occurs twice in the state, is copied.
+    """
     seen = set(map(id, weights))
 
-    def own(array: jax.Array) -> jax.Array:
+    def copy_if_shared(array: jax.Array) -> jax.Array:
         shared = id(array) in seen
         seen.add(id(array))
         return array.copy() if shared else array
 
-    return jax.tree.map(own, step.init_state(models, cache_config))
+    return jax.tree.map(copy_if_shared, step.init_state(models, cache_config))

@@ -1,4 +1,4 @@
-"""The programs that run on the device. `decode` is propose, verify, accept, commit, observe."""
+"""The programs that run on the device: the decode step, prefill, and the small programs that manage slots."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class Models(NamedTuple):
 
 
 class State(NamedTuple):
-    """Everything that lasts from step to step. It is donated, so it is updated in place."""
+    """All device state that lasts from one step to the next. It is donated, so it is updated in place."""
 
     sequences: Sequences
     cache: Cache
@@ -34,28 +34,28 @@ class State(NamedTuple):
 
 
 class Batch(NamedTuple):
-    slots: jax.Array  # [batch]; out of range for a padding row
+    slots: jax.Array  # [batch]: each row's slot, which is out of range for a padding row
     page_table: jax.Array  # [batch, table_width]
 
 
 @dataclasses.dataclass(frozen=True)
 class Bucket:
-    """With the batch size, the static choices that select a compiled program."""
+    """The static arguments that, together with the batch size, select a compiled program."""
 
-    width: int  # Tokens per row that the target runs: depth + 1, or a prompt chunk.
+    width: int  # The target runs this many tokens of each row: depth + 1, or a prompt chunk.
     mode: SamplerMode = SamplerMode.FUSED
-    top_logprobs: int = 0  # The full mode has room for this many at each position. The others give no logprobs.
-    deepest: int = 0  # The most drafts in any of the engine's steps.
-    hidden_states: bool = False  # Whether a decode step returns them. A prompt chunk always does.
+    top_logprobs: int = 0  # The FULL mode returns this many top logprobs per position. Other modes return none.
+    deepest: int = 0  # This is the greatest depth that any step of the engine may have.
+    hidden_states: bool = False  # If true, a decode step returns the target's hidden states. Prefill always does.
 
 
 class StepOutput(NamedTuple):
-    """The little that the host reads after a step."""
+    """The results that the host reads after a step."""
 
     tokens: jax.Array  # [batch, width]
-    counts: jax.Array  # [batch]: how many of them are output
-    drafted: jax.Array  # [batch]: drafts verified
-    accepted: jax.Array  # [batch]: leading drafts that equal the target's tokens
+    counts: jax.Array  # [batch]: how many of each row's tokens are output tokens
+    drafted: jax.Array  # [batch]: how many drafts were verified
+    accepted: jax.Array  # [batch]: how many leading drafts equal the target's tokens
     finish_reasons: jax.Array  # [batch]: indices into FINISH_REASONS
     logprobs: Logprobs | None  # [batch, width, ...]
     hidden_states: jax.Array | None = None  # [batch, width, hidden]: the target's, after its final norm
@@ -67,14 +67,16 @@ def init_state(models: Models, cache_config: CacheConfig) -> State:
 
 
 def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tuple[State, StepOutput]:
-    """Gives every unfinished row from 1 to `bucket.width` tokens."""
+    """Runs one speculative decoding step, which adds from 1 to `bucket.width` tokens to every unfinished row."""
     target, drafter = models
     context = _context(target, state, batch, bucket)
     rows, depth = context.rows, bucket.width - 1
 
     with jax.named_scope("propose"):
-        proposal, draft_state = drafter.propose(state.draft, context, depth) if depth else (_nothing(rows), state.draft)
-        proposal = _within_bounds(proposal, context, depth)
+        proposal, draft_state = (
+            drafter.propose(state.draft, context, depth) if depth else (_no_drafts(rows), state.draft)
+        )
+        proposal = _clip_proposal(proposal, context, depth)
     with jax.named_scope("verify"):
         tokens = jnp.concatenate([rows.read(rows.length - 1, 1), proposal.tokens], axis=1)
         view = context.view(rows.length - 1, jnp.minimum(proposal.counts + 1, rows.room))
@@ -96,9 +98,9 @@ def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tup
 def prefill(
     models: Models, state: State, batch: Batch, starts: jax.Array, audio: Audio | None = None, *, bucket: Bucket
 ) -> tuple[State, StepOutput]:
-    """Runs one chunk of each row's prompt, from starts [batch]. The last chunk also gives a token.
+    """Runs one chunk of each row's prompt, from the positions starts [batch]. The last chunk also samples a token.
 
-    `audio` covers one position more than the chunk, since a drafter is told what follows each.
+    `audio` covers one position more than the chunk, because the drafter is given the input that follows each position.
     """
     target, drafter = models
     context = _context(target, state, batch, bucket)
@@ -107,14 +109,14 @@ def prefill(
     with jax.named_scope("verify"):
         tokens = rows.read(starts, bucket.width)
         view = context.view(starts, jnp.where(rows.finished, 0, jnp.minimum(rows.length - starts, bucket.width)))
-        own_audio, following_audio = (jax.tree.map(lambda x, i=i: x[:, i : i + bucket.width], audio) for i in (0, 1))
-        features, cache, pending = target(tokens, state.cache, view, drafter.taps, own_audio)
+        chunk_audio, following_audio = (jax.tree.map(lambda x, i=i: x[:, i : i + bucket.width], audio) for i in (0, 1))
+        features, cache, pending = target(tokens, state.cache, view, drafter.taps, chunk_audio)
     with jax.named_scope("sample"):
         ends_prompt = view.positions(bucket.width) == rows.length[:, None] - 1  # [batch, width]
         last = jnp.where(ends_prompt[..., None], features.hidden, 0).sum(axis=1, keepdims=True)
-        nothing = _nothing(rows)
-        choice = context.sampler.choose(target.head, last, nothing.tokens)
-        sequences, output = _accept(state.sequences, context, bucket, choice, nothing, ends_prompt.any(axis=1))
+        empty = _no_drafts(rows)
+        choice = context.sampler.choose(target.head, last, empty.tokens)
+        sequences, output = _accept(state.sequences, context, bucket, choice, empty, ends_prompt.any(axis=1))
     with jax.named_scope("commit"):
         cache = target.commit(cache, pending, view, view.counts)
     with jax.named_scope("observe"):
@@ -125,7 +127,7 @@ def prefill(
 
 
 def catch_up(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tuple[State, None]:
-    """Readies a drafter that has rested."""
+    """Runs the drafter over the tokens that it skipped during steps of depth 0. See `Drafter.rests`."""
     context = _context(models.target, state, batch, bucket)
     return state._replace(draft=models.drafter.catch_up(state.draft, context, bucket.width)), None
 
@@ -133,19 +135,19 @@ def catch_up(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> t
 def score_prompt(
     models: Models, state: State, hidden: jax.Array, following: jax.Array, *, top: int
 ) -> tuple[State, Logprobs]:
-    """The logprobs of the tokens [batch, width] that follow a chunk's final states."""
+    """Returns the logprobs of the tokens `following` [batch, width], given a chunk's final hidden states."""
     head = models.target.head
     return state, Logprobs.of(head.own_logits(hidden, models.target.vocab_size), following, top, head)
 
 
 def admit(models: Models, state: State, slot: jax.Array, request: Sequences) -> tuple[State, None]:
-    """Puts a request, which has no row axis, in a slot."""
+    """Writes a request's tokens and options to a slot. The arrays of `request` have no row axis."""
     sequences = jax.tree.map(lambda stored, new: stored.at[slot].set(new), state.sequences, request)
     return state._replace(sequences=sequences), None
 
 
 def copy_slot(models: Models, state: State, source: jax.Array, destination: jax.Array) -> tuple[State, None]:
-    """Copies what a request's tokens have left outside its pages."""
+    """Copies sliding windows and recurrent states from one slot to another, to take or restore a snapshot."""
 
     def copy(part: Any) -> Any:
         return part.copy_slot(source, destination) if holds_history_in_slots(part) else part
@@ -159,33 +161,38 @@ def _context(target: Target, state: State, batch: Batch, bucket: Bucket) -> Cont
     return Context(target, state.cache, rows, batch.slots, batch.page_table, sampler, bucket.deepest)
 
 
-def _nothing(rows: Sequences) -> Proposal:
+def _no_drafts(rows: Sequences) -> Proposal:
     return Proposal(rows.tokens[:, :0], jnp.zeros_like(rows.length))
 
 
-def _within_bounds(proposal: Proposal, context: Context, depth: int) -> Proposal:
-    """Makes any proposal safe to verify."""
+def _clip_proposal(proposal: Proposal, context: Context, depth: int) -> Proposal:
+    """Checks a proposal's shapes and clips its token ids and counts, so that any proposal is safe to verify."""
     shapes, expected = [jnp.shape(part) for part in proposal], [(*context.slots.shape, depth), context.slots.shape]
     if shapes != expected:
         raise OptionError(f"The drafter's tokens and counts must have shapes {expected}, not {shapes}.")
     tokens = jnp.clip(proposal.tokens, 0, context.target.vocab_size - 1).astype(jnp.int32)
     bounded = Proposal(tokens, jnp.clip(proposal.counts, 0, context.wanted(depth)).astype(jnp.int32))
-    return context.target.head.shards.first(bounded) if depth else bounded  # All must verify the same tokens.
+    # All shards must verify the same tokens, so they take those of the first shard.
+    return context.target.head.shards.first(bounded) if depth else bounded
 
 
 def _accept(
     sequences: Sequences, context: Context, bucket: Bucket, choice: SamplerOutput, proposal: Proposal, active: jax.Array
 ) -> tuple[Sequences, StepOutput]:
-    """Keeps the target's tokens up to the first that differs from its draft, is a stop token or could not be chosen."""
+    """Appends the target's tokens to each row, and decides which rows have finished.
+
+    A row keeps its tokens up to and including the first that differs from its draft or is a stop token. It ends with an
+    error before a position at which sampling failed.
+    """
     rows, offsets = context.rows, jnp.arange(choice.tokens.shape[1])
 
-    def leading(mask: jax.Array) -> jax.Array:
+    def count_leading(mask: jax.Array) -> jax.Array:
         return jnp.where(mask, mask.shape[1], offsets[: mask.shape[1]]).min(axis=1, initial=mask.shape[1])
 
-    accepted = leading((choice.tokens[:, :-1] == proposal.tokens) & (offsets[:-1] < proposal.counts[:, None]))
-    before_stop = leading(~jnp.take_along_axis(rows.is_stop, choice.tokens, axis=1))
+    accepted = count_leading((choice.tokens[:, :-1] == proposal.tokens) & (offsets[:-1] < proposal.counts[:, None]))
+    before_stop = count_leading(~jnp.take_along_axis(rows.is_stop, choice.tokens, axis=1))
     reached = jnp.where(active & ~rows.finished, jnp.minimum(accepted, before_stop) + 1, 0)
-    counts = jnp.minimum(reached, leading(~choice.failed))
+    counts = jnp.minimum(reached, count_leading(~choice.failed))
     ends = {"stop": counts > before_stop, "length": counts == rows.room, "error": counts < reached}
     reasons = jnp.select(list(ends.values()), [FINISH_REASONS.index(reason) for reason in ends])
 

@@ -1,6 +1,7 @@
-"""DFlash: one forward pass turns the newest token and a row of mask tokens into a whole block of drafts.
+"""DFlash: one forward pass turns the newest token and a run of mask tokens into a whole block of drafts.
 
-The block attends to itself and to a context, whose keys and values are projected straight from the target's states.
+The block attends to itself and to the context, which is all earlier tokens. The context's keys and values are projected
+directly from the target's hidden states.
 """
 
 import dataclasses
@@ -26,35 +27,37 @@ from jaxspec.models import configs, qwen3
 
 @dataclasses.dataclass(frozen=True)
 class DFlashConfig:
-    layers: Any  # A transformers config.
+    layers: Any  # This is the transformers config of the draft layers.
     taps: tuple[int, ...]
     block_size: int
     mask_token: int
-    causal_kinds: tuple[str, ...]  # The layer types in which a row of the block does not see later rows.
-    anchored_window: bool  # A sliding window ends at the context's end for every row, and does not move with it.
-    from_anchor: bool  # Row j predicts the token after its position, not the one at it, so row 0 drafts too.
+    causal_kinds: tuple[str, ...]  # In these layer types, a token of the block does not attend to later ones.
+    anchored_window: bool  # If true, all tokens of the block share the window of the context's last token.
+    from_anchor: bool  # If true, each output predicts the next position's token, so the first one is a draft too.
 
 
 class ContextAttention(Attention):
+    """Attention that can also store keys and values for the context, for which it computes no queries."""
+
     def __init__(self, hidden: int, config: AttentionConfig, norm: Norm, compute: Compute):
         super().__init__(hidden, config, compute)
         self.q_proj = self.projection(hidden, self.heads)
         self.kv_proj = self.projection(hidden, self.kv_heads, self.kv_heads)
         self.q_norm, self.k_norm = norm(config.head_dim), norm(config.head_dim)
 
-    def remember(self, x: jax.Array, pool: PagedKVCache, view: AttentionMetadata) -> PagedKVCache:
+    def write_kv(self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata) -> PagedKVCache:
         keys, values = jnp.split(self.split_heads(self.kv_proj(x)), 2, axis=2)
-        return self.store(self.k_norm(keys), values, pool, view)
+        return self.store(self.k_norm(keys), values, kv_cache, view)
 
     def __call__(
-        self, x: jax.Array, pool: PagedKVCache, view: AttentionMetadata
+        self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata
     ) -> tuple[jax.Array, PagedKVCache, None]:
-        pool = self.remember(x, pool, view)
-        return self.o_proj(self.attend(self.q_norm(self.split_heads(self.q_proj(x))), pool, view)), pool, None
+        kv_cache = self.write_kv(x, kv_cache, view)
+        return self.o_proj(self.attend(self.q_norm(self.split_heads(self.q_proj(x))), kv_cache, view)), kv_cache, None
 
 
 class DFlash(Drafter):
-    """The whole block runs at any depth: its rows see one another, so a shorter one would draft worse."""
+    """Runs the whole block at any depth, because its tokens attend to one another and a shorter one drafts worse."""
 
     lookahead, may_be_overruled = 0, True
 
@@ -62,8 +65,8 @@ class DFlash(Drafter):
         configs.require_silu(config.layers)
         hidden, norm = config.layers.hidden_size, configs.norm(config.layers, compute)
         self.taps, self.block_size, self.mask_token = config.taps, config.block_size, config.mask_token
-        self.first_row, self.anchored_window = 0 if config.from_anchor else 1, config.anchored_window
-        self.max_depth, self.vocabulary = config.block_size - self.first_row, vocabulary
+        self.first_draft_offset, self.anchored_window = 0 if config.from_anchor else 1, config.anchored_window
+        self.max_depth, self.vocabulary = config.block_size - self.first_draft_offset, vocabulary
         self.fc, self.hidden_norm = Linear(len(config.taps) * hidden, hidden, compute), norm(hidden)
 
         def layer(kind: str) -> Block:
@@ -78,19 +81,19 @@ class DFlash(Drafter):
         return [layer.mixer.init_cache(layout, overhang=self.block_size) for layer in self.layers]
 
     def propose(self, state: list[PagedKVCache], context: Context, depth: int) -> tuple[Proposal, list[PagedKVCache]]:
-        newest, wanted, pools = context.rows.length - 1, context.wanted(depth), list(state)
+        newest, wanted, kv_caches = context.rows.length - 1, context.wanted(depth), list(state)
         view = context.view(newest, jnp.where(wanted > 0, self.block_size, 0))
         view = view._replace(anchors=newest - 1 if self.anchored_window else None)
         tokens = jnp.where(jnp.arange(self.block_size) == 0, context.rows.read(newest, 1), self.mask_token)
         x = view.zero_padding(self.vocabulary.embed(context.target, tokens))
-        for index, layer in enumerate(self.layers):  # The next context rows overwrite the block's keys and values.
-            x, pools[index], _ = layer(x, pools[index], view)
-        hidden = self.norm(lax.slice_in_dim(x, self.first_row, self.first_row + depth, axis=1))
-        # The drafts are chosen together, so penalties cannot count the earlier ones.
+        for index, layer in enumerate(self.layers):  # `observe` later overwrites the keys and values written here.
+            x, kv_caches[index], _ = layer(x, kv_caches[index], view)
+        hidden = self.norm(lax.slice_in_dim(x, self.first_draft_offset, self.first_draft_offset + depth, axis=1))
+        # All drafts are sampled at once, so the penalties for one cannot count the drafts before it.
         choice = context.sampler.choose(self.vocabulary.head(context.target), hidden, tokens[:, :0])
-        return Proposal(choice.tokens, wanted), pools
+        return Proposal(choice.tokens, wanted), kv_caches
 
     def observe(self, state: list[PagedKVCache], context: Context, verified: Verified) -> list[PagedKVCache]:
         view = verified.view
-        rows = self.hidden_norm(self.fc(view.zero_padding(jnp.concatenate(verified.features.taps, axis=-1))))
-        return [layer.mixer.remember(rows, pool, view) for layer, pool in zip(self.layers, state, strict=True)]
+        states = self.hidden_norm(self.fc(view.zero_padding(jnp.concatenate(verified.features.taps, axis=-1))))
+        return [layer.mixer.write_kv(states, cache, view) for layer, cache in zip(self.layers, state, strict=True)]

@@ -1,4 +1,4 @@
-"""EAGLE-3: a shifted drafter that reads several of the target's layers, and often has a reduced vocabulary."""
+"""EAGLE-3: a head that reads the hidden states of several target layers, and often has a reduced vocabulary."""
 
 import dataclasses
 from typing import Any
@@ -17,18 +17,18 @@ from jaxspec.layers.weights import Compute, replace
 from jaxspec.models import configs, llama, qwen3
 from jaxspec.models.base import Features
 
-LAYERS = {"llama": llama.layer, "qwen3": qwen3.layer}  # By the draft's own model_type, whatever its target is.
+LAYERS = {"llama": llama.layer, "qwen3": qwen3.layer}  # The key is the draft's model_type, not the target's.
 
 
 @dataclasses.dataclass(frozen=True)
 class Eagle3Config:
-    layers: Any  # A transformers config.
+    layers: Any  # This is the transformers config of the draft layers.
     taps: tuple[int, ...]
     target_hidden: int
-    norm_before_residual: bool  # The residual stream starts from the normalised state.
-    norm_before_fc: bool  # One norm over all taps.
-    fc_norm: bool  # One norm for each tap.
-    norm_output: bool  # The state that is fed back is the normalised one.
+    norm_before_residual: bool  # If true, the residual stream starts from the normalised hidden state.
+    norm_before_fc: bool  # If true, the tapped hidden states are concatenated and then normalised.
+    fc_norm: bool  # If true, each tapped hidden state has its own norm.
+    norm_output: bool  # If true, the hidden state is normalised before it is fed back for the next draft.
 
 
 class Eagle3(Shifted):
@@ -45,7 +45,7 @@ class Eagle3(Shifted):
         make_layer = LAYERS[config.layers.model_type]
         first: Any
         first, *rest = [make_layer(config.layers, k, compute) for k in configs.layer_types(config.layers)]
-        # The first layer attends over the embedding and the state side by side.
+        # The first layer's attention takes the embedding and the hidden state concatenated, so it is twice as wide.
         wide = SelfAttention(hidden, first.mixer.config, norm, compute, inputs=2 * hidden)
         self.layers: Any = nnx.List([replace(first, mixer=wide), *rest])
 
@@ -60,12 +60,12 @@ class Eagle3(Shifted):
     def forward(
         self, step: int, embeddings: jax.Array, states: jax.Array, cache: list[PagedKVCache], view: AttentionMetadata
     ) -> tuple[jax.Array, list[PagedKVCache]]:
-        first, normed, pools = self.layers[0], self.hidden_norm(states), list(cache)
+        first, normed, caches = self.layers[0], self.hidden_norm(states), list(cache)
         joined = jnp.concatenate([first.input_layernorm(embeddings), normed], axis=-1)
-        x, pools[0], _ = first.add_branches(normed if self.norm_before_residual else states, joined, pools[0], view)
-        for index in range(1, len(pools)):
-            x, pools[index], _ = self.layers[index](x, pools[index], view)
-        return self.norm(x) if self.norm_output else x, pools
+        x, caches[0], _ = first.add_branches(normed if self.norm_before_residual else states, joined, caches[0], view)
+        for index in range(1, len(caches)):
+            x, caches[index], _ = self.layers[index](x, caches[index], view)
+        return self.norm(x) if self.norm_output else x, caches
 
     def to_head(self, outputs: jax.Array) -> jax.Array:
         return outputs if self.norm_output else self.norm(outputs)

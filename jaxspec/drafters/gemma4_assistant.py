@@ -1,6 +1,6 @@
-"""Gemma 4's assistant: a narrow model with only queries, which reads the target's own keys and values.
+"""Gemma 4's assistant: a narrow model that computes only queries, and attends to the target's KV cache.
 
-It keeps no cache. Its position and the keys that it sees stay the same for every draft of a round.
+It has no KV cache of its own. Its position and the keys that it attends to are the same for every draft of a step.
 """
 
 import dataclasses
@@ -23,20 +23,20 @@ class Gemma4Assistant(Drafter):
     lookahead, may_be_overruled = 0, True
 
     def __init__(self, config: Any, target_config: Any, compute: Compute):
-        """From transformers' configs of the assistant and of its target's text model."""
-        text, lenders = config.text_config, gemma4.lending_layers(target_config)
+        """Takes the transformers configs of the assistant and of the target's text model."""
+        text, kv_sources = config.text_config, gemma4.kv_source_layers(target_config)
         self.backbone, self.dtype = config.backbone_hidden_size, compute.dtype
-        self.lenders = tuple(lenders[kind] for kind in text.layer_types)
+        self.kv_source_layers = tuple(kv_sources[kind] for kind in text.layer_types)
 
-        def layer(index: int, lender: int) -> gemma4.Layer:
-            # It attends from the last verified position, so it sees valid keys only. As in transformers, its query is
-            # rotated for the position after that, and its window is one key wider than the target's.
-            own, lent = gemma4.attention(text, index, lead=1), gemma4.attention(target_config, lender)
-            attention = dataclasses.replace(own, kv_heads=lent.kv_heads, window=own.window and own.window + 1)
+        def layer(index: int, kv_source: int) -> gemma4.Layer:
+            # The layer attends from the last verified position, so it sees only valid keys. As in transformers, its
+            # query is rotated for the position after that, and its window is one key wider than the target's.
+            own, source = gemma4.attention(text, index, lead=1), gemma4.attention(target_config, kv_source)
+            attention = dataclasses.replace(own, kv_heads=source.kv_heads, window=own.window and own.window + 1)
             return gemma4.Layer(text, gemma4.SharedAttention(text, attention, compute), compute)
 
         self.pre_projection = Linear(2 * self.backbone, text.hidden_size, compute)
-        self.layers = nnx.List([layer(index, lender) for index, lender in enumerate(self.lenders)])
+        self.layers = nnx.List([layer(index, kv_source) for index, kv_source in enumerate(self.kv_source_layers)])
         self.norm = configs.norm(text, compute)(text.hidden_size)
         self.post_projection = Linear(text.hidden_size, self.backbone, compute)
         self.head: Head
@@ -51,7 +51,7 @@ class Gemma4Assistant(Drafter):
             )
 
     def init_state(self, layout: CacheConfig) -> jax.Array:
-        """[slots, 1, backbone]: the target's final state at each request's last verified position."""
+        """Returns a buffer [slots, 1, backbone] for the target's hidden state at each last verified position."""
         return jnp.zeros((layout.slots, 1, self.backbone), self.dtype)
 
     def propose(self, state: jax.Array, context: Context, depth: int) -> tuple[Proposal, jax.Array]:
@@ -61,8 +61,8 @@ class Gemma4Assistant(Drafter):
             token, hidden, drafts = carry
             view = context.view(rows.length - 2, jnp.where(index < wanted, 1, 0))
             x = self.pre_projection(view.zero_padding(jnp.concatenate([context.target.embed(token), hidden], axis=-1)))
-            for layer, lender in zip(self.layers, self.lenders, strict=True):
-                x, _ = layer(x, context.cache[lender], view)
+            for layer, kv_source in zip(self.layers, self.kv_source_layers, strict=True):
+                x, _ = layer(x, context.cache[kv_source], view)
             x = self.norm(x)
             token = context.sampler.choose(self.head, x, drafts, index).tokens
             return token, self.post_projection(x), drafts.at[:, index].set(token[:, 0])

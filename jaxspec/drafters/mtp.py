@@ -1,4 +1,4 @@
-"""A multi-token prediction head: a checkpoint's own, or one that was trained for it."""
+"""A multi-token prediction (MTP) head, either stored in the target's checkpoint or trained for it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +17,8 @@ from jaxspec.layers.weights import Compute
 
 
 class Step(nnx.Module):
+    """One MTP module. It projects a token's embedding and a hidden state to one vector, and runs its layers on it."""
+
     def __init__(self, hidden: int, layers: Sequence[Any], norm: Norm, compute: Compute, *, state_first: bool):
         self.embedding_norm, self.state_norm, self.state_first = norm(hidden), norm(hidden), state_first
         self.join = Linear(2 * hidden, hidden, compute)
@@ -27,14 +29,14 @@ class Step(nnx.Module):
     ) -> tuple[jax.Array, list]:
         halves = [self.embedding_norm(embeddings), self.state_norm(states)]
         x = self.join(jnp.concatenate(halves[::-1] if self.state_first else halves, axis=-1))
-        pools = list(cache)
+        kv_caches = list(cache)
         for index, layer in enumerate(self.layers):
-            x, pools[index], _ = layer(x, pools[index], view)
-        return self.output_norm(x), pools
+            x, kv_caches[index], _ = layer(x, kv_caches[index], view)
+        return self.output_norm(x), kv_caches
 
 
 class MTP(Shifted):
-    """As in transformers, row 0 keeps its embedding, and the state that is fed back is the normalised one."""
+    """As in transformers, the embedding at position 0 is not zeroed, and hidden states are fed back normalised."""
 
     def __init__(self, hidden: int, steps: Sequence[Step], vocabulary: Vocabulary, compute: Compute):
         super().__init__(hidden, vocabulary, compute, len(steps))

@@ -1,4 +1,4 @@
-"""Drafts by lookup: what followed the latest tokens when they last occurred."""
+"""Drafts by n-gram lookup: it finds the latest tokens earlier in the sequence, and proposes what followed them."""
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,10 @@ class NGram(Drafter):
 
 
 def longest_match(rows: Sequences, longest: int, depth: int) -> tuple[jax.Array, jax.Array]:
-    """What followed [batch, depth] the longest earlier match of each suffix, and its length. The latest wins a tie."""
+    """Finds the longest earlier match of each row's last tokens. Of equally long matches, the latest wins.
+
+    Returns the tokens [batch, depth] that followed the match, and its length [batch], which is at most `longest`.
+    """
     size = rows.tokens.shape[1]
     ends, last = jnp.arange(size), rows.length[:, None] - 1
     padded = jnp.pad(rows.tokens, ((0, 0), (longest, 0)), constant_values=-1)
@@ -30,6 +33,6 @@ def longest_match(rows: Sequences, longest: int, depth: int) -> tuple[jax.Array,
         match_lengths += matching
     match_length, end = jnp.divmod((match_lengths * size + ends).max(axis=1, keepdims=True), size)
 
-    # A match close to the end is a loop, so the draft goes round it.
+    # If fewer than `depth` tokens follow the match, the text is repeating, so the draft repeats those tokens.
     sources = end + 1 + jnp.arange(depth) % jnp.maximum(last - end, 1)
     return jnp.take_along_axis(rows.tokens, sources, axis=1, mode="clip"), match_length[:, 0]

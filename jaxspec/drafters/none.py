@@ -1,4 +1,4 @@
-"""Plain decoding."""
+"""The drafter for plain decoding, which drafts nothing."""
 
 from jaxspec.drafters.base import Drafter
 

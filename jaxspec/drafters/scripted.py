@@ -1,4 +1,4 @@
-"""A drafter whose hits and misses are written in advance, for tests and for timing steps at a known acceptance."""
+"""A drafter whose right and wrong drafts are fixed in advance, for tests and for timing at a known acceptance rate."""
 
 from collections.abc import Sequence
 
@@ -9,9 +9,10 @@ from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal
 
 
 class Scripted(Drafter):
-    """Follows the script (a prompt and its output) that a request's tokens match.
+    """Drafts from the script (a prompt and its output) that best matches a request's tokens.
 
-    In each step the first `right_for` drafts are the script's and the rest are wrong. 0 is hostile; None, an oracle.
+    In each step, the first `right_for` drafts come from the script and the rest are wrong. With 0 every draft is wrong,
+    and with None every draft is right.
     """
 
     def __init__(self, scripts: Sequence[Sequence[int]], right_for: int | None = None):

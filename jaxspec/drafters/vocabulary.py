@@ -8,7 +8,7 @@ from jaxspec.models.base import Target
 
 
 class Vocabulary(nnx.Module):
-    """Borrows from the target whichever of the two the drafter does not have."""
+    """Uses the target's embedding or LM head where the drafter has none of its own."""
 
     def __init__(self, embed_tokens: VocabEmbedding | None = None, lm_head: VocabEmbedding | None = None):
         self.embed_tokens, self.lm_head = embed_tokens, lm_head

@@ -1,4 +1,4 @@
-"""What the step needs from a model."""
+"""The interface that the decode step needs from a model."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -9,8 +9,8 @@ from jaxspec.config import CacheConfig
 from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.vocab_embedding import VocabEmbedding
 
-Cache = Any  # A pytree of arrays, shaped as the family likes.
-Pending = Any  # What `commit` needs in order to replay the kept tokens of a forward pass.
+Cache = Any  # A cache is a pytree of arrays, whose structure each family chooses.
+Pending = Any  # This is what `commit` needs to apply the kept tokens of a forward pass to recurrent state.
 
 
 class Audio(NamedTuple):
@@ -20,20 +20,23 @@ class Audio(NamedTuple):
     is_frame: jax.Array  # bool [batch, width]
 
     def over(self, embeddings: jax.Array) -> jax.Array:
+        """Returns the embeddings with the audio frames in place of those of the audio placeholder tokens."""
         return jnp.where(self.is_frame[..., None], self.frames.astype(embeddings.dtype), embeddings)
 
 
 class Features(NamedTuple):
+    """The hidden states of one forward pass."""
+
     hidden: jax.Array  # [batch, width, hidden]: after the final norm
-    taps: tuple[jax.Array, ...]  # Each [batch, width, hidden]: the residual stream entering a requested layer.
+    taps: tuple[jax.Array, ...]  # [batch, width, hidden] each: the input of each layer in `Drafter.taps`
 
 
 class Target(Protocol):
-    """An NNX module whose state lives outside it, in a cache that goes in and comes out."""
+    """An NNX module that holds no state. Each call takes the cache and returns the updated one."""
 
     vocab_size: int
     max_context: int
-    recurrent: bool  # Whether it has state that only `commit` changes.
+    recurrent: bool  # This is true if the model has recurrent state, which only `commit` changes.
 
     @property
     def head(self) -> VocabEmbedding: ...
@@ -41,7 +44,7 @@ class Target(Protocol):
     def init_cache(self, cache_config: CacheConfig) -> Cache: ...
 
     def embed(self, tokens: jax.Array) -> jax.Array:
-        """[batch, width] to [batch, width, hidden]."""
+        """Returns the embeddings [batch, width, hidden] of tokens [batch, width]."""
 
     def __call__(
         self,
@@ -51,7 +54,11 @@ class Target(Protocol):
         taps: tuple[int, ...] = (),
         audio: Audio | None = None,
     ) -> tuple[Features, Cache, Pending]:
-        """Runs [batch, width]. It may write only what a shorter length undoes; the rest waits in `Pending`."""
+        """Runs a forward pass over tokens [batch, width].
+
+        It may write keys and values, because those of rejected tokens are overwritten later. Updates that cannot be
+        undone, such as those to recurrent state, must be returned in `Pending`.
+        """
 
     def commit(self, cache: Cache, pending: Pending, view: AttentionMetadata, kept: jax.Array) -> Cache:
-        """Makes the first kept [batch] tokens of that pass permanent."""
+        """Applies the pending updates of a forward pass for the first kept [batch] tokens of each row."""

@@ -1,4 +1,4 @@
-"""Reads the fields that transformers' configs name alike across families."""
+"""Reads the fields of transformers' configs that have the same names in all families."""
 
 import functools
 from typing import Any
@@ -38,7 +38,7 @@ def context_limit(config: Any) -> int:
 
 
 def attention(config: Any, kind: str, *, partial_rotary: bool = False, **traits: Any) -> AttentionConfig:
-    """For a layer of one of the `layer_types`, with a family's own `AttentionConfig` traits."""
+    """Returns the attention config for a layer of type `kind`. `traits` sets further `AttentionConfig` fields."""
     if getattr(config, "rope_interleaved", False):
         raise CheckpointError("rope_interleaved is not supported. Export the weights in transformers' layout.")
     rope = dict(config.rope_parameters.get(kind, config.rope_parameters))

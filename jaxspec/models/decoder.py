@@ -1,4 +1,4 @@
-"""An embedding, a stack of layers, a norm and an LM head: what the families share."""
+"""The decoder that all families share: an embedding, a stack of layers, a norm and an LM head."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -22,7 +22,7 @@ from jaxspec.models.base import Audio, Features
 def attention_block(
     config: Any, attention: AttentionConfig, compute: Compute, mlp: Callable[[jax.Array], jax.Array] | None = None
 ) -> Block:
-    """Llama's layer, by default with its MLP."""
+    """Returns a Llama-style layer. It has a gated MLP unless `mlp` is given."""
     configs.require_silu(config)
     hidden, norm = config.hidden_size, configs.norm(config, compute)
     mlp = mlp or GatedMLP(hidden, config.intermediate_size, compute)
@@ -30,7 +30,7 @@ def attention_block(
 
 
 class Decoder(nnx.Module):
-    """A `Target` whose cache is a list with an entry for each layer's mixer."""
+    """A `Target` whose cache is a list with an entry for each layer's mixer (its attention or recurrent module)."""
 
     def __init__(
         self, config: Any, layers: Sequence[Any], compute: Compute, norm: Norm | None = None, cap: float | None = None
@@ -62,20 +62,20 @@ class Decoder(nnx.Module):
         audio: Audio | None = None,
     ) -> tuple[Features, list[Any], list[Any]]:
         if not all(0 <= tap <= len(self.layers) for tap in taps):
-            raise OptionError(f"The drafter reads layers {taps}, but the target has {len(self.layers)}.")
+            raise OptionError(f"The drafter's taps are layers {taps}, but the target has {len(self.layers)} layers.")
         embeddings = view.zero_padding(audio.over(self.embed(tokens)) if audio else self.embed(tokens))
-        outputs, written, pending = zip(*self.run_layers(embeddings, tokens, cache, view), strict=True)
-        streams = embeddings, *outputs
-        return Features(self.norm(streams[-1]), tuple(streams[tap] for tap in taps)), list(written), list(pending)
+        outputs, new_cache, pending = zip(*self.run_layers(embeddings, tokens, cache, view), strict=True)
+        residuals = embeddings, *outputs
+        return Features(self.norm(residuals[-1]), tuple(residuals[tap] for tap in taps)), list(new_cache), list(pending)
 
     def run_layers(
         self, x: jax.Array, tokens: jax.Array, cache: list[Any], view: AttentionMetadata
     ) -> Iterator[tuple[jax.Array, Any, Any]]:
-        """Yields each layer's output, cache and pending part."""
-        for layer, stored in zip(self.layers, cache, strict=True):
-            x, stored, pending = layer(x, stored, view)
-            yield x, stored, pending
+        """Yields each layer's output, its updated cache and its pending updates."""
+        for layer, layer_cache in zip(self.layers, cache, strict=True):
+            x, layer_cache, pending = layer(x, layer_cache, view)
+            yield x, layer_cache, pending
 
     def commit(self, cache: list[Any], pending: list[Any], view: AttentionMetadata, kept: jax.Array) -> list[Any]:
         parts = zip(self.layers, cache, pending, strict=True)
-        return [layer.mixer.commit(stored, waiting, view, kept) for layer, stored, waiting in parts]
+        return [layer.mixer.commit(layer_cache, updates, view, kept) for layer, layer_cache, updates in parts]

@@ -19,27 +19,27 @@ from jaxspec.layers.weights import Compute, Constant, abstract_weight
 from jaxspec.models import configs
 from jaxspec.models.decoder import Decoder
 
-gelu = jax.nn.gelu  # The tanh approximation.
+gelu = jax.nn.gelu  # By default this is the tanh approximation, which Gemma uses.
 
 
 def attention(config: Any, index: int, **traits: Any) -> AttentionConfig:
-    """Sliding and full layers have their own head sizes and RoPE."""
+    """Returns a layer's attention config. Sliding and full layers differ in head size and RoPE."""
     kind, bias = config.layer_types[index], config.attention_bias
     return configs.attention(config.per_layer_config[index], kind, scale=1, qkv_bias=bias, output_bias=bias, **traits)
 
 
 def first_shared_layer(config: Any) -> int:
-    """From here on, layers have no keys or values of their own."""
+    """Returns the index of the first layer that has no keys or values of its own. No later layer has any either."""
     return config.num_hidden_layers - config.num_kv_shared_layers
 
 
-def lending_layers(config: Any) -> dict[str, int]:
-    """For each type of layer, the one whose keys and values the shared layers and the assistant read."""
+def kv_source_layers(config: Any) -> dict[str, int]:
+    """Returns, for each layer type, the layer whose KV cache the KV-sharing layers and the assistant read."""
     return {kind: index for index, kind in enumerate(config.layer_types[: first_shared_layer(config)])}
 
 
 class SharedAttention(Attention):
-    """Has only queries, and reads another layer's pool."""
+    """Attention that computes only queries, and reads the KV cache of its KV source layer."""
 
     def __init__(self, config: Any, attention: AttentionConfig, compute: Compute):
         super().__init__(config.hidden_size, attention, compute)
@@ -49,12 +49,15 @@ class SharedAttention(Attention):
     def init_cache(self, cache_config: CacheConfig, overhang: int = 0) -> Any:
         return None
 
-    def __call__(self, x: jax.Array, pool: PagedKVCache, view: AttentionMetadata) -> tuple[jax.Array, None]:
-        return self.o_proj(self.attend(self.q_norm(self.split_heads(self.q_proj(x))), pool, view)), None
+    def __call__(self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata) -> tuple[jax.Array, None]:
+        return self.o_proj(self.attend(self.q_norm(self.split_heads(self.q_proj(x))), kv_cache, view)), None
 
 
 class OwnAttention(Attention):
-    """With `keys_as_values`, both come from one projection. Their norms and RoPE still set them apart."""
+    """Attention with a KV cache of its own.
+
+    With `keys_as_values`, keys and values come from one projection, and differ only by their norms and RoPE.
+    """
 
     def __init__(self, config: Any, attention: AttentionConfig, compute: Compute, keys_as_values: bool):
         super().__init__(config.hidden_size, attention, compute)
@@ -62,16 +65,16 @@ class OwnAttention(Attention):
         self.qkv_proj = self.projection(config.hidden_size, self.heads, *kv_heads)
         self.q_norm, self.k_norm = norm(attention.head_dim), norm(attention.head_dim)
 
-    def __call__(self, x: jax.Array, pool: PagedKVCache, view: AttentionMetadata) -> tuple[jax.Array, PagedKVCache]:
+    def __call__(self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata) -> tuple[jax.Array, PagedKVCache]:
         queries, rest = jnp.split(self.split_heads(self.qkv_proj(x)), [self.heads.each], axis=2)
         keys, values = rest[:, :, : self.kv_heads.each], rest[:, :, -self.kv_heads.each :]
         values = self.compute.kernels.normalise(values, self.k_norm.epsilon).astype(x.dtype)
-        pool = self.store(self.k_norm(keys), values, pool, view)
-        return self.o_proj(self.attend(self.q_norm(queries), pool, view)), pool
+        kv_cache = self.store(self.k_norm(keys), values, kv_cache, view)
+        return self.o_proj(self.attend(self.q_norm(queries), kv_cache, view)), kv_cache
 
 
 class Mixture(nnx.Module):
-    """Experts that run beside the MLP."""
+    """A mixture of experts that runs in parallel with the layer's dense MLP."""
 
     def __init__(self, config: Any, compute: Compute):
         hidden, count, norm = config.hidden_size, config.num_experts, configs.norm(config, compute)
@@ -83,7 +86,7 @@ class Mixture(nnx.Module):
         self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = norm(hidden), norm(hidden)
 
     def __call__(self, x: jax.Array, dense: jax.Array) -> jax.Array:
-        """From the residual stream and the MLP's output."""
+        """Runs the experts on the residual stream `x`, and adds their output to the MLP's output `dense`."""
         scaled = self.experts.kernels.normalise(x, self.epsilon, self.scale[...]) * x.shape[-1] ** -0.5
         routing = self.experts.route(self.proj(scaled.astype(x.dtype)))
         routing = routing._replace(shares=routing.shares * self.per_expert_scale[...][routing.experts])
@@ -104,7 +107,7 @@ class LayerEmbeddings(nnx.Module):
         self.per_layer_projection_norm = configs.norm(config, compute)(self.size)
 
     def __call__(self, x: jax.Array, tokens: jax.Array) -> jax.Array:
-        """From the main embeddings and their tokens [batch, width], to [batch, width, layers, size]."""
+        """Returns the per-layer embeddings [batch, width, layers, size] of the tokens, whose main embeddings are x."""
         shape = *tokens.shape, -1, self.size
         projected = self.per_layer_model_projection(x).reshape(shape) * x.shape[-1] ** -0.5
         looked_up = self.embed_tokens_per_layer.embed(tokens).reshape(shape) * self.size**0.5
@@ -112,7 +115,7 @@ class LayerEmbeddings(nnx.Module):
 
 
 class EmbeddingBranch(nnx.Module):
-    """Lets the residual stream take what it wants of a layer's own embedding."""
+    """Gates a layer's per-layer embedding by the residual stream, and projects it to the hidden size."""
 
     def __init__(self, config: Any, compute: Compute):
         hidden, size = config.hidden_size, config.hidden_size_per_layer_input
@@ -141,23 +144,23 @@ class Layer(nnx.Module):
         self.layer_scalar = Constant(abstract_weight(1))
 
     def __call__(
-        self, x: jax.Array, pool: PagedKVCache, view: AttentionMetadata, embedding: jax.Array | None = None
+        self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata, embedding: jax.Array | None = None
     ) -> tuple[jax.Array, PagedKVCache | None]:
-        """x [batch, width, hidden] after the layer, and the pool if it is the layer's own."""
-        attended, written = self.mixer(self.input_layernorm(x), pool, view)
+        """Returns the output [batch, width, hidden] and the updated KV cache, which is None in a KV-sharing layer."""
+        attended, new_kv_cache = self.mixer(self.input_layernorm(x), kv_cache, view)
         x += self.post_attention_layernorm(attended)
-        fed = self.mlp(self.pre_feedforward_layernorm(x))
-        x += self.post_feedforward_layernorm(fed if self.mixture is None else self.mixture(x, fed))
+        mlp_output = self.mlp(self.pre_feedforward_layernorm(x))
+        x += self.post_feedforward_layernorm(mlp_output if self.mixture is None else self.mixture(x, mlp_output))
         if self.branch is not None and embedding is not None:
             x += self.branch(x, embedding)
-        return x * self.layer_scalar[...].astype(x.dtype), written
+        return x * self.layer_scalar[...].astype(x.dtype), new_kv_cache
 
 
 class Gemma4(Decoder):
     def __init__(self, config: Any, compute: Compute):
-        kinds, lenders, layers = configs.layer_types(config), lending_layers(config), []
-        if orphans := set(kinds) - set(lenders):
-            raise CheckpointError(f"num_kv_shared_layers leaves no layer to compute keys for {', '.join(orphans)}.")
+        kinds, kv_sources, layers = configs.layer_types(config), kv_source_layers(config), []
+        if missing := set(kinds) - set(kv_sources):
+            raise CheckpointError(f"num_kv_shared_layers leaves no layer to compute keys for {', '.join(missing)}.")
         for index, kind in enumerate(kinds):
             mixer: SharedAttention | OwnAttention
             if index < first_shared_layer(config):
@@ -167,7 +170,7 @@ class Gemma4(Decoder):
                 mixer = SharedAttention(config, attention(config, index), compute)
             layers.append(Layer(config, mixer, compute))
         super().__init__(config, layers, compute, cap=config.final_logit_softcapping)
-        self.lenders = tuple(lenders[kind] for kind in kinds)
+        self.kv_source_layers = tuple(kv_sources[kind] for kind in kinds)
         self.layer_embeddings = LayerEmbeddings(config, compute) if config.hidden_size_per_layer_input else None
 
     def embed(self, tokens: jax.Array) -> jax.Array:
@@ -178,8 +181,8 @@ class Gemma4(Decoder):
         self, x: jax.Array, tokens: jax.Array, cache: list[Any], view: AttentionMetadata
     ) -> Iterator[tuple[jax.Array, Any, Any]]:
         embeddings = None if self.layer_embeddings is None else self.layer_embeddings(x, tokens)
-        pools = list(cache)
+        kv_caches = list(cache)
         for index, layer in enumerate(self.layers):
-            pool = pools[index] or pools[self.lenders[index]]
-            x, pools[index] = layer(x, pool, view, None if embeddings is None else embeddings[:, :, index])
-            yield x, pools[index], None
+            kv_cache = kv_caches[index] or kv_caches[self.kv_source_layers[index]]
+            x, kv_caches[index] = layer(x, kv_cache, view, None if embeddings is None else embeddings[:, :, index])
+            yield x, kv_caches[index], None

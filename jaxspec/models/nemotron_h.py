@@ -31,7 +31,7 @@ def squared_relu(x: jax.Array) -> jax.Array:
 
 
 class FeedForward(nnx.Module):
-    """A `Mixer` that takes each token alone, and so keeps nothing."""
+    """A `Mixer` that processes each token independently, and so needs no cache."""
 
     recurrent = False
 
@@ -61,7 +61,7 @@ class MLP(FeedForward):
 
 
 class Mixture(FeedForward):
-    """With a latent size, the routed experts work in a narrower space than the router and the shared expert."""
+    """A mixture of experts. With `moe_latent_size`, the routed experts work in a narrower space than the shared one."""
 
     def __init__(self, config: Any, compute: Compute):
         hidden, latent, count = config.hidden_size, config.moe_latent_size, config.n_routed_experts
@@ -83,14 +83,14 @@ class Mixture(FeedForward):
         return self.fc2_latent_proj(self.experts(self.fc1_latent_proj(x), routing)) + self.shared_experts.feed(x)
 
     def _route(self, tokens: jax.Array) -> Routing:
-        """The bias takes part in the choice, but not in the shares."""
+        """Chooses each token's experts. The correction bias affects which are chosen, but not their weights."""
         scores = jax.nn.sigmoid(self.gate(tokens.astype(jnp.float32)))
-        merits = (scores + self.e_score_correction_bias[...]).reshape(len(tokens), self.groups, -1)
+        biased_scores = (scores + self.e_score_correction_bias[...]).reshape(len(tokens), self.groups, -1)
         if self.kept_groups < self.groups:
-            _, best = lax.top_k(lax.top_k(merits, 2)[0].sum(axis=2), self.kept_groups)
+            _, best = lax.top_k(lax.top_k(biased_scores, 2)[0].sum(axis=2), self.kept_groups)
             is_kept = (best[:, None] == jnp.arange(self.groups)[:, None]).any(axis=2, keepdims=True)
-            merits = jnp.where(is_kept, merits, -jnp.inf)
-        _, experts = lax.top_k(merits.reshape(scores.shape), self.experts.per_token)
+            biased_scores = jnp.where(is_kept, biased_scores, -jnp.inf)
+        _, experts = lax.top_k(biased_scores.reshape(scores.shape), self.experts.per_token)
         shares = jnp.take_along_axis(scores, experts, axis=1)
         if self.renormalise:
             shares /= shares.sum(axis=1, keepdims=True) + 1e-20
@@ -118,7 +118,7 @@ def _mamba(config: Any, compute: Compute) -> Mamba2:
 def _attention(config: Any, compute: Compute) -> SelfAttention:
     if config.sliding_window is not None:
         raise CheckpointError("sliding_window is not supported for this family.")
-    no_rotation = Rotary((), 1)  # Its configs carry a rope_theta that no implementation uses.
+    no_rotation = Rotary((), 1)  # The family's configs have a rope_theta, but no implementation uses it.
     attention = AttentionConfig(config.num_attention_heads, config.num_key_value_heads, config.head_dim, no_rotation)
     return SelfAttention(config.hidden_size, attention, norm(config, compute), compute)
 

@@ -32,7 +32,7 @@ def build(config: Any, compute: Compute) -> Decoder:
 
 def _mixer(config: Any, kind: str, compute: Compute) -> Mixer:
     if kind != RECURRENT:
-        # On text, the three axes of its multimodal RoPE share one position, which makes it the ordinary kind.
+        # For text, the three axes of multimodal RoPE have the same position, so it reduces to ordinary RoPE.
         attention = qwen3.attention(config, kind, partial_rotary=True, gated=getattr(config, "attn_output_gate", True))
         return SelfAttention(config.hidden_size, attention, norm(config, compute), compute)
     if (gate := getattr(config, "output_gate_type", None)) not in (None, "silu", "swish"):

@@ -19,6 +19,6 @@ def build(config: Any, compute: Compute) -> Decoder:
             return None
         return SparseMLP(config.hidden_size, experts(config, compute), compute, renormalise=config.norm_topk_prob)
 
-    attention = qwen3.attention(config, configs.SLIDING)  # A window, if the config has one, is in every layer.
+    attention = qwen3.attention(config, configs.SLIDING)  # If the config has a sliding window, every layer uses it.
     layers = [attention_block(config, attention, compute, sparse_mlp(i)) for i in range(config.num_hidden_layers)]
     return Decoder(config, layers, compute)

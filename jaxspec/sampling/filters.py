@@ -1,7 +1,8 @@
 """Min-p, top-k and top-p, without sorting the vocabulary.
 
-Each filter is a limit on a token's gap to the best logit, so tied tokens stay or go together. With a small top-k, the
-limits are found among the few largest logits. Any other top-k or top-p takes a search over the whole vocabulary.
+A token's gap is the best logit minus its own. Each filter becomes a limit on the gap, so tied tokens are kept or
+dropped together. With a small top-k, the limits are found among the few largest logits. Any other top-k or top-p needs
+a search over the whole vocabulary.
 """
 
 import functools
@@ -25,7 +26,7 @@ def apply_filters(
 
     `small_top_k_only` promises that no row needs the search, which leaves the program without conditionals.
     """
-    # XLA may otherwise compute a logit twice and round it differently, and the best token would miss its own limit.
+    # Without the barrier, XLA may compute a logit twice with different rounding, and so filter out the best token.
     logits = lax.optimization_barrier(logits)
     temperature, top_k, top_p, min_p, is_running = (
         option[:, None, None] for option in (rows.temperature, rows.top_k, rows.top_p, rows.min_p, ~rows.finished)
@@ -35,24 +36,25 @@ def apply_filters(
     def gaps_of(values: jax.Array) -> jax.Array:
         return jnp.abs(best - values)
 
-    def odds_of(gaps: jax.Array) -> jax.Array:
+    def relative_probs(gaps: jax.Array) -> jax.Array:
+        """Returns each token's probability divided by that of the best token."""
         return jnp.exp(-gaps / jnp.where(temperature > 0, temperature, 1))
 
     def is_dropped(gaps: jax.Array, limit: jax.Array) -> jax.Array:
-        return (gaps > limit) | (odds_of(gaps) < min_p)
+        return (gaps > limit) | (relative_probs(gaps) < min_p)
 
-    def kept_odds(gaps: jax.Array, limit: jax.Array) -> jax.Array:
-        return jnp.where(is_dropped(gaps, limit), 0, odds_of(gaps))
+    def kept_probs(gaps: jax.Array, limit: jax.Array) -> jax.Array:
+        return jnp.where(is_dropped(gaps, limit), 0, relative_probs(gaps))
 
     def top_p_mass(limit: jax.Array) -> jax.Array:
         # This sums over the vocabulary even for a small top-k, since any number of tokens may tie at its limit.
-        return top_p * shards.sum(kept_odds(gaps_of(logits), limit).sum(-1, keepdims=True))
+        return top_p * shards.sum(kept_probs(gaps_of(logits), limit).sum(-1, keepdims=True))
 
     def limit_among_largest() -> jax.Array:
         largest, _ = kernels.top_k(logits.reshape(best.size, -1), min(SMALL_TOP_K, logits.shape[-1]))
         gaps = gaps_of(jnp.concatenate(list(shards.gather(largest)), axis=1).reshape(*logits.shape[:2], -1))
         limit = _smallest_gap(gaps, jnp.ones_like(gaps), top_k)
-        narrowed = _smallest_gap(gaps, kept_odds(gaps, limit), top_p_mass(limit))
+        narrowed = _smallest_gap(gaps, kept_probs(gaps, limit), top_p_mass(limit))
         return jnp.where(top_p < 1, jnp.minimum(narrowed, limit), limit)
 
     def search_top_k() -> jax.Array:
@@ -60,7 +62,7 @@ def apply_filters(
 
     def search_top_p() -> jax.Array:
         gaps = gaps_of(logits)
-        return _search_gap(gaps, kept_odds(gaps, limit), top_p_mass(limit), shards, kernels.unroll_loops)
+        return _search_gap(gaps, kept_probs(gaps, limit), top_p_mass(limit), shards, kernels.unroll_loops)
 
     def narrow(limit: jax.Array, applies: jax.Array, find: Callable[[], jax.Array]) -> jax.Array:
         found = find() if small_top_k_only else lax.cond((applies & is_running).any(), find, lambda: limit)
@@ -76,18 +78,22 @@ def apply_filters(
 
 
 def _smallest_gap(gaps: jax.Array, masses: jax.Array, needed: jax.Array) -> jax.Array:
-    """Returns the smallest of a few gaps [..., n] within which the masses add up to `needed` [..., 1]."""
-    ahead = jnp.where(gaps[..., None, :] < gaps[..., :, None], masses[..., None, :], 0).sum(-1)
-    return jnp.where(ahead < needed, gaps, 0).max(-1, keepdims=True)
+    """Returns the smallest of gaps [..., n] such that the masses up to that gap add up to `needed` [..., 1].
+
+    It compares every pair of gaps, so n must be small.
+    """
+    mass_before = jnp.where(gaps[..., None, :] < gaps[..., :, None], masses[..., None, :], 0).sum(-1)
+    return jnp.where(mass_before < needed, gaps, 0).max(-1, keepdims=True)
 
 
 def _search_gap(
     gaps: jax.Array, masses: jax.Array | None, needed: jax.Array, shards: Shards, unroll: bool
 ) -> jax.Array:
-    """Returns `_smallest_gap` of gaps [..., vocab], or NaN if the masses fall short. Masses of None are all 1.
+    """Computes `_smallest_gap` for gaps [..., vocab], or NaN if the total mass is less than `needed`.
 
-    Non-negative floats order like their bits, so the gap is found from its highest bits to its lowest. A CPU is bound
-    by arithmetic and tries one bit a pass. A GPU is bound by launches and memory, and tries four.
+    If `masses` is None, every token has a mass of 1. Non-negative floats sort in the same order as their bit patterns,
+    so the gap is found from its highest bit to its lowest. A CPU is bound by arithmetic, and decides one bit in each
+    pass. A GPU is bound by kernel launches and memory, and decides four.
     """
     bits_per_pass = 4 if unroll else 1
     bits, passes = lax.bitcast_convert_type(gaps, jnp.uint32), -(-31 // bits_per_pass)

@@ -1,7 +1,8 @@
-"""Choosing tokens, by one rule for the target and its drafters.
+"""The sampler, which chooses tokens by the same rule for the target and for its drafters.
 
-Apply bias and penalties, filter, add temperature times Gumbel noise, and take the argmax. The noise depends only on
-the request, the position and the token, so a choice is the same in whichever step it is made.
+It applies the bias and penalties, filters, adds Gumbel noise scaled by the temperature, and takes the argmax. The noise
+depends only on the request, the position and the token, so a position gets the same token in whichever step it is
+sampled.
 """
 
 import copy
@@ -25,9 +26,9 @@ from jaxspec.sampling_params import SamplerMode
 class SamplerOutput(NamedTuple):
     tokens: jax.Array  # [batch, width]
     failed: jax.Array  # bool [batch, width]: the logits held a NaN, or left no token to choose
-    # Only where the logits were stored:
-    logits: jax.Array | None = None  # [batch, width, vocab], this shard's own before any edit
-    confidence: jax.Array | None = None  # [batch, width]: the sigmoid of the winner's lead over the next score
+    # The next two are None if the LM head was fused with the argmax, which stores no logits.
+    logits: jax.Array | None = None  # [batch, width, vocab]: this shard's logits, before bias, penalties and filters
+    confidence: jax.Array | None = None  # [batch, width]: the sigmoid of the best score minus the second best
 
 
 class Logprobs(NamedTuple):
@@ -37,7 +38,7 @@ class Logprobs(NamedTuple):
 
     @classmethod
     def of(cls, logits: jax.Array, tokens: jax.Array, top: int, head: VocabEmbedding) -> "Logprobs":
-        """From each shard's own logits. The shards exchange only normalisers and their likeliest tokens."""
+        """Computes logprobs from each shard's logits. Shards exchange only normalisers and their top tokens."""
         shards, top_k = head.shards, head.compute.kernels.top_k
         shifted = logits - shards.max(logits.max(axis=-1, keepdims=True))
         logprobs = shifted - jnp.log(shards.sum(jnp.exp(shifted).sum(axis=-1, keepdims=True)))
@@ -45,8 +46,8 @@ class Logprobs(NamedTuple):
         top_values, top_ids = top_k(logprobs.reshape(tokens.size, -1), top)
         if shards.count > 1:
             values, ids = (jnp.concatenate(list(shards.gather(part)), axis=1) for part in (top_values, top_ids))
-            top_values, places = top_k(values, top)
-            top_ids = jnp.take_along_axis(ids, places, axis=1)
+            top_values, indices = top_k(values, top)
+            top_ids = jnp.take_along_axis(ids, indices, axis=1)
         return cls(chosen, top_ids.reshape(*tokens.shape, top), top_values.reshape(*tokens.shape, top))
 
 
@@ -58,12 +59,17 @@ class Sampler:
         self.vocab_size = rows.logit_bias.shape[1]
 
     def with_confidence(self) -> Self:
+        """Returns a copy of this sampler whose outputs always have a `confidence`."""
         other = copy.copy(self)
         other._stores_logits = True
         return other
 
     def choose(self, head: Head, hidden: jax.Array, drafts: jax.Array, first: jax.Array | int = 0) -> SamplerOutput:
-        """Entry i of hidden [batch, width, hidden] chooses what follows `first + i` of the drafts [batch, depth]."""
+        """Applies the LM head to hidden [batch, width, hidden], and samples a token at each position.
+
+        Entry i gives the token that follows the row's tokens and the first `first + i` of drafts [batch, depth]. That
+        position selects the noise, and those drafts count towards the penalties.
+        """
         rows = self.rows
         if head.trimmed_size:
             starts = jnp.maximum(rows.length - RECENT_TOKENS, 0)
@@ -77,22 +83,24 @@ class Sampler:
             return SamplerOutput(tokens, ~jnp.isfinite(scores))
 
         logits = head.own_logits(hidden, self.vocab_size)
-        edited = logits if self.mode == SamplerMode.FUSED else self._edit(logits, drafts, drafts_seen, head.shards)
-        own_tokens, own_scores, runners_up = self._kernels.top_two(edited, temperatures, keys)
+        processed = (
+            logits if self.mode == SamplerMode.FUSED else self._process(logits, drafts, drafts_seen, head.shards)
+        )
+        own_tokens, own_scores, runners_up = self._kernels.top_two(processed, temperatures, keys)
         tokens, scores = head.shards.best(own_tokens, own_scores)
-        lead = scores - head.shards.max(jnp.where(own_tokens == tokens, runners_up, own_scores))
-        return SamplerOutput(tokens, ~jnp.isfinite(scores), logits, jax.nn.sigmoid(lead))
+        margin = scores - head.shards.max(jnp.where(own_tokens == tokens, runners_up, own_scores))
+        return SamplerOutput(tokens, ~jnp.isfinite(scores), logits, jax.nn.sigmoid(margin))
 
-    def _edit(self, logits: jax.Array, drafts: jax.Array, drafts_seen: jax.Array, shards: Shards) -> jax.Array:
+    def _process(self, logits: jax.Array, drafts: jax.Array, drafts_seen: jax.Array, shards: Shards) -> jax.Array:
         rows, is_full = self.rows, self.mode == SamplerMode.FULL
         too_early = (rows.length[:, None] + drafts_seen < rows.min_length[:, None])[..., None]
         is_banned = (too_early & rows.is_held_back[:, None]) | ~rows.allowed_token_ids[:, None]
-        edited = logits + rows.logit_bias[:, None] + jnp.where(is_banned, -jnp.inf, 0)
+        processed = logits + rows.logit_bias[:, None] + jnp.where(is_banned, -jnp.inf, 0)
         if is_full:
             penalised = (rows.repetition_penalty != 1) | (rows.presence_penalty != 0) | (rows.frequency_penalty != 0)
             penalise = functools.partial(_penalise, rows=rows, drafts=drafts, drafts_seen=drafts_seen)
-            edited = lax.cond((penalised & ~rows.finished).any(), penalise, lambda x: x, edited)
-        return apply_filters(edited, rows, shards, self._kernels, small_top_k_only=not is_full)
+            processed = lax.cond((penalised & ~rows.finished).any(), penalise, lambda x: x, processed)
+        return apply_filters(processed, rows, shards, self._kernels, small_top_k_only=not is_full)
 
 
 def _per_row(option: jax.Array) -> jax.Array:
@@ -100,11 +108,18 @@ def _per_row(option: jax.Array) -> jax.Array:
 
 
 def _penalise(logits: jax.Array, rows: Sequences, drafts: jax.Array, drafts_seen: jax.Array) -> jax.Array:
-    """Counts come afresh from the kept tokens and the drafts before each position, so a rejection leaves no trace."""
+    """Applies the repetition, frequency and presence penalties.
+
+    Tokens are counted anew in every call, from the row's tokens and the drafts before each position, so a rejected
+    draft needs no rollback.
+    """
     vocab_size = logits.shape[-1]
 
     def count(tokens: jax.Array, counted: jax.Array) -> jax.Array:
-        """Tokens [batch, n] and which to count [batch, width or 1, n], to counts [batch, width or 1, vocab]."""
+        """Returns how often [batch, width or 1, vocab] each id occurs in tokens [batch, n].
+
+        Only the tokens at which counted [batch, width or 1, n] is true are counted.
+        """
         batch, width, _ = counted.shape
         ids = jnp.where(counted, tokens[:, None], vocab_size)
         where = jnp.arange(batch)[:, None, None], jnp.arange(width)[:, None], ids

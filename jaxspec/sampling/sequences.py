@@ -1,4 +1,4 @@
-"""The running requests as the device sees them: tokens and options, all as arrays, so no value ever recompiles."""
+"""The tokens and sampling options of the running requests. All are arrays, so a new value never causes a recompile."""
 
 from typing import NamedTuple
 
@@ -12,16 +12,16 @@ class Sequences(NamedTuple):
     """Every array has a leading row axis, with a row for each slot in the state, or for each request in a batch."""
 
     tokens: jax.Array  # [rows, max_context]: the prompt, then the output
-    length: jax.Array  # [rows]: real tokens. While decoding, the last is the one the target has not processed.
+    length: jax.Array  # [rows]: the number of tokens. While decoding, the target has not yet run the last one.
     finished: jax.Array  # bool [rows]
     prompt_length: jax.Array  # [rows]
     reused: jax.Array  # [rows]: leading positions from the prefix cache, whose pages must not be written
-    max_length: jax.Array  # [rows]
-    key: jax.Array  # uint32 [rows, 2]
+    max_length: jax.Array  # [rows]: the limit on `length`
+    key: jax.Array  # uint32 [rows, 2]: the key of the request's sampling noise
     wants_logprobs: jax.Array  # bool [rows]
     is_stop: jax.Array  # bool [rows, vocab]
     is_held_back: jax.Array  # bool [rows, vocab]: the stop tokens and EOS, which are banned before `min_length`
-    options: dict[str, jax.Array]  # Each [rows] or [rows, vocab]: the `SamplingParams` that the sampler reads
+    options: dict[str, jax.Array]  # [rows] or [rows, vocab] each: the `SamplingParams` that the sampler reads
 
     def __getattr__(self, name: str) -> jax.Array:
         """Lets an option be read like a field, as in `rows.temperature`."""
@@ -50,12 +50,12 @@ class Sequences(NamedTuple):
         )
 
     def gather(self, slots: jax.Array) -> "Sequences":
-        """The rows of one batch. A padding row's slot is out of range, and it reads as finished."""
+        """Returns the rows of one batch. A padding row, whose slot is out of range, is marked as finished."""
         rows = jax.tree.map(lambda field: field.at[slots].get(mode="clip"), self)
         return rows._replace(finished=rows.finished | (slots >= len(self.length)))
 
     def append(self, slots: jax.Array, tokens: jax.Array, counts: jax.Array, finished: jax.Array) -> "Sequences":
-        """Adds the first counts [batch] of tokens [batch, width]."""
+        """Appends the first counts [batch] of tokens [batch, width] to these slots, and sets their `finished` flags."""
         offsets = jnp.arange(tokens.shape[1])
         positions = jnp.where(offsets < counts[:, None], self.length[slots, None] + offsets, self.tokens.shape[1])
         return self._replace(
@@ -65,15 +65,15 @@ class Sequences(NamedTuple):
         )
 
     def read(self, starts: jax.Array, width: int) -> jax.Array:
-        """[rows, width] tokens, from each row's start."""
+        """Returns the tokens [rows, width] from the positions starts [rows]. Ignore the entries past a row's length."""
         return jnp.take_along_axis(self.tokens, starts[:, None] + jnp.arange(width), axis=1, mode="clip")
 
     @property
     def min_length(self) -> jax.Array:
-        """[rows]: the length that each row must reach before it may stop."""
+        """Returns the length [rows] that each row must reach before it may stop."""
         return self.prompt_length + jnp.minimum(self.min_tokens, self.max_length - self.prompt_length)
 
     @property
     def room(self) -> jax.Array:
-        """[rows]: how many more tokens each may get."""
+        """Returns how many more tokens [rows] each row may generate, which is 0 for a finished row."""
         return jnp.where(self.finished, 0, self.max_length - self.length)

@@ -1,4 +1,4 @@
-"""State that a rejected draft could damage: sliding windows and recurrent layers."""
+"""Tests that rejected drafts do not corrupt sliding windows or recurrent state."""
 
 from argparse import Namespace
 
@@ -35,8 +35,8 @@ def windowed(tmp_path_factory):
 @pytest.mark.parametrize("right_for", [0, 2, None])
 @pytest.mark.parametrize("depth", [4, 11])
 @pytest.mark.parametrize("family", ["qwen3", "gemma4"])
-def test_a_window_of_8_under_any_acceptance_and_at_a_depth_above_it(windowed, family, depth, right_for):
-    """Chunks of 3 leave the ring no more slack than the depth needs. It wraps several times."""
+def test_a_sliding_window_matches_the_reference_at_any_acceptance_and_depth(windowed, family, depth, right_for):
+    """With chunks of 3 tokens, the depth alone sets the spare room in the ring buffer, which wraps several times."""
     folder, prompt = windowed[family], tiny.prompt(5)
     script = prompt + jaxspec.generate(folder, prompt, draft=None, max_tokens=80).token_ids
     engine = tiny.scripted(folder, [script], right_for, depth=depth, chunk_tokens=3)
@@ -49,12 +49,12 @@ def test_sliding_layers_hold_only_their_window_and_shared_layers_nothing(tmp_pat
     folder = gemma4.save_gemma4(tmp_path, "e2b", max_position_embeddings=4096)
     engine, prompt = jaxspec.Engine(folder, None, max_batch=2, cache_tokens=8192, chunk_tokens=24), tiny.prompt(300)
     tiny.assert_matches_reference(folder, prompt, engine.generate(prompt, max_tokens=5, logprobs=1))
-    slots = 2 + 2  # For requests and for snapshots.
+    slots = 2 + 2  # Two slots are for requests, and two for snapshots.
     sliding, full = (1 + slots * (8 + 24) // 16, 2, 1, 16, 16), (1 + 8192 // 16, 2, 1, 16, 32)
-    assert [pool and pool.pages.shape for pool in cache_of(engine)] == [sliding, sliding, full, None, None]
+    assert [kv_cache and kv_cache.pages.shape for kv_cache in cache_of(engine)] == [sliding, sliding, full, None, None]
 
 
-def test_windows_that_do_not_fit_are_not_blamed_on_the_pool(windowed, monkeypatch, assert_refused):
+def test_the_error_for_windows_that_do_not_fit_says_to_lower_max_batch(windowed, monkeypatch, assert_refused):
     monkeypatch.setattr("jaxspec.engine.cache_planner.Memory", Namespace(of=lambda devices: Memory(*[50_000] * 3)))
     assert_refused(windowed["gemma4"], "sliding windows .* of 8 requests .* Lower max_batch", chunk_tokens=16)
 
@@ -73,39 +73,39 @@ def plain(recurrent):
     return jaxspec.Engine(recurrent, None, chunk_tokens=16, max_batch=1)
 
 
-def assert_plains_state_after_each_step(engine, plain, prompt, **options):
-    """A run that ends with a step's last token leaves the state that the step committed."""
-    whole = engine.generate(prompt, max_tokens=24, **options)
-    for count in 1 + np.cumsum(whole.stats.tokens_by_step)[:-1]:
-        # The stop comes from a token, not from max_tokens, which would trim that step's drafts.
-        stop = {"stop_token_ids": [whole.token_ids[count - 1]], "max_tokens": 24} | options
-        if whole.token_ids[count - 1] in whole.token_ids[: count - 1]:
+def assert_state_matches_plain_decoding(engine, plain, prompt, **options):
+    """Stops a run at the last token of each step, and compares the recurrent state with that of plain decoding."""
+    full_run = engine.generate(prompt, max_tokens=24, **options)
+    for count in 1 + np.cumsum(full_run.stats.tokens_by_step)[:-1]:
+        # A stop token ends the run where possible, because max_tokens would also trim the last step's drafts.
+        stop = {"stop_token_ids": [full_run.token_ids[count - 1]], "max_tokens": 24} | options
+        if full_run.token_ids[count - 1] in full_run.token_ids[: count - 1]:
             stop = {"max_tokens": int(count)} | options
         tiny.assert_same(engine.generate(prompt, **stop), plain.generate(prompt, **stop))
         assert recurrent_state(plain)
-        for ours, theirs in zip(recurrent_state(engine), recurrent_state(plain), strict=True):
-            np.testing.assert_allclose(ours, theirs, atol=1e-4, equal_nan=False)
-    return whole
+        for actual, reference in zip(recurrent_state(engine), recurrent_state(plain), strict=True):
+            np.testing.assert_allclose(actual, reference, atol=1e-4, equal_nan=False)
+    return full_run
 
 
 @pytest.mark.parametrize("right_for", range(DEPTH + 1))
-def test_recurrent_state_is_plains_after_each_step(recurrent, plain, right_for):
+def test_recurrent_state_matches_plain_decoding_after_each_step(recurrent, plain, right_for):
     script = PROMPT + plain.generate(PROMPT, max_tokens=30).token_ids
     engine = tiny.scripted(recurrent, [script], right_for, max_batch=1)
-    out = assert_plains_state_after_each_step(engine, plain, PROMPT)
+    out = assert_state_matches_plain_decoding(engine, plain, PROMPT)
     assert set(out.stats.tokens_by_step[:-1]) == {right_for + 1}
 
 
-def test_recurrent_state_through_an_ngram_hit_a_miss_and_a_hit(recurrent, plain):
+def test_recurrent_state_matches_through_an_ngram_hit_a_miss_and_a_hit(recurrent, plain):
     engine = jaxspec.Engine(recurrent, "ngram", max_batch=1, **tiny.USUAL)
-    out = assert_plains_state_after_each_step(engine, plain, [7, 8, 9] * 4, logit_bias={7: 7, 8: 7, 9: 7}, seed=3)
+    out = assert_state_matches_plain_decoding(engine, plain, [7, 8, 9] * 4, logit_bias={7: 7, 8: 7, 9: 7}, seed=3)
     hits = "".join("hit " if count > 1 else "miss " for count in out.stats.tokens_by_step)
     assert "miss hit" in hits.partition("hit")[2]
 
 
 @pytest.mark.parametrize("kernels", cases(["auto", "xla"], ["auto"]))
-def test_nan_stays_with_its_token_and_its_request(tmp_path, recurrent, plain, kernels):
-    """A rejected draft holds the NaN token, then a prompt's first chunk does, then a clean request takes its slot."""
+def test_a_nan_does_not_spread_from_a_rejected_draft_or_to_another_request(tmp_path, recurrent, plain, kernels):
+    """Token 269 has a NaN embedding. It is first a rejected draft, then in a prompt whose slot is then reused."""
     expected, folder = plain.generate(PROMPT, max_tokens=12).token_ids, tiny.clone(recurrent, tmp_path)
     assert 269 not in expected
     tiny.edit_tensors(

@@ -1,4 +1,7 @@
-"""Every drafter's logits against an independent oracle. A broken drafter gives the same output, only more slowly."""
+"""Compares every drafter's logits with an independent oracle.
+
+Comparing outputs would not do, because a broken drafter gives the same output, only more slowly.
+"""
 
 import itertools
 
@@ -15,7 +18,7 @@ from tests.support.steering import check_draft_logits, steering
 
 WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "eagle3")]
 ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3", "speech"]
-SAMPLE = ONE_OF_EACH[:5]
+RUN_IN_CI = ONE_OF_EACH[:5]
 
 
 @pytest.fixture(autouse=True)
@@ -24,8 +27,8 @@ def _release_executables_after_each_test():
     jax.clear_caches()
 
 
-@pytest.mark.parametrize("name", cases(WITH_ORACLE, SAMPLE))
-def test_draft_logits_after_accepts_and_rejections(pair, name):
+@pytest.mark.parametrize("name", cases(WITH_ORACLE, RUN_IN_CI))
+def test_draft_logits_match_after_accepted_and_rejected_drafts(pair, name):
     check_draft_logits(pair(name))
 
 
@@ -34,12 +37,12 @@ def test_draft_logits_after_accepts_and_rejections(pair, name):
     "options", [{"chunk_tokens": 20}, {"kernels": "xla"}, {"kernels": "pallas-interpret"}], ids=str
 )
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "mtp, mimo, three steps", "speculators dflash-sliding"])
-def test_draft_logits_in_other_chunks_and_kernels(pair, name, options):
+def test_draft_logits_match_with_other_chunk_sizes_and_kernels(pair, name, options):
     check_draft_logits(pair(name), **options)
 
 
 @pytest.mark.parametrize("name", cases([*ONE_OF_EACH[:4], "mtp, mimo, three steps", "trained head"], ["mtp"]))
-def test_draft_logits_after_steps_of_depth_0(monkeypatch, pair, name):
+def test_draft_logits_match_after_steps_of_depth_0(monkeypatch, pair, name):
     depths, build = itertools.cycle([3, 3, 0]), jaxspec.Engine
     monkeypatch.setattr("jaxspec.scheduler.depth.CANDIDATE_DEPTHS", (0, 3))
     monkeypatch.setattr(DepthController, "choose", lambda self, *args: self.deepest and next(depths))
@@ -48,38 +51,44 @@ def test_draft_logits_after_steps_of_depth_0(monkeypatch, pair, name):
     assert len(outs[0].stats.tokens_by_step) > outs[0].stats.drafted[0] + 5
 
 
-REUSING = [*ONE_OF_EACH, "recurrent model", "mtp, mimo, three steps", "mtp, two steps, tied", "dflash, sliding"]
-REUSING += ["trained head"]
+WITH_PREFIX_CACHING = [
+    *ONE_OF_EACH,
+    "recurrent model",
+    "mtp, mimo, three steps",
+    "mtp, two steps, tied",
+    "dflash, sliding",
+]
+WITH_PREFIX_CACHING += ["trained head"]
 
 
-@pytest.mark.parametrize("name", cases(REUSING, ["mtp, two steps, tied"]))
-def test_draft_logits_after_a_reused_prefix(pair, name):
-    """The last prompt has as few tokens of its own as any head allows."""
-    stem = pair(name).script or tiny.prompt(50)
-    prompts = [stem[:37]] * 2 if pair(name).script else [stem, [*stem[:40], 1, 2, 3], stem[:35]]
+@pytest.mark.parametrize("name", cases(WITH_PREFIX_CACHING, ["mtp, two steps, tied"]))
+def test_draft_logits_match_after_a_reused_prefix(pair, name):
+    """The last prompt has only 3 tokens after the reused prefix, which is the greatest `lookahead` of these heads."""
+    prefix = pair(name).script or tiny.prompt(50)
+    prompts = [prefix[:37]] * 2 if pair(name).script else [prefix, [*prefix[:40], 1, 2, 3], prefix[:35]]
     outs = check_draft_logits(pair(name), prompts=prompts, chunk_tokens=16, max_batch=4, cache_tokens=256)
     assert [out.stats.reused_tokens for out in outs] == [0, *[32] * (len(prompts) - 1)]
 
 
-SHARDED = [*REUSING, "mtp, moe", "mtp, nemotron, latent, two long steps", "assistant, 26b, untied"]
+SHARDED = [*WITH_PREFIX_CACHING, "mtp, moe", "mtp, nemotron, latent, two long steps", "assistant, 26b, untied"]
 SHARDED += ["assistant, 31b, no centroids"]
 
 
 @pytest.mark.parametrize("name", cases(SHARDED, ["model"]))
-def test_tokens_and_draft_logits_on_several_devices(pair, name):
+def test_tokens_and_draft_logits_match_on_several_devices(pair, name):
     has_two_or_six_heads = any(word in name for word in ("speculators", "speech", "nemotron"))
     check_draft_logits(pair(name), tensor_parallel=2 if has_two_or_six_heads else 4)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("depth", "chunk_tokens"), [(1, 7), (2, 1), (5, 2)])
-def test_stored_steps_at_other_depths_and_in_chunks_shorter_than_their_lag(pair, depth, chunk_tokens):
+def test_a_three_step_mtp_head_matches_at_other_depths_and_with_short_chunks(pair, depth, chunk_tokens):
     check_draft_logits(pair("mtp, mimo, three steps"), depth, chunk_tokens=chunk_tokens)
 
 
 @pytest.mark.exhaustive
-def test_the_assistants_wider_window_fits_a_ring_with_no_spare_position(tmp_path):
-    """A window of 12 and 4 tokens a pass fill one page."""
+def test_the_assistants_wider_window_fits_in_a_full_ring_buffer(tmp_path):
+    """A window of 12 and a pass of 4 tokens fill the target's one-page ring buffer exactly."""
     check_draft_logits(pairs.assistant(tmp_path, "e2b", sliding_window=12), chunk_tokens=4)
 
 
@@ -96,13 +105,13 @@ def test_the_comparison_fails_for_a_draft_that_gets_placeholders_in_place_of_aud
         check_draft_logits(pair("speech"))
 
 
-def test_the_nemotron_head_against_the_stored_logits_of_nemo_automodel():
+def test_the_nemotron_head_matches_the_stored_logits_of_nemo_automodel():
     folder = pairs.FIXTURES.parent / "automodel"
     expected = np.load(folder / "expected.npz")
     tokens, lengths = expected["tokens"].tolist(), (1, 17, 38)
     with steering([tokens]) as calls:
         engine = jaxspec.Engine(folder, depth=1, chunk_tokens=16, max_batch=1, quantize="none")
-    for length in lengths:  # The bias makes the prompt pass choose the stored token.
+    for length in lengths:  # The bias makes prefill choose the stored token.
         engine.generate(tokens[:length], max_tokens=3, logit_bias={tokens[length]: 100})
     first = [next(call for call in calls if call.tokens == tokens[: length + 1]) for length in lengths]
     np.testing.assert_allclose([call.logits for call in first], expected["logits"][np.array(lengths) - 1], atol=1e-4)

@@ -1,4 +1,4 @@
-"""What drafters are given, and what becomes of their proposals."""
+"""Tests the inputs that drafters get, and how the engine handles their proposals."""
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from tests.support import tiny
 
 
 def resized(model, vocab_size):
-    """New rows would win every time, if they were allowed to."""
+    """Resizes the vocabulary. Added tokens get huge logits, so they would be drafted unless they are masked."""
     model.resize_token_embeddings(vocab_size, mean_resizing=False)
     model.lm_head.weight.data[tiny.VOCAB :] = 100 * torch.randn_like(model.lm_head.weight[tiny.VOCAB :])
     return model
@@ -26,7 +26,9 @@ def resized(model, vocab_size):
 
 @pytest.mark.parametrize("logprobs", cases([None, 1], [None]))
 @pytest.mark.parametrize(("vocab_size", "least_acceptance"), [(320, 1), (258, 0.4)])
-def test_padded_vocabularies_of_different_size(tmp_path, engine, vocab_size, least_acceptance, logprobs):
+def test_a_draft_model_may_have_another_padded_vocabulary_size(
+    tmp_path, engine, vocab_size, least_acceptance, logprobs
+):
     options = {"max_tokens": 100, "temperature": 1, "seed": 0, "logprobs": logprobs}
     out = engine(tiny.save(resized(tiny.model(), vocab_size), tmp_path)).generate([1, 2], **options)
     tiny.assert_same(out, engine().generate([1, 2], **options))
@@ -34,7 +36,7 @@ def test_padded_vocabularies_of_different_size(tmp_path, engine, vocab_size, lea
     assert out.stats.acceptance[0] >= least_acceptance
 
 
-def test_a_draft_of_another_family_with_a_short_context_and_no_tokenizer(tmp_path, engine):
+def test_a_draft_model_may_have_another_family_a_short_context_and_no_tokenizer(tmp_path, engine):
     other = tiny.model("qwen3", hidden_size=32, num_hidden_layers=1, num_key_value_heads=1, max_position_embeddings=8)
     out = engine(tiny.save(other, tmp_path, with_tokenizer=False)).generate(tiny.prompt(30))
     assert len(out.token_ids) == tiny.CONTEXT - 30
@@ -52,13 +54,13 @@ def lookup(tokens, depth, shortest, longest):
 @settings(max_examples=300)
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=24), st.integers(1, 3))
 def test_ngram_proposes_what_a_plain_search_finds(tokens, shortest):
-    stored = jnp.array([(tokens + [1, 0, 2] * 8)[:24]])  # What lies past the length is junk.
+    stored = jnp.array([(tokens + [1, 0, 2] * 8)[:24]])  # The tokens past the length must be ignored.
     rows = Sequences.empty(1, 24, 3)._replace(tokens=stored, length=jnp.array([len(tokens)]))
     proposal, _ = NGram(shortest, 4).propose((), Context(None, None, rows, None, None, None), 5)
     assert proposal.tokens[0, : proposal.counts[0]].tolist() == lookup(tokens, 5, shortest, 4)
 
 
-def test_ngram_drafts_are_accepted_on_a_loop(engine):
+def test_ngram_drafts_are_accepted_on_repeating_text(engine):
     out = engine("ngram").generate([7] * 48, max_tokens=21, logit_bias={7: 100})
     assert out.stats.tokens_by_step == [5] * 4
 
@@ -66,22 +68,22 @@ def test_ngram_drafts_are_accepted_on_a_loop(engine):
 def test_a_drafter_sees_the_targets_states_and_following_tokens(target):
     seen = {}
 
-    def note(starts, counts, *columns):
+    def record(starts, counts, *columns):
         for index in range(counts[0]):
             seen[int(starts[0]) + index] = [np.array(column[0, index]) for column in columns]
 
-    class Watcher(NGram):
+    class Recording(NGram):
         taps = (0, 1)
 
         def observe(self, state, context, verified):
             view, features = verified.view, verified.features
             jax.debug.callback(
-                note, view.starts, view.counts, verified.tokens, verified.following, *features.taps, features.hidden
+                record, view.starts, view.counts, verified.tokens, verified.following, *features.taps, features.hidden
             )
             return state
 
     prompt = [7, 8] * 10
-    engine = jaxspec.Engine(target, Watcher(), depth=4, chunk_tokens=8)
+    engine = jaxspec.Engine(target, Recording(), depth=4, chunk_tokens=8)
     out = engine.generate(prompt, max_tokens=30, logit_bias={7: 4, 8: 4})
     assert 0 < out.stats.acceptance[0] < 1
     tokens = prompt + out.token_ids
@@ -91,16 +93,16 @@ def test_a_drafter_sees_the_targets_states_and_following_tokens(target):
     np.testing.assert_allclose(states, torch.cat(expected).detach(), atol=1e-3)
 
 
-def test_a_drafter_that_proposes_nonsense_changes_nothing(engine):
-    class Wild(jaxspec.Drafter):
+def test_out_of_range_tokens_and_counts_do_not_change_the_output(engine):
+    class OutOfRange(jaxspec.Drafter):
         def propose(self, state, context, depth):
             sign = context.rows.length % 2 * 2 - 1
             return jaxspec.Proposal(jnp.tile(sign[:, None] * 10**6, depth), sign * 99), state
 
-    tiny.assert_same(engine(Wild()).generate([1, 2], max_tokens=30), engine().generate([1, 2], max_tokens=30))
+    tiny.assert_same(engine(OutOfRange()).generate([1, 2], max_tokens=30), engine().generate([1, 2], max_tokens=30))
 
 
-def test_a_proposal_of_the_wrong_shape_is_named(engine):
+def test_a_proposal_of_the_wrong_shape_raises_an_error_with_both_shapes(engine):
     class TooDeep(NGram):
         def propose(self, state, context, depth):
             return super().propose(state, context, depth + 1)
@@ -125,7 +127,7 @@ def test_a_drafters_state_may_repeat_an_array_or_hold_its_weights(engine):
 
 
 @pytest.mark.parametrize(("name", "value", "message"), [("sizes", [1], "hashable"), ("taps", (9,), "target has 2")])
-def test_an_unusable_drafter_attribute_is_named(engine, name, value, message):
+def test_an_unusable_drafter_attribute_raises_a_clear_error(engine, name, value, message):
     drafter = NGram()
     setattr(drafter, name, value)
     with pytest.raises(jaxspec.JaxspecError, match=message):

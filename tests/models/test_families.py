@@ -1,4 +1,4 @@
-"""Each family and each config trait against transformers, on tiny random checkpoints."""
+"""Compares each model family and each config option with transformers, on tiny random checkpoints."""
 
 import functools
 
@@ -14,7 +14,7 @@ from tests.support.checkpoints import assert_same_engine
 from tests.support.gpu_emulation import bfloat16_activations
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-SHORT = {"original_max_position_embeddings": 32}
+SHORT_CONTEXT = {"original_max_position_embeddings": 32}
 WINDOW = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
 CASES = {
     "llama": ("llama", {}),
@@ -31,7 +31,7 @@ NEMOTRON_TRAITS |= {"use_bias": True, "mlp_bias": True, "use_conv_bias": False}
 PUBLISHED = {
     "qwen3 moe": qwen.save_qwen3_moe,
     "qwen3 moe, fused, a dense layer": partial(qwen.save_qwen3_moe, fused=True, mlp_only_layers=[0]),
-    "qwen3 moe, raw shares, window": partial(
+    "qwen3 moe, unnormalised routing, window": partial(
         qwen.save_qwen3_moe, norm_topk_prob=False, decoder_sparse_step=2, **WINDOW
     ),
     "qwen3.5": qwen.save_qwen3_5,
@@ -51,11 +51,11 @@ PUBLISHED = {
         gemma4.save_gemma4, size="31b", tie_word_embeddings=False, attention_bias=True
     ),
 }
-SAMPLE = ["qwen3 moe", "qwen3.5 moe", "mimo", "gemma4 e4b", "gemma4 26b", "gemma4 e2b, text only"]
-SAMPLE += ["nemotron, latent, groups, limits, biases"]
+RUN_IN_CI = ["qwen3 moe", "qwen3.5 moe", "mimo", "gemma4 e4b", "gemma4 26b", "gemma4 e2b, text only"]
+RUN_IN_CI += ["nemotron, latent, groups, limits, biases"]
 
 
-def check(folder, atol=1e-4, **options):
+def check_logprobs(folder, atol=1e-4, **options):
     prompt = tiny.prompt(70)
     engine = jaxspec.Engine(folder, **{"chunk_tokens": 32, "depth": 4, **options})
     out = engine.generate(prompt, max_tokens=20, logprobs=3, prompt_logprobs=0)
@@ -67,26 +67,26 @@ def check(folder, atol=1e-4, **options):
 
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 @pytest.mark.parametrize("case", CASES)
-def test_family(tmp_path, case, kernels):
+def test_logprobs_match_transformers(tmp_path, case, kernels):
     family, traits = CASES[case]
-    check(tiny.save(tiny.model(family, **traits), tmp_path, with_tokenizer=False), kernels=kernels)
+    check_logprobs(tiny.save(tiny.model(family, **traits), tmp_path, with_tokenizer=False), kernels=kernels)
 
 
 @pytest.mark.parametrize("kernels", cases(["auto", "xla"], ["auto"]))
-@pytest.mark.parametrize("case", cases(PUBLISHED, SAMPLE))
-def test_family_in_its_published_layout(tmp_path, case, kernels):
-    check(PUBLISHED[case](tmp_path), kernels=kernels)
+@pytest.mark.parametrize("case", cases(PUBLISHED, RUN_IN_CI))
+def test_logprobs_match_transformers_from_the_published_checkpoint_layout(tmp_path, case, kernels):
+    check_logprobs(PUBLISHED[case](tmp_path), kernels=kernels)
 
 
 @pytest.mark.parametrize("chunk_tokens", cases([1, 3, 64, 100, 128], [100]))
-def test_recurrent_layers_in_chunks_of_any_size(pair, chunk_tokens):
-    check(pair("mtp").target, chunk_tokens=chunk_tokens, draft=None)
+def test_recurrent_layers_match_transformers_at_any_chunk_size(pair, chunk_tokens):
+    check_logprobs(pair("mtp").target, chunk_tokens=chunk_tokens, draft=None)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
 def test_16_bit_weights_give_float32_results_on_a_cpu(tmp_path, stored, kernels):
-    check(tiny.save(tiny.model("qwen3").to(stored), tmp_path, with_tokenizer=False), kernels=kernels)
+    check_logprobs(tiny.save(tiny.model("qwen3").to(stored), tmp_path, with_tokenizer=False), kernels=kernels)
 
 
 def test_dtype_rounds_the_weights(tmp_path, target):
@@ -102,24 +102,24 @@ def test_dtype_rounds_the_weights(tmp_path, target):
         {"rope_parameters": ..., "rope_theta": 1e6},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "rope_theta": 1e4},
-        {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": LLAMA3 | SHORT},
+        {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": LLAMA3 | SHORT_CONTEXT},
         {"rope_parameters": ..., "rope_scaling": {"type": "linear", "factor": 4.0}},
-        {"rope_parameters": ..., "rope_scaling": {"type": "yarn", "factor": 4.0} | SHORT},
-        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "beta_fast": 2, "truncate": False} | SHORT},
-        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "mscale": 2.0, "mscale_all_dim": 1.0} | SHORT},
+        {"rope_parameters": ..., "rope_scaling": {"type": "yarn", "factor": 4.0} | SHORT_CONTEXT},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "beta_fast": 2, "truncate": False} | SHORT_CONTEXT},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "mscale": 2.0, "mscale_all_dim": 1.0} | SHORT_CONTEXT},
     ],
 )
-def test_rope_settings(tmp_path, target, fields):
+def test_rope_settings_match_transformers_and_survive_conversion(tmp_path, target, fields):
     folder = tiny.clone(target, tmp_path)
     tiny.edit_json(folder / "config.json", **fields)
-    check(folder, atol=2e-4)
+    check_logprobs(folder, atol=2e-4)
     jaxspec.convert_checkpoint(folder, tmp_path / "out")
     assert_same_engine(folder, tmp_path / "out")
     assert not np.allclose(*(tiny.reference_logprobs(one, tiny.prompt(70)) for one in (folder, target)), atol=0.01)
 
 
 @bfloat16_activations()
-def test_bfloat16_activations_and_cache_as_on_a_gpu(tmp_path):
+def test_bfloat16_activations_and_kv_cache_stay_close_to_the_reference(tmp_path):
     folder, prompt = tiny.save(tiny.model("qwen3").to(torch.bfloat16), tmp_path), tiny.prompt(40)
     engine = jaxspec.Engine(folder, folder, depth=4, kernels="pallas-interpret", chunk_tokens=32, max_batch=1)
     out = engine.generate(prompt, max_tokens=30, logprobs=0)
@@ -132,8 +132,8 @@ def test_bfloat16_activations_and_cache_as_on_a_gpu(tmp_path):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["mtp", "assistant", "dflash", "eagle3", "mtp, nemotron"])
 @bfloat16_activations()
-def test_each_mixer_and_drafter_with_bfloat16_activations(pair, name):
-    """The median, since rounding may tip a router."""
+def test_each_layer_type_and_drafter_works_with_bfloat16_activations(pair, name):
+    """The test bounds the median error, because rounding may send a few tokens to other experts."""
     engine = pair(name).engine(kernels="pallas-interpret", dtype="bfloat16", chunk_tokens=32, max_batch=1)
     prompt = tiny.prompt(40)
     out = engine.generate(prompt, max_tokens=80, logprobs=0, temperature=3, seed=0)

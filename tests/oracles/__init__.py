@@ -1,1 +1,1 @@
-"""Tiny random checkpoints of several families, and transformers as their oracle. Nothing here calls jaxspec."""
+"""Tiny random checkpoints of several families, and reference implementations that do not use jaxspec's models."""

@@ -1,4 +1,4 @@
-"""Random tensors and the files that hold them."""
+"""Makes random tensors, and writes them as checkpoints."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ from tests.support import tiny
 
 
 def changed(fields, changes):
-    """A field set to ... is removed."""
+    """Returns the fields with the changes applied. A field that is set to ... is removed."""
     return {name: value for name, value in (fields | changes).items() if value is not ...}
 
 
@@ -21,7 +21,7 @@ def read_tensors(folder):
 
 
 def shapes_of(model):
-    """The shapes that a checkpoint of this model stores, by name."""
+    """Returns the shape of each tensor that a checkpoint of this model stores, by name."""
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     if getattr(model.config, "tie_word_embeddings", False):
         shapes.pop("lm_head.weight", None)
@@ -34,7 +34,7 @@ def target_shapes(fields):
 
 
 def random_tensors(shapes, seed, gain_offset=0):
-    """Values that keep activations near unit size. Norms multiply by gain_offset + weight."""
+    """Returns random weights that keep activations near unit size. Norms multiply by gain_offset + weight."""
     generator = torch.Generator().manual_seed(seed)
     tied = "lm_head.weight" not in shapes
 
@@ -43,11 +43,11 @@ def random_tensors(shapes, seed, gain_offset=0):
             return torch.randperm(shape[0], generator=generator)
         noise = torch.randn(shape, generator=generator)
         gain = (0.25 * noise).exp()
-        if name.endswith("A_log"):  # Heads remember for about 200 tokens down to about 2.
+        if name.endswith("A_log"):  # The heads' states decay over about 200 tokens down to about 2.
             return torch.linspace(-5, -0.5, shape[0]) + 0.2 * noise
         if name.endswith("bias"):
             return (0.5 if name.endswith("dt_bias") else 0.2) * noise
-        if name.endswith("layer_scalar"):  # Never close to 1.
+        if name.endswith("layer_scalar"):  # The scalar is never close to 1, so omitting it would show.
             return 0.75 + 0.15 * noise.tanh()
         if name.endswith("embed_tokens.weight") and not tied:
             return 0.5 * noise
@@ -61,7 +61,7 @@ def random_tensors(shapes, seed, gain_offset=0):
 
 
 def under_language_model(tensors):
-    """Text tensors, named as in a multimodal checkpoint."""
+    """Renames a text model's tensors as a multimodal checkpoint names them."""
     return {
         f"model.language_model.{name.removeprefix('model.')}" if name.startswith("model.") else name: tensor
         for name, tensor in tensors.items()
@@ -69,7 +69,7 @@ def under_language_model(tensors):
 
 
 def write(folder, fields, tensors, with_tokenizer=True):
-    """Tensors are stored in the dtype that the config names."""
+    """Writes a checkpoint, with its tensors in the dtype that the config names."""
     path = Path(folder)
     path.mkdir(parents=True, exist_ok=True)
     text = fields.get("text_config", fields)

@@ -1,4 +1,4 @@
-"""DFlash drafts in the original layout. MuseGlimmerAssistantModel is the same architecture under other names."""
+"""DFlash drafts in the original layout. The oracle is MuseGlimmerAssistantModel, which has the same architecture."""
 
 import functools
 
@@ -13,7 +13,7 @@ RENAMED = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.outp
 
 
 def _taps(fields):
-    """The target layers whose outputs the draft reads."""
+    """Returns the target layers whose outputs the draft reads."""
     if (listed := fields["dflash_config"].get("target_layer_ids")) is not None:
         return listed
     depth, count = fields["num_target_layers"], fields["num_hidden_layers"]
@@ -36,7 +36,10 @@ def build(fields):
 
 
 def save_dflash(folder, target_folder, block_size=5, seed=1, **changes):
-    """A dflash_config among the changes replaces the whole default one. Sliding layers get a window of 8."""
+    """Saves a random DFlash draft for the target.
+
+    A dflash_config among the changes replaces the whole default one. Sliding layers get a window of 8.
+    """
     target = reference(target_folder).config
     depth = changes.get("num_hidden_layers", len(changes.get("layer_types", range(2))))
     sliding = "sliding_attention" in changes.get("layer_types", [])
@@ -76,7 +79,8 @@ def save_dflash(folder, target_folder, block_size=5, seed=1, **changes):
         shapes[stored] = shapes.pop(name)
     tensors = random_tensors(shapes, seed)
     for name, tensor in tensors.items():
-        if name.endswith("q_norm.weight"):  # Mask rows differ only by position, so flat attention would blur them.
+        # Mask tokens differ only by position, so attention must be sharp to tell them apart.
+        if name.endswith("q_norm.weight"):
             tensor *= 2
     return write(folder, fields, tensors, with_tokenizer=False)
 
@@ -91,9 +95,9 @@ def _draft(folder):
 
 @torch.no_grad()
 def dflash_logits(folder, target_folder, tokens):
-    """[block_size - 1, vocab], for the positions after the last token. The target has processed tokens[:-1].
+    """Returns the logits [block_size - 1, vocab] of the positions after the last token.
 
-    In a sliding layer, a query at p sees the keys from p - window + 1 to p.
+    The target has processed tokens[:-1]. In a sliding layer, a query at p sees the keys from p - window + 1 to p.
     """
     (fields, draft), target = _draft(folder), reference(target_folder)
     settings, taps = fields | fields["dflash_config"], _taps(fields)

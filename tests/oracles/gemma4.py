@@ -97,13 +97,17 @@ def _random_tensors(shapes, seed):
     for name, tensor in tensors.items():
         if name.endswith("q_norm.weight"):  # Scores are not scaled, so unit gains would make attention one-hot.
             tensor *= 1.5 / len(tensor) ** 0.5
-        if name.endswith("post_attention_layernorm.weight"):  # Averages of the context push greedy text into loops.
+        # A large attention output averages the context, which makes greedy text repeat.
+        if name.endswith("post_attention_layernorm.weight"):
             tensor *= 0.5
     return tensors
 
 
 def save_gemma4(folder, size, multimodal=True, seed=0, **changes):
-    """Both layouts of one seed hold the same weights. To change the depth, pass layer_types."""
+    """Saves a random Gemma 4 target. To change the number of layers, pass layer_types.
+
+    For one seed, the multimodal and text-only layouts hold the same weights.
+    """
     text = _text_fields(SIZES[size] | changes)
     width, depth = text["hidden_size"], text["num_hidden_layers"]
     shapes = target_shapes(text)
@@ -113,7 +117,7 @@ def save_gemma4(folder, size, multimodal=True, seed=0, **changes):
         model.load_state_dict({"lm_head.weight": tensors["model.embed_tokens.weight"]} | tensors)
         return tiny.save(model.to(getattr(torch, text["dtype"])), folder)
 
-    if size == "e4b":  # Keys and values that the shared layers store but must not use.
+    if size == "e4b":  # The KV-sharing layers also store key and value weights, which must not be used.
         for layer in range(depth - text["num_kv_shared_layers"], depth):
             source = text["layer_types"].index(text["layer_types"][layer])
             for part in ("k_proj", "v_proj", "k_norm"):
@@ -154,7 +158,7 @@ def save_gemma4(folder, size, multimodal=True, seed=0, **changes):
 
 
 def save_assistant(folder, target_folder, centroids=True, seed=1, **changes):
-    """Changes go to text_config, except those that name a field found only at the top level."""
+    """Saves a random assistant. The changes go to text_config, except for fields that exist only at the top level."""
     target = reference(target_folder).config
     sliding, full = (target.per_layer_config[target.layer_types.index(kind)] for kind in (SLIDING, FULL))
     own = {
@@ -209,9 +213,10 @@ def _assistant(folder):
 
 @torch.no_grad()
 def assistant_logits(folder, target_folder, tokens, drafts):
-    """[len(drafts) + 1, vocab]: row d scores draft d, given drafts[:d]. The target has processed tokens[:-1].
+    """Returns the logits [len(drafts) + 1, vocab], of which row d scores draft d, given drafts[:d].
 
-    Every query sits at the position of the last token, and sliding layers see the last window + 1 keys.
+    The target has processed tokens[:-1]. Every query is at the position of the last token, and sliding layers see the
+    last window + 1 keys.
     """
     assistant, target = _assistant(folder), reference(target_folder).model
     seen = target(torch.tensor([list(tokens[:-1])]), use_cache=False, return_shared_kv_states=True)
@@ -226,6 +231,6 @@ def assistant_logits(folder, target_folder, tokens, drafts):
         )
         state, row = output.last_hidden_state, output.logits[0, 0]
         if (masking := assistant.masked_embedding) and masking.centroid_intermediate_top_k < masking.num_centroids:
-            row[row == row.min()] = -torch.inf  # transformers fills in one value, below all the scored ones.
+            row[row == row.min()] = -torch.inf  # transformers gives all unscored tokens one value below the others.
         rows.append(row)
     return torch.stack(rows).numpy()

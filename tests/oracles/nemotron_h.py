@@ -11,12 +11,15 @@ from tests.oracles.checkpoints import changed, random_tensors, read_tensors, tar
 from tests.oracles.targets import read_config, reference, target_logits, text_config
 from tests.support import tiny
 
-# The block types of transformers, by a tensor that only this type has.
+# This maps a tensor that only one block type has to that type's name in transformers.
 BLOCKS = {"A_log": "linear_attention", "q_proj.weight": "full_attention", "gate.weight": "moe", "up_proj.weight": "mlp"}
 
 
 def decoder_fields(pattern="M*E-", steps=1, latent=False, head_pattern="*E", **changes):
-    """A list among the changes (layers_block_type, mtp_layers_block_type) takes the place of its pattern."""
+    """Returns the config fields.
+
+    A layers_block_type or mtp_layers_block_type among the changes replaces the corresponding pattern.
+    """
     fields = {
         "architectures": ["NemotronHForCausalLM"],
         "model_type": "nemotron_h",
@@ -83,7 +86,7 @@ def within(named, prefix):
 
 
 def stack_experts(tensors):
-    """Stacks [experts, out, in], as transformers holds them, in place of one tensor per expert."""
+    """Stacks the tensors of single experts to [experts, out, in], as transformers holds them."""
     stacked, stacks = {}, {}
     for name, tensor in tensors.items():
         if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", name):
@@ -106,44 +109,51 @@ def split_experts(tensors):
 def _head_shapes(fields, steps):
     config = text_config(fields)
     config.layers_block_type = config.mtp_layers_block_type
-    width, slots, shapes = config.hidden_size, len(config.layers_block_type), {}
-    for index in range(steps * slots):
+    width, layers_per_step, shapes = config.hidden_size, len(config.layers_block_type), {}
+    for index in range(steps * layers_per_step):
         with torch.device("meta"):
-            layer = {name: tuple(t.shape) for name, t in NemotronHBlock(config, index % slots).state_dict().items()}
-        if index % slots == 0:
+            layer = {
+                name: tuple(t.shape) for name, t in NemotronHBlock(config, index % layers_per_step).state_dict().items()
+            }
+        if index % layers_per_step == 0:
             layer |= {"enorm.weight": (width,), "hnorm.weight": (width,), "eh_proj.weight": (width, 2 * width)}
-        if index % slots == slots - 1:
+        if index % layers_per_step == layers_per_step - 1:
             layer["final_layernorm.weight"] = (width,)
         shapes |= {f"mtp.layers.{index}.{name}": shape for name, shape in layer.items()}
     return shapes
 
 
 def decoder_tensors(fields, steps, seed):
-    """In the published layout. The target's weights do not depend on steps."""
+    """Returns random tensors in the published layout. The target's weights do not depend on `steps`."""
     shapes = {re.sub(r"^model\.", "backbone.", name): shape for name, shape in target_shapes(fields).items()}
     tensors = random_tensors(shapes | _head_shapes(fields, steps), seed)
     tensors["backbone.embeddings.weight"] *= fields["hidden_size"] ** 0.5
     for name, tensor in tensors.items():
-        if "down_proj" in name and not name.endswith("bias"):  # Squared activations would drown the other layers.
+        # Squared activations would otherwise dominate the residual stream.
+        if "down_proj" in name and not name.endswith("bias"):
             tensor *= 0.25 if ".experts." in name else 0.5
-        if name.endswith("e_score_correction_bias"):  # Sways the choice, yet leaves every expert in use.
+        # The bias is large enough to affect routing, and small enough to leave every expert in use.
+        if name.endswith("e_score_correction_bias"):
             tensor *= 0.5
     return split_experts(tensors)
 
 
 def save_nemotron_h(folder, pattern="M*E-", steps=1, latent=False, head_pattern="*E", seed=0, **changes):
-    """steps counts the stored steps of the head: 0 for none, 2 for an unrolled one."""
+    """Saves a random Nemotron-H target whose MTP head has `steps` modules. With 0, it has no head."""
     fields = decoder_fields(pattern, steps, latent, head_pattern, **changes)
     return write(folder, fields, decoder_tensors(fields, steps, seed))
 
 
 def logits(folder, tokens):
-    """[len(tokens), vocab], from one teacher-forced pass."""
+    """Returns the logits [len(tokens), vocab] from one teacher-forced pass."""
     return target_logits(folder, tokens)
 
 
 def build_head(fields, tensors):
-    """The stored steps, from tensors in the published layout. The tensors, not the config, give pattern and depth."""
+    """Returns the blocks of each MTP step, from tensors in the published layout.
+
+    The tensors, not the config, decide the layer pattern and the number of steps.
+    """
     tensors, steps = stack_experts(within(tensors, "mtp.layers.")), []
     assert tensors, "the checkpoint has no MTP head"
     base = text_config(fields)
@@ -175,7 +185,10 @@ def _run_step(blocks, embeddings, states):
 
 @torch.no_grad()
 def chain_logits(target, head, embeddings, drafts, head_embeddings=None):
-    """head_logits for a sequence given as embeddings [positions, hidden]. The head may be fed another version of it."""
+    """Computes `head_logits` for a sequence that is given as embeddings [positions, hidden].
+
+    If `head_embeddings` is given, the head gets those in place of the target's embeddings.
+    """
     output = target.model(inputs_embeds=embeddings[None, :-1], use_cache=False).last_hidden_state[0]
     drafted = target.get_input_embeddings()(torch.tensor(list(drafts), dtype=torch.long))
     sequence = torch.cat([embeddings if head_embeddings is None else head_embeddings, drafted])
@@ -195,6 +208,9 @@ def _head(folder):
 
 @torch.no_grad()
 def head_logits(folder, tokens, drafts):
-    """[len(drafts) + 1, vocab]: row d scores draft d, given drafts[:d]. Steps chain as in qwen.mtp_logits."""
+    """Returns the logits [len(drafts) + 1, vocab], of which row d scores draft d, given drafts[:d].
+
+    The MTP steps are chained as in `qwen.mtp_logits`.
+    """
     target = reference(folder)
     return chain_logits(target, _head(folder), target.get_input_embeddings()(torch.tensor(list(tokens))), drafts)

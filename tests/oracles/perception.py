@@ -1,4 +1,4 @@
-"""Synthesised speech, tiny audio towers in the form of a NeMo export, and their embeddings by transformers."""
+"""Synthesised speech, tiny audio encoders in the layout of a NeMo export, and their embeddings from transformers."""
 
 import json
 import re
@@ -19,10 +19,10 @@ FILTERS, WINDOW = "perception.preprocessor.featurizer.fb", "perception.preproces
 SORTFORMER = "perception.encoder.diarization_model.sortformer_modules."
 
 VOWELS = np.array([(730, 1090, 2440), (270, 2290, 3010), (300, 870, 2240), (530, 1840, 2480), (570, 840, 2410)])
-VOICES = (110, 1.0), (205, 1.17)  # Pitch in hertz, and the scale of the formants.
-TOP = 7000  # Hertz. Nothing lies above it, so every rate from 16 kHz up samples one signal.
+VOICES = (110, 1.0), (205, 1.17)  # Each voice has a pitch in hertz and a scale for its formants.
+MAX_HERTZ = 7000  # No tone is higher, so every sample rate from 16 kHz up gives the same signal.
 
-# Parts of tensor names, as (NeMo's, transformers'). They are replaced in turn, in either direction.
+# Each pair holds a part of a tensor name in NeMo and in transformers. They are replaced in order, in either direction.
 TRANSCRIBE_NAMES = [
     (".diarization_model.encoder.", ".diarization_model.model.audio_tower."),
     (".sortformer_modules.encoder_proj.", ".model.proj."),
@@ -54,7 +54,7 @@ CONFORMER_NAMES = [
 
 
 def speech(seconds, seed=0, rate=RATE):
-    """Float32 samples of two voices that take turns. A syllable is a hiss and a vowel that glides into another."""
+    """Returns float32 samples of two voices that take turns. A syllable is a hiss and a vowel gliding into another."""
     rng = np.random.default_rng(seed)
     times = np.arange(round(seconds * rate)) / rate
 
@@ -64,8 +64,8 @@ def speech(seconds, seed=0, rate=RATE):
         cycle = np.sin(2 * np.pi * at[: round(period * rate), None] * tones + phases).sum(1)
         return np.resize(cycle, len(at)) / np.sqrt(len(hertz))
 
-    room = noise(times, rng.uniform(20, TOP, 600))
-    signal = 2e-3 * room * (1 + 0.3 * np.sin(2 * np.pi * 0.73 * times))
+    room_noise = noise(times, rng.uniform(20, MAX_HERTZ, 600))
+    signal = 2e-3 * room_noise * (1 + 0.3 * np.sin(2 * np.pi * 0.73 * times))
     start, turn = 0.0, 0
     while start < seconds:
         pitch, scale = VOICES[turn % 2]
@@ -81,7 +81,7 @@ def speech(seconds, seed=0, rate=RATE):
             ]
             waves = np.sin(2 * np.pi * tone * (at * (1 - 0.04 * progress))[:, None] * harmonics)
             vowel = (1 - progress) * (waves @ gains[0]) + progress * (waves @ gains[1])
-            hiss = noise(at, rng.uniform(rng.uniform(2000, 5000), TOP, 40))
+            hiss = noise(at, rng.uniform(rng.uniform(2000, 5000), MAX_HERTZ, 40))
             signal[span] += np.sin(np.pi * progress) ** 2 * (0.15 * vowel + 0.3 * np.exp(-12 * progress) * hiss)
             start += duration + rng.uniform(0, 0.04)
         start, turn = start + rng.uniform(0.1, 0.35), turn + 1
@@ -89,7 +89,7 @@ def speech(seconds, seed=0, rate=RATE):
 
 
 def merged(fields, changes):
-    """Nested blocks are merged. A field set to ... is removed."""
+    """Returns the fields with the changes merged in, also in nested dicts. A field that is set to ... is removed."""
     result = dict(fields)
     for name, value in changes.items():
         both_blocks = isinstance(value, dict) and isinstance(fields.get(name), dict)
@@ -116,7 +116,7 @@ def _preprocessor(bins):
 
 
 def transcribe_fields(hidden, bins=32, **changes):
-    """Windows of 1.28 s. `changes` are merged into `pe_encoder_config`."""
+    """Returns the config of a Transcribe tower with windows of 1.28 s. `changes` go to `pe_encoder_config`."""
     shared = {
         "_target_": MODULES + "TransformerEncoder",
         "feat_in": bins,
@@ -175,7 +175,7 @@ def transcribe_fields(hidden, bins=32, **changes):
 
 
 def conformer_fields(hidden, adapter="identity", bins=32, encoder_chunk_size_seconds=2.0, **changes):
-    """Chunks of 2 s. `changes` are merged into `perception.encoder`."""
+    """Returns the config of a FastConformer tower with chunks of 2 s. `changes` go to `perception.encoder`."""
     shared = {"_target_": MODULES + "ConformerEncoder", "feat_out": -1, "self_attention_model": "rel_pos"}
     shared |= {"att_context_size": [-1, -1], "conv_norm_type": "batch_norm", "n_heads": 2, "ff_expansion_factor": 2}
     encoder = {"feat_in": bins, "n_layers": 2, "d_model": 32, "conv_kernel_size": 9, "xscaling": False}
@@ -192,13 +192,13 @@ def conformer_fields(hidden, adapter="identity", bins=32, encoder_chunk_size_sec
 
 
 def transcribe(hidden, seed=0, **changes):
-    """The config fields and the tensors of a Nemotron 3.5 Transcribe tower."""
+    """Returns the config fields and the tensors of a Nemotron 3.5 Transcribe tower."""
     fields = transcribe_fields(hidden, **changes)
     tensors = _random_tower(fields, seed)
-    # Unnormalised log-mels share a large offset, which would drown what tells frames apart.
+    # Unnormalised log-mels share a large offset, which would hide the differences between frames.
     stacking = tensors["perception.encoder.diarization_model.encoder.pre_encode.proj.weight"]
     stacking -= stacking.mean(1, keepdim=True)
-    # The frames of one position mostly agree, as after training.
+    # The 8 frames that are upsampled from one position get similar weights, as they would after training.
     upsample = tensors[SORTFORMER + "subpixel_upsample.weight"]
     upsample.copy_(upsample[: upsample.shape[1]].repeat(8, 1, 1) + 0.3 * upsample)
     # Each speaker is made active in about a third of the positions, and seldom by a narrow margin.
@@ -214,7 +214,7 @@ def transcribe(hidden, seed=0, **changes):
 
 
 def conformer(hidden, seed=0, adapter="identity", **changes):
-    """The config fields and the tensors of a FastConformer tower."""
+    """Returns the config fields and the tensors of a FastConformer tower."""
     fields = conformer_fields(hidden, adapter, **changes)
     return fields, _random_tower(fields, seed)
 
@@ -238,14 +238,14 @@ def _random_tower(fields, seed):
             tensors[name] = tensor.log()
         elif tensor.ndim > 2:
             tensors[name] = tensor * (tensor.shape[-1] / tensor[0].numel()) ** 0.5
-        if ".pre_encode.conv." in name:  # Else five biases and three ReLUs would leave little of the audio.
+        if ".pre_encode.conv." in name:  # Five biases and three ReLUs would otherwise erase most of the audio.
             tensors[name] *= 0.25 if name.endswith("bias") else 1.6
     filters = transformers.ParakeetFeatureExtractor(fields["perception"]["preprocessor"]["features"]).mel_filters
     return tensors | {FILTERS: filters[None], WINDOW: torch.hann_window(400, periodic=False)}
 
 
 def transformers_audio_config(fields):
-    """The `audio_config` of Nemotron3_5TranscribeConfig for NeMo's `pe_encoder_config`."""
+    """Returns the `audio_config` of Nemotron3_5TranscribeConfig for NeMo's `pe_encoder_config`."""
     experts = fields["pe_encoder_config"]
     diarizer = experts["diarization_model_cfg"]
     head = diarizer["sortformer_modules"]
@@ -292,7 +292,7 @@ def transformers_audio_config(fields):
 
 
 class _Resize(torch.nn.Linear):
-    """What NeMo puts in place of the subsampling of a Conformer that keeps its frame rate."""
+    """The linear layer that NeMo uses in place of subsampling in a Conformer that keeps its frame rate."""
 
     def forward(self, states, mask):
         return super().forward(states)
@@ -337,7 +337,7 @@ def empty_tower(fields):
 
 
 def tower(fields, tensors):
-    """transformers' modules in float32, as `encoder`, perhaps `modality_adapter`, and `proj`."""
+    """Returns transformers' modules in float32, named `encoder`, `modality_adapter` (if there is one) and `proj`."""
     state = {}
     for name, tensor in tensors.items():
         if not name.startswith("perception.") or re.search(r"\.(featurizer|hidden_to_spks)\.", name):
@@ -355,9 +355,10 @@ def tower(fields, tensors):
 
 
 def log_mel(fields, tensors, samples, normalised=False):
-    """Features [1, frames, bins] and their mask. The filters and the window are rounded as the stored ones are."""
+    """Returns features [1, frames, bins] and their mask. The filters and window are rounded as the stored ones are."""
     bins, dtype = fields["perception"]["preprocessor"]["features"], str(tensors[FILTERS].dtype).removeprefix("torch.")
-    if normalised and dtype == "float32" and len(samples) >= 2 * HOP:  # Parakeet's divides by the frames less one.
+    # Parakeet's extractor divides by the number of frames minus one, so it needs at least two.
+    if normalised and dtype == "float32" and len(samples) >= 2 * HOP:
         extractor, normalised = transformers.ParakeetFeatureExtractor(bins), False
     else:
         extractor = transformers.NemotronAsrStreamingFeatureExtractor(bins, mel_filters_dtype=dtype)
@@ -367,13 +368,16 @@ def log_mel(fields, tensors, samples, normalised=False):
 
 
 def _padded(features, mask):
-    """To whole positions, as transformers' processor does."""
+    """Pads the features to a multiple of 8 frames, which make one position, as transformers' processor does."""
     missing = -mask.shape[1] % 8
     return torch.nn.functional.pad(features, (0, 0, 0, missing)), torch.nn.functional.pad(mask, (0, missing))
 
 
 def ties_to_the_first():
-    """A position in the speaker cache twice ties with itself, and `torch.topk` leaves open which one it takes."""
+    """Patches `torch.topk`, which leaves ties unspecified, to prefer the first of equal scores.
+
+    Ties occur when a position is in the speaker cache twice.
+    """
 
     def topk(scores, count, dim, sorted):
         return [part.narrow(dim, 0, count) for part in scores.sort(dim=dim, descending=True, stable=True)]
@@ -383,7 +387,7 @@ def ties_to_the_first():
 
 @torch.inference_mode()
 def embed(parts, fields, tensors, samples):
-    """[positions, hidden], by the modules that `tower` gave."""
+    """Returns the embeddings [positions, hidden] of the samples, from the modules that `tower` returned."""
     if "pe_encoder_config" in fields:
         features, mask = _padded(*log_mel(fields, tensors, samples))
         with ties_to_the_first():
@@ -400,6 +404,6 @@ def embed(parts, fields, tensors, samples):
 
 
 def audio_embeddings(folder, samples):
-    """[positions, hidden] for 16 kHz samples, by the audio tower of the export in the folder."""
+    """Returns the embeddings [positions, hidden] of 16 kHz samples, from the audio tower of the export in a folder."""
     fields, tensors = json.loads((Path(folder) / "config.json").read_text()), read_tensors(folder)
     return embed(tower(fields, tensors), fields, tensors, np.asarray(samples, np.float32))

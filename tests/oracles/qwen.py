@@ -11,7 +11,7 @@ from tests.oracles.checkpoints import changed, random_tensors, read_tensors, tar
 from tests.oracles.targets import read_config, reference
 from tests.support import tiny
 
-# The stored names of the parts around a head's decoder layer, by their names in transformers.
+# These map transformers' names of the modules around a head's decoder layer to their names in the checkpoint.
 QWEN_PARTS = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc", "post_norm": "norm"}
 MIMO_PARTS = {
     "enorm": "token_layernorm",
@@ -53,7 +53,7 @@ def _part_shapes(parts, width):
 
 
 def _split_experts(tensors, prefix=""):
-    """One tensor per expert and projection, in place of each stack under the prefix."""
+    """Splits each stacked expert tensor under the prefix into one tensor for each expert and projection."""
     split = dict(tensors)
     for name in tensors:
         if name.startswith(prefix) and name.endswith("experts.gate_up_proj"):
@@ -73,7 +73,7 @@ def _fuse_experts(layer, count):
 
 
 def save_qwen3_moe(folder, fused=False, seed=0, **changes):
-    """Both layouts of one seed hold the same weights."""
+    """Saves a random Qwen3-MoE target. For one seed, the fused and per-expert layouts hold the same weights."""
     fields = _common_fields() | {
         "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",
@@ -100,7 +100,10 @@ def save_qwen3_moe(folder, fused=False, seed=0, **changes):
 
 
 def save_qwen3_5(folder, moe=False, steps=1, multimodal=True, fused_head_experts=False, seed=0, **changes):
-    """With steps=0 the config still declares a head. The target's weights depend on neither steps nor the layout."""
+    """Saves a random Qwen3.5 target whose MTP head has `steps` modules.
+
+    With steps=0, the config still declares a head. The target's weights depend on neither `steps` nor the layout.
+    """
     family, stem = ("qwen3_5_moe", "Qwen3_5Moe") if moe else ("qwen3_5", "Qwen3_5")
     depth = changes.get("num_hidden_layers", len(changes.get("layer_types", range(3))))
     interval = changes.get("full_attention_interval", 3)
@@ -121,7 +124,8 @@ def save_qwen3_5(folder, moe=False, steps=1, multimodal=True, fused_head_experts
         "mtp_num_hidden_layers": max(steps, 1),
         "mtp_use_dedicated_embeddings": False,
         "num_hidden_layers": depth,
-        # A repeated token makes the delta rule's output nearly 0. With 1e-6, its norm magnifies rounding a hundredfold.
+        # A repeated token makes the delta rule's output nearly 0. With an epsilon of 1e-6, the norm after it would
+        # magnify rounding errors a hundredfold.
         "rms_norm_eps": 1e-3,
         "rope_parameters": {
             "mrope_interleaved": True,
@@ -191,7 +195,7 @@ def save_qwen3_5(folder, moe=False, steps=1, multimodal=True, fused_head_experts
 
 
 def save_mimo(folder, steps=1, seed=0, **changes):
-    """The target's weights do not depend on steps."""
+    """Saves a random MiMo target whose MTP head has `steps` modules. The target's weights do not depend on `steps`."""
     fields = _common_fields() | {
         "architectures": ["MiMoForCausalLM"],
         "model_type": "mimo",
@@ -244,10 +248,11 @@ def _head(folder):
 
 @torch.no_grad()
 def mtp_logits(folder, tokens, drafts):
-    """[len(drafts) + 1, vocab]: row d scores draft d, given drafts[:d]. The target has processed tokens[:-1].
+    """Returns the logits [len(drafts) + 1, vocab], of which row d scores draft d, given drafts[:d].
 
-    Stored step k runs over the whole sequence: its row t joins row t of step k - 1 (of the target, for step 0) with
-    token t + k + 1. Each draft past the stored steps adds one row to the last step, fed that step's latest output.
+    The target has processed tokens[:-1]. MTP step k runs over the whole sequence: its position t combines the output of
+    step k - 1 at t (the target's, for step 0) with token t + k + 1. Each draft past the last step adds one position to
+    that step, whose input is the step's own latest output.
     """
     head, sequence = _head(folder), torch.tensor([[*tokens, *drafts]])
     output = reference(folder).model(sequence[:, : len(tokens) - 1], use_cache=False).last_hidden_state

@@ -1,6 +1,7 @@
 """NeMo SpeechLM exports of three kinds, and their decoders and MTP heads over prompts with audio.
 
-A  Nemotron-H, with its config inline, and the Nemotron 3.5 Transcribe tower. The locator has no embedding row.
+A  Nemotron-H, with its config inline, and the Nemotron 3.5 Transcribe tower. The audio placeholder token has no
+   embedding row.
 B  Nemotron-H with latent experts, with its config in llm_backbone/, and a FastConformer that encodes in chunks.
 C  Qwen3 or Llama with unmerged LoRA and no head, and a FastConformer. The config only names the decoder.
 """
@@ -26,9 +27,9 @@ RANK, ALPHA = 4, 12
 TIMESTAMP_CLASSES = 5
 
 
-def _tokenizer(tag=None, row=True):
+def _tokenizer(tag=None, has_embedding_row=True):
     tokenizer = tiny.tokenizer()
-    if not row:
+    if not has_embedding_row:
         tokenizer.add_tokens([f"<SPECIAL_{index}>" for index in range(len(tokenizer), tiny.VOCAB)], special_tokens=True)
     if tag:
         tokenizer.add_tokens([tag], special_tokens=True)
@@ -53,7 +54,7 @@ def _nemotron_tensors(decoder, steps, packed, seed):
     return stored
 
 
-def _older_fields(family):
+def _kind_c_fields(family):
     return {
         "architectures": [{"qwen3": "Qwen3ForCausalLM", "llama": "LlamaForCausalLM"}[family]],
         "model_type": family,
@@ -75,7 +76,7 @@ def _older_fields(family):
     }
 
 
-def _older_tensors(decoder, peft, seed):
+def _kind_c_tensors(decoder, peft, seed):
     shapes = target_shapes(decoder)
     base, adapter, prefix = (".base_layer", ".default", "llm.base_model.model.") if peft else ("", "", "llm.")
     for name in [name for name in shapes if name.endswith(("q_proj.weight", "v_proj.weight"))]:
@@ -85,7 +86,7 @@ def _older_tensors(decoder, peft, seed):
         shapes[f"{stem}.lora_B{adapter}.weight"] = (rows, RANK)
     tensors = random_tensors(shapes, seed)
     table = tensors.pop("model.embed_tokens.weight")
-    size = table.std()  # Rows as large as audio frames, which would otherwise drown the text.
+    size = table.std()  # Embeddings are scaled to the size of audio frames, which would otherwise dominate the text.
     if "lm_head.weight" not in tensors:
         tensors["model.norm.weight"] *= size
     stored = {prefix + name: 0.2 * tensor if "lora_B" in name else tensor for name, tensor in tensors.items()}
@@ -93,7 +94,10 @@ def _older_tensors(decoder, peft, seed):
 
 
 def _tower(kind, hidden, seed, **options):
-    """Frames are centred and of unit size. What they all share would hide the audio and make the text repeat."""
+    """Returns the config fields and tensors of an audio tower whose frames are centred and of unit size.
+
+    An offset shared by all frames would hide the audio and make the text repeat.
+    """
     fields, tensors = (perception.transcribe if kind == "A" else perception.conformer)(hidden, seed, **options)
     frames = torch.tensor(perception.embed(perception.tower(fields, tensors), fields, tensors, perception.speech(2)))
     size = frames.var(0).mean().sqrt()
@@ -105,21 +109,24 @@ def _tower(kind, hidden, seed, **options):
 def save_export(
     folder, kind, packed=True, steps=1, repeated=True, seed=0, family="qwen3", peft=True, llm=(), tower=(), **changes
 ):
-    """packed, steps and repeated apply to kinds A and B; family and peft to kind C.
+    """Saves a random export of kind A, B or C.
 
-    steps is the depth that the mtp block declares, 0 for a disabled head. A repeated head stores one step whatever its
-    depth. llm changes the decoder's config, tower holds options of the tower's builder, the rest changes config.json,
-    whose dtype is that of the stored tensors.
+    `packed`, `steps` and `repeated` apply to kinds A and B, and `family` and `peft` to kind C. `steps` is the depth
+    that the mtp block declares, or 0 for a disabled head. A repeated head stores one step whatever its depth.
+
+    `llm` changes the decoder's config, and `tower` holds options for the tower's builder. The other keywords change
+    config.json, whose dtype is that of the stored tensors.
     """
     path, llm = Path(folder), dict(llm)
     tag = "<|audioplaceholder|>" if kind == "C" else "<|audio|>"
     fields = {"audio_locator_tag": tag, "pretrained_weights": False, "freeze_params": [], "optimizer": {"lr": 5e-4}}
     if kind == "C":
-        decoder = changed(_older_fields(family), llm)
-        tensors = _older_tensors(decoder, peft, seed)
+        decoder = changed(_kind_c_fields(family), llm)
+        tensors = _kind_c_tensors(decoder, peft, seed)
         source = path.resolve().with_name(f"{path.name}-llm")
         _write_config(source, decoder)
-        _tokenizer().save_pretrained(source)  # As on the hub, it lacks the locator: NeMo appends that on loading.
+        # As on the hub, this tokenizer lacks the audio placeholder, which NeMo adds on loading.
+        _tokenizer().save_pretrained(source)
         lora = {"r": RANK, "lora_alpha": ALPHA, "task_type": "CAUSAL_LM"} if peft else {"dim": RANK, "alpha": ALPHA}
         fields |= {
             "pretrained_llm": str(source),
@@ -131,7 +138,7 @@ def save_export(
         defaults = {"steps": stored_steps, "latent": kind == "B", "max_position_embeddings": CONTEXT}
         decoder = nemotron_h.decoder_fields(**defaults | llm)
         tensors = _nemotron_tensors(decoder, stored_steps, packed, seed)
-        _tokenizer(tag, row=kind == "B").save_pretrained(path)
+        _tokenizer(tag, has_embedding_row=kind == "B").save_pretrained(path)
         fields |= {
             "model_type": "nemo_speechlm",
             "pretrained_llm": "example/nemotron-h",
@@ -170,7 +177,7 @@ def decoder_fields(folder):
 
 @functools.cache
 def tokenizer(folder):
-    """The export's tokenizer or else its decoder's, with the locator. It is shared between callers."""
+    """Returns the export's tokenizer, or else its decoder's, with the audio placeholder. Callers share it."""
     fields = read_config(folder)
     source = folder if (Path(folder) / "tokenizer.json").exists() else fields["pretrained_llm"]
     loaded = transformers.PreTrainedTokenizerFast.from_pretrained(source)
@@ -184,7 +191,7 @@ def placeholder(folder):
 
 
 def published_tensors(tensors):
-    """Nemotron-H tensors named as in nemo-automodel's state dict, in the published layout."""
+    """Converts Nemotron-H tensors from the layout of nemo-automodel's state dict to the published layout."""
     renamed = {}
     for name, tensor in tensors.items():
         name = name.replace("model.embed_tokens.", "model.embeddings.").replace("model.norm.", "model.norm_f.")
@@ -207,7 +214,7 @@ def _merge_lora(tensors, lora):
 
 @functools.cache
 def decoder(folder):
-    """The text model in float32, with LoRA merged. It is shared between callers: do not change it."""
+    """Returns the text model in float32, with LoRA merged. It is shared between callers, so do not change it."""
     fields, stored = decoder_fields(folder), read_tensors(folder)
     tensors = within(stored, "llm.base_model.model.") or within(stored, "llm.")
     if fields["model_type"] == "nemotron_h":
@@ -239,49 +246,60 @@ def _frames(folder, clip):
 
 
 def _layout(folder, tokens, clips):
-    """The id of each position, and whether it holds audio. A locator after the last clip's is a generated token."""
-    ids, audio, waiting = [], [], list(clips)
+    """Returns the token id of each position, and whether the position holds audio.
+
+    An audio placeholder after that of the last clip counts as a generated token.
+    """
+    ids, audio, remaining_clips = [], [], list(clips)
     for token in tokens:
-        is_audio = bool(token == placeholder(folder) and waiting)
-        count = len(_frames(folder, waiting.pop(0))) if is_audio else 1
+        is_audio = bool(token == placeholder(folder) and remaining_clips)
+        count = len(_frames(folder, remaining_clips.pop(0))) if is_audio else 1
         ids += [int(token)] * count
         audio += [is_audio] * count
-    assert not waiting, "there are more clips than locators"
+    assert not remaining_clips, "there are more clips than audio placeholders"
     return torch.tensor(ids), torch.tensor(audio)
 
 
 def expand(folder, tokens, clips):
-    """The tokens, with each clip's locator repeated once for every frame."""
+    """Returns the tokens with each clip's audio placeholder repeated once for every frame."""
     return _layout(folder, tokens, clips)[0].tolist()
 
 
 def _embeddings(folder, tokens, clips):
-    """[positions, hidden] twice: with audio frames, and with the row of id 0 in their place."""
+    """Returns the embeddings [positions, hidden] twice: with audio frames, and with that of token 0 in their place."""
     ids, audio = _layout(folder, tokens, clips)
-    blank = decoder(folder).get_input_embeddings()(ids.masked_fill(audio, 0))
-    fused = blank.clone()
+    without_audio = decoder(folder).get_input_embeddings()(ids.masked_fill(audio, 0))
+    with_audio = without_audio.clone()
     if len(clips):
-        fused[audio] = torch.cat([_frames(folder, clip) for clip in clips])
-    return fused, blank
+        with_audio[audio] = torch.cat([_frames(folder, clip) for clip in clips])
+    return with_audio, without_audio
 
 
 @torch.no_grad()
 def logits(folder, tokens, clips=()):
-    """[positions, vocab], from one teacher-forced pass. tokens hold one locator for each clip of 16 kHz samples."""
-    fused, _ = _embeddings(folder, tokens, clips)
-    return decoder(folder)(inputs_embeds=fused[None], use_cache=False).logits[0].numpy()
+    """Returns the logits [positions, vocab] from one teacher-forced pass.
+
+    The tokens hold one audio placeholder for each clip of 16 kHz samples.
+    """
+    with_audio, _ = _embeddings(folder, tokens, clips)
+    return decoder(folder)(inputs_embeds=with_audio[None], use_cache=False).logits[0].numpy()
 
 
 @torch.no_grad()
 def head_logits(folder, tokens, clips, drafts, placeholders=False):
-    """As nemotron_h.head_logits. With placeholders, the head gets the row of id 0 where the target gets audio."""
-    fused, blank = _embeddings(folder, tokens, clips)
-    return nemotron_h.chain_logits(decoder(folder), _head(folder), fused, drafts, blank if placeholders else fused)
+    """Computes `nemotron_h.head_logits` for a prompt with audio.
+
+    With `placeholders`, the head gets the embedding of token 0 where the target gets audio.
+    """
+    with_audio, without_audio = _embeddings(folder, tokens, clips)
+    return nemotron_h.chain_logits(
+        decoder(folder), _head(folder), with_audio, drafts, without_audio if placeholders else with_audio
+    )
 
 
 @functools.cache
 def transformers_model(folder):
-    """An export of kind A, loaded by transformers' own conversion. Its word-timing head is left random."""
+    """Loads an export of kind A with transformers' own conversion. Its word-timing head is left random."""
     fields = read_config(folder)
     config = transformers.Nemotron3_5TranscribeConfig(
         audio_config=perception.transformers_audio_config(fields),
@@ -310,7 +328,7 @@ def _extractor(folder):
 
 
 def transformers_greedy(folder, tokens, clips, count):
-    """The next count token ids, from the generate method of transformers_model."""
+    """Returns the next `count` token ids from the `generate` method of `transformers_model`."""
     model, ids, audio = transformers_model(folder), torch.tensor([expand(folder, tokens, clips)]), {}
     if len(clips):
         features = _extractor(folder)(list(clips), sampling_rate=16000, return_tensors="pt")
@@ -322,7 +340,7 @@ def transformers_greedy(folder, tokens, clips, count):
 
 
 def save_as_transformers(folder, export):
-    """An export of kind A as save_pretrained writes it, which leaves out the MTP head."""
+    """Saves an export of kind A with `save_pretrained`, which leaves out the MTP head."""
     transformers_model(export).save_pretrained(folder)
     tokenizer(export).save_pretrained(folder)
     return folder

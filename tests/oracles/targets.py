@@ -1,4 +1,4 @@
-"""Any target folder as a transformers model."""
+"""Loads any target folder as a transformers model."""
 
 import copy
 import functools
@@ -17,7 +17,7 @@ def read_config(folder):
 
 
 def text_config(fields):
-    """The transformers config of the text model that a config.json describes."""
+    """Returns the transformers config of the text model that a config.json describes."""
     fields = copy.deepcopy(fields.get("text_config", fields))
     family = fields.pop("model_type")
     return transformers.AutoConfig.for_model("qwen2" if family == "mimo" else family, **fields)
@@ -25,7 +25,7 @@ def text_config(fields):
 
 @functools.cache
 def reference(folder):
-    """The text model of a target folder, in float32. It is shared between callers: do not change it."""
+    """Returns the text model of a target folder, in float32. It is shared between callers, so do not change it."""
     fields = read_config(folder)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
@@ -43,5 +43,5 @@ def reference(folder):
 
 @torch.no_grad()
 def target_logits(folder, tokens):
-    """[len(tokens), vocab], from one teacher-forced pass."""
+    """Returns the logits [len(tokens), vocab] from one teacher-forced pass."""
     return reference(folder)(torch.tensor([list(tokens)]), use_cache=False).logits[0].numpy()

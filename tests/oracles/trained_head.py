@@ -1,4 +1,4 @@
-"""A trained head's folder with random weights, and its draft logits as docs/training.md defines them, in NumPy."""
+"""Saves a trained head's folder with random weights, and computes its draft logits in NumPy from docs/training.md."""
 
 import functools
 
@@ -30,7 +30,7 @@ def save_head(folder, target, window=8, rows=200):
 
 @torch.no_grad()
 def final_states(target, tokens):
-    """[len(tokens), hidden], after the final norm."""
+    """Returns the target's hidden states [len(tokens), hidden] after the final norm."""
     outputs = reference(target)(torch.tensor([tokens]), use_cache=False, output_hidden_states=True)
     return outputs.hidden_states[-1][0].numpy()
 
@@ -45,20 +45,20 @@ def _stored(folder):
 
 
 def head_logits(folder, target, tokens, drafts):
-    """[vocab], for the draft that follows a round's tokens and its earlier drafts."""
+    """Returns the logits [vocab] of the draft that follows the tokens and the step's earlier drafts."""
     config, weights = _stored(folder)
     table = reference(target).get_input_embeddings().weight.detach().numpy()
-    states, following, round_row = final_states(target, tokens[:-1]), tokens[1:], len(tokens) - 2
+    states, following, last_verified = final_states(target, tokens[:-1]), tokens[1:], len(tokens) - 2
     for draft in drafts:
-        newest = _last_output(config["layer"], weights, table[following], states, round_row)
+        newest = _last_output(config["layer"], weights, table[following], states, last_verified)
         states, following = np.vstack([states, newest]), [*following, draft]
-    output = _last_output(config["layer"], weights, table[following], states, round_row)
+    output = _last_output(config["layer"], weights, table[following], states, last_verified)
     logits = np.full(len(table), -np.inf)
     logits[weights["vocabulary.lm_head.token_ids"]] = weights["vocabulary.lm_head.weight"] @ output
     return logits
 
 
-def _last_output(layer, weights, embeddings, states, round_row):
+def _last_output(layer, weights, embeddings, states, last_verified):
     def weight(name):
         return weights[f"steps.0.{name}.weight"].astype(np.float64)
 
@@ -68,18 +68,18 @@ def _last_output(layer, weights, embeddings, states, round_row):
     def rotate(x):
         half = int(layer["head_dim"] * layer["partial_rotary_factor"]) // 2
         angles = np.arange(len(x))[:, None, None] * layer["rope_theta"] ** (-np.arange(half) / half)
-        turned = (x[..., :half] + 1j * x[..., half : 2 * half]) * np.exp(1j * angles)
-        return np.concatenate([turned.real, turned.imag, x[..., 2 * half :]], -1)
+        rotated = (x[..., :half] + 1j * x[..., half : 2 * half]) * np.exp(1j * angles)
+        return np.concatenate([rotated.real, rotated.imag, x[..., 2 * half :]], -1)
 
     x = np.hstack([norm("embedding_norm", embeddings), norm("state_norm", states)]) @ weight("join").T
     heads, kv_heads, dim = layer["num_attention_heads"], layer["num_key_value_heads"], layer["head_dim"]
     projected = norm("layers.0.input_layernorm", x) @ weight("layers.0.mixer.qkv_proj").T
     queries, keys, values = np.split(projected.reshape(len(x), -1, dim), [heads, heads + kv_heads], 1)
     query, keys = rotate(norm("layers.0.mixer.q_norm", queries))[-1], rotate(norm("layers.0.mixer.k_norm", keys))
-    first = max(round_row + 1 - layer["sliding_window"], 0)
+    first = max(last_verified + 1 - layer["sliding_window"], 0)
     keys, values = (one[first:].repeat(heads // kv_heads, 1) for one in (keys, values))
-    shares = np.exp(np.einsum("hd,khd->hk", query, keys) / dim**0.5)
-    attended = np.einsum("hk,khd->hd", shares / shares.sum(1, keepdims=True), values)
+    probs = np.exp(np.einsum("hd,khd->hk", query, keys) / dim**0.5)
+    attended = np.einsum("hk,khd->hd", probs / probs.sum(1, keepdims=True), values)
     x = x[-1] + weight("layers.0.mixer.o_proj") @ attended.ravel()
     gate, up = np.split(weight("layers.0.mlp.gate_up_proj") @ norm("layers.0.post_attention_layernorm", x), 2)
     return norm("output_norm", x + weight("layers.0.mlp.down_proj") @ (gate / (1 + np.exp(-gate)) * up))

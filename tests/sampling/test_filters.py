@@ -1,4 +1,4 @@
-"""Min-p, top-k and top-p, with the methods of a CPU and of a GPU, against a sort in float64."""
+"""Compares the CPU and GPU implementations of min-p, top-k and top-p with a sort in float64."""
 
 import functools
 
@@ -31,12 +31,12 @@ MODES = pytest.mark.parametrize("filters", [SMALL_TOP_K, SMALL_TOP_K + SEARCHED]
 
 
 def kept_by_sorting(logits, top_k, top_p, min_p):
-    odds = np.exp((logits.astype(float) - logits.max()) / 0.7)
-    odds[odds < min_p] = 0
-    odds[logits < np.sort(logits)[::-1][min(top_k or VOCAB, VOCAB) - 1]] = 0
-    ranked = np.sort(odds)[::-1]
-    least = ranked[np.searchsorted(np.cumsum(ranked), top_p * odds.sum())] if top_p < 1 else 0
-    return (odds > 0) & (odds >= least)
+    probs = np.exp((logits.astype(float) - logits.max()) / 0.7)
+    probs[probs < min_p] = 0
+    probs[logits < np.sort(logits)[::-1][min(top_k or VOCAB, VOCAB) - 1]] = 0
+    ranked = np.sort(probs)[::-1]
+    least = ranked[np.searchsorted(np.cumsum(ranked), top_p * probs.sum())] if top_p < 1 else 0
+    return (probs > 0) & (probs >= least)
 
 
 @functools.cache
@@ -47,7 +47,7 @@ def filter_with(kernels, small_top_k_only):
 
 
 def filtered(logits, filters, kernels):
-    """Gives logits [width, vocab] to one row for each of the filters."""
+    """Returns logits [width, vocab] as filtered by each (top_k, top_p, min_p), with one batch row for each."""
     top_k, top_p, min_p = zip(*filters, strict=True)
     options = {"top_k": jnp.int32(top_k), "top_p": jnp.float32(top_p), "min_p": jnp.float32(min_p)}
     rows = Sequences.empty(len(filters), 4, VOCAB)._replace(
@@ -60,7 +60,7 @@ def filtered(logits, filters, kernels):
 @MODES
 def test_each_filter_keeps_the_tokens_that_a_sort_would(kernels, filters):
     logits = 2 * np.random.default_rng(0).standard_normal((5, VOCAB), np.float32)
-    logits[1] = logits[1].round()  # Ties at every cut-off.
+    logits[1] = logits[1].round()  # This row has ties at every cut-off.
     logits[2, :300] = 9 - np.arange(300).clip(0, 3)  # More tokens tie at the k-th place than any small top-k holds.
     logits[3, 5:] = -np.inf  # Fewer tokens are left than top-k asks for.
     logits[4] -= 1000
@@ -71,7 +71,7 @@ def test_each_filter_keeps_the_tokens_that_a_sort_would(kernels, filters):
 
 @METHODS
 @MODES
-def test_no_filter_hides_a_nan_or_revives_a_banned_token(kernels, filters):
+def test_every_filter_preserves_nans_and_banned_tokens(kernels, filters):
     logits = np.random.default_rng(0).standard_normal((5, VOCAB), np.float32)
     logits[0, 77], logits[1] = np.nan, -np.inf
     actual = filtered(logits, filters, kernels)

@@ -1,4 +1,4 @@
-"""The sampling rule against independent definitions."""
+"""Compares the sampler with independent implementations of each sampling option."""
 
 import collections
 import itertools
@@ -17,11 +17,11 @@ from jaxspec.decoding import step
 from jaxspec.numerics import noise
 from tests.support import tiny
 
-LOOP = [5, 6, 7] * 7
+PROMPT = [5, 6, 7] * 7
 
 
 def filtered(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
-    """Probabilities after transformers' own filters, in vLLM's order."""
+    """Returns the probabilities after transformers' own filters, applied in vLLM's order."""
     scores = logits[None] / temperature
     scores = transformers.MinPLogitsWarper(min_p)(None, scores)
     scores = transformers.TopKLogitsWarper(top_k or len(logits))(None, scores)
@@ -35,12 +35,15 @@ def six_tokens(tmp_path_factory):
     return [tiny.save(one, tmp_path_factory.mktemp("six"), False) for one in (model, tiny.disturbed(model, 0.05))]
 
 
-def joint_fit(six_tokens, planted=None, **options):
-    """The p-value of the first three tokens of 6,000 seeds. The second is the first that a draft can supply."""
+def chi_square_p_value(six_tokens, logit_bias=None, **options):
+    """Samples three tokens with each of 6,000 seeds, and returns the p-value of their fit to the target.
+
+    Prefill samples the first token, so the second is the first that a draft can supply.
+    """
     target, draft = six_tokens
     engine = jaxspec.Engine(target, draft, depth=2, max_batch=32, chunk_tokens=4)
     engine.core.buckets.min_batch = 32
-    params = [SamplingParams(seed=seed, max_tokens=3, logit_bias=planted, **options) for seed in range(6000)]
+    params = [SamplingParams(seed=seed, max_tokens=3, logit_bias=logit_bias, **options) for seed in range(6000)]
     outs = engine.generate([[1, 2]] * len(params), params)
     assert 0.2 < np.mean([out.stats.accepted[0] for out in outs]) < 0.95
     counts = collections.Counter(tuple(out.token_ids) for out in outs)
@@ -54,7 +57,7 @@ def joint_fit(six_tokens, planted=None, **options):
     observed, expected = np.array(observed), np.array(expected)
     if observed[expected == 0].any():
         return 0.0
-    rare = expected <= max(5, expected[expected > 0].min())  # Pooled, as the chi-square test needs.
+    rare = expected <= max(5, expected[expected > 0].min())  # The chi-square test needs rare outcomes to be pooled.
     return stats.chisquare(*([*column[~rare], column[rare].sum()] for column in (observed, expected))).pvalue
 
 
@@ -63,13 +66,13 @@ def joint_fit(six_tokens, planted=None, **options):
     [{"temperature": 0.7, "top_k": 3}, {"temperature": 1.0}],
     ids=["top-k", "fused"],
 )
-def test_joint_frequencies_fit_the_target(six_tokens, options):
-    assert joint_fit(six_tokens, **options) > 0.01
+def test_sampled_sequences_follow_the_targets_distribution(six_tokens, options):
+    assert chi_square_p_value(six_tokens, **options) > 0.01
 
 
 @pytest.mark.exhaustive
-def test_a_planted_bias_fails_that_fit(six_tokens):
-    assert joint_fit(six_tokens, planted={0: 0.3}, temperature=1.0) < 1e-4
+def test_the_chi_square_test_detects_a_small_bias(six_tokens):
+    assert chi_square_p_value(six_tokens, logit_bias={0: 0.3}, temperature=1.0) < 1e-4
 
 
 def test_noise_is_gumbel_and_independent_along_every_axis():
@@ -82,7 +85,7 @@ def test_noise_is_gumbel_and_independent_along_every_axis():
 
 
 def reference_generation(folder, prompt, count, options):
-    """vLLM's rule, one token at a time, on transformers' logits."""
+    """Generates one token at a time from transformers' logits, with vLLM's meaning of each option."""
     tokens, key = list(prompt), noise.request_key(11, 0)[None]
     for _ in range(count):
         logits = tiny.reference_logits(folder, tokens)[-1]
@@ -120,35 +123,37 @@ def reference_generation(folder, prompt, count, options):
     ],
     ids=str,
 )
-def test_each_option_means_what_it_should_whatever_is_drafted(engine, target, options):
-    expected = reference_generation(target, LOOP, 30, options)
+def test_each_option_matches_the_reference_whatever_is_drafted(engine, target, options):
+    expected = reference_generation(target, PROMPT, 30, options)
     for right_for in (0, 2, None):
-        out = tiny.scripted(target, [LOOP + expected], right_for).generate(LOOP, seed=11, max_tokens=30, **options)
+        out = tiny.scripted(target, [PROMPT + expected], right_for).generate(PROMPT, seed=11, max_tokens=30, **options)
         assert out.token_ids == expected
-    assert engine().generate(LOOP, seed=11, max_tokens=30, **options).token_ids == expected
-    for name in options.keys() - {"temperature"}:  # Each option mattered.
-        assert engine().generate(LOOP, seed=11, max_tokens=30, **options | {name: None}).token_ids != expected
+    assert engine().generate(PROMPT, seed=11, max_tokens=30, **options).token_ids == expected
+    for name in options.keys() - {"temperature"}:  # The output must change without any one option.
+        assert engine().generate(PROMPT, seed=11, max_tokens=30, **options | {name: None}).token_ids != expected
 
 
 @pytest.mark.parametrize("options", [{}, {"top_p": 0.8, "frequency_penalty": 2, "repetition_penalty": 0.7}], ids=str)
 def test_the_target_as_its_own_draft_is_always_accepted(engine, target, options):
-    out = engine(target).generate(LOOP, temperature=1, seed=0, max_tokens=63, **options)
+    out = engine(target).generate(PROMPT, temperature=1, seed=0, max_tokens=63, **options)
     assert out.stats.acceptance == [1, 1, 1, 1]
     assert out.stats.tokens_by_step == [5] * 12 + [2]
 
 
-def test_allowed_token_ids_bind_only_their_own_request_and_leave_logprobs_alone(engine, target):
+def test_allowed_token_ids_restrict_only_their_own_request_and_do_not_change_logprobs(engine, target):
     params = [SamplingParams(allowed_token_ids=[8]), SamplingParams()]
-    bound, free = engine("model").generate([LOOP] * 2, params, max_tokens=9, logprobs=0)
-    assert (bound.token_ids, bound.stats.tokens_by_step) == ([8] * 9, [5, 3])  # The drafter obeys it too.
-    np.testing.assert_allclose(bound.logprobs, tiny.reference_logprobs(target, LOOP + [8] * 8)[-9:, 8], atol=1e-4)
-    tiny.assert_same(free, engine().generate(LOOP, max_tokens=9, logprobs=0))
+    restricted, unrestricted = engine("model").generate([PROMPT] * 2, params, max_tokens=9, logprobs=0)
+    assert (restricted.token_ids, restricted.stats.tokens_by_step) == ([8] * 9, [5, 3])  # The drafter obeys it too.
+    np.testing.assert_allclose(
+        restricted.logprobs, tiny.reference_logprobs(target, PROMPT + [8] * 8)[-9:, 8], atol=1e-4
+    )
+    tiny.assert_same(unrestricted, engine().generate(PROMPT, max_tokens=9, logprobs=0))
 
 
 @pytest.mark.parametrize(("ids", "message"), [([], "at least one"), ([270], "from 0 to 269"), (5, "a list")])
 def test_bad_allowed_token_ids_are_refused(engine, ids, message):
     with pytest.raises(jaxspec.JaxspecError, match=f"allowed_token_ids must .*{message}"):
-        engine().generate(LOOP, allowed_token_ids=ids)
+        engine().generate(PROMPT, allowed_token_ids=ids)
 
 
 def test_the_command_line_has_a_flag_for_allowed_token_ids(target, capsys):
@@ -158,17 +163,17 @@ def test_the_command_line_has_a_flag_for_allowed_token_ids(target, capsys):
 
 
 def test_a_banned_token_never_appears_though_it_is_drafted(engine, target):
-    unbanned = engine().generate(LOOP, max_tokens=20).token_ids
+    unbanned = engine().generate(PROMPT, max_tokens=20).token_ids
     options = {"max_tokens": 20, "logit_bias": {unbanned[3]: -np.inf}}
-    out = tiny.scripted(target, [LOOP + unbanned], None).generate(LOOP, **options)
+    out = tiny.scripted(target, [PROMPT + unbanned], None).generate(PROMPT, **options)
     assert unbanned[3] not in out.token_ids
-    tiny.assert_same(out, engine().generate(LOOP, **options))
+    tiny.assert_same(out, engine().generate(PROMPT, **options))
 
 
 @pytest.mark.parametrize("options", [{"temperature": 1e-40}, {"top_k": 1}, {"top_p": 1e-50}, {"min_p": 1}], ids=str)
 def test_extreme_options_are_greedy(engine, options):
-    out = engine("model").generate(LOOP, **{"temperature": 50, "max_tokens": 12, **options})
-    assert out.token_ids == engine().generate(LOOP, max_tokens=12).token_ids
+    out = engine("model").generate(PROMPT, **{"temperature": 50, "max_tokens": 12, **options})
+    assert out.token_ids == engine().generate(PROMPT, max_tokens=12).token_ids
 
 
 def test_logprobs_are_computed_only_while_a_running_request_wants_them(engine, monkeypatch):
@@ -189,8 +194,8 @@ def test_logprobs_are_computed_only_while_a_running_request_wants_them(engine, m
 
 
 def test_samples_differ_by_index_and_seed_and_repeat_with_the_seed(engine):
-    first, again, other = (engine("model").generate(LOOP, n=3, seed=seed, max_tokens=12) for seed in (1, 1, 2))
+    first, again, other = (engine("model").generate(PROMPT, n=3, seed=seed, max_tokens=12) for seed in (1, 1, 2))
     assert [out.token_ids for out in first] == [out.token_ids for out in again]
     assert len({tuple(out.token_ids) for out in first + other}) == 6
-    assert first[0].token_ids == engine().generate(LOOP, seed=1, max_tokens=12).token_ids
-    assert len({tuple(engine().generate(LOOP, temperature=1, max_tokens=12).token_ids) for _ in range(3)}) == 3
+    assert first[0].token_ids == engine().generate(PROMPT, seed=1, max_tokens=12).token_ids
+    assert len({tuple(engine().generate(PROMPT, temperature=1, max_tokens=12).token_ids) for _ in range(3)}) == 3
