@@ -1,1 +1,1 @@
-"""PyTorch checkpoints in: finding and reading their files, and a name table for each family."""
+"""Finds, reads and converts PyTorch checkpoints, and maps their tensor names to our models' weights."""

@@ -1,4 +1,4 @@
-"""What one converted folder will hold, worked out from its source's headers."""
+"""Works out what one converted folder will hold, from the tensor headers of its source."""
 
 import dataclasses
 import functools
@@ -20,28 +20,29 @@ from jaxspec.convert.files.tensors import TYPE_NAMES, TYPES, Header, Tensors
 from jaxspec.convert.names import Plan
 from jaxspec.layers.weights import TokenIds
 
-REASONS = {  # For the tensors that name tables ignore, by the first pattern that matches.
+# For each tensor that the weight mappings ignore, the first pattern that matches its name gives the reason.
+SKIP_REASONS = {
     r".*\.inv_freq": "RoPE frequencies, which the config determines",
-    r".*\._extra_state": "a training kernel's own state",
+    r".*\._extra_state": "the internal state of a training kernel",
     r".*\.num_batches_tracked": "a training counter",
     r".*\b(visual|vision_tower|embed_vision)\..*": "the vision encoder; images are not supported",
     r".*\b(audio_tower|embed_audio)\..*": "an audio encoder that is not supported",
     r"(.*\.)?(mtp|mtp_layers)\..*": "an MTP head that is turned off or cannot be used",
     r".*(lm_head|embed_tokens)\.weight": "a copy of the tied embedding, or one that is never read",
-    r".*\.(k_proj|v_proj|k_norm)\.\w+": "a layer that reads an earlier layer's keys and values",
-    r"(model\.)?t2d": "it repeats d2t",
+    r".*\.(k_proj|v_proj|k_norm)\.\w+": "unused, because its layer shares an earlier layer's keys and values",
+    r"(model\.)?t2d": "the inverse of d2t, which is not needed",
     r"verifier_.*": "the target's own weights, kept for training",
     r"ctc_timestamp\..*": "the word-timing head, which is not supported",
-    r".*": "it takes no part in the result",
+    r".*": "it does not affect the output",
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
     origin: str
-    files: dict[str, bytes]  # The small ones.
-    headers: dict[str, Header]  # In the types in which they are written.
-    skipped: dict[str, str]  # With the reasons.
+    files: dict[str, bytes]  # These are the small files, such as the config and the tokenizer's.
+    headers: dict[str, Header]  # Each header has the dtype in which its tensor will be written.
+    skipped: dict[str, str]  # This maps each skipped tensor to the reason.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint | DraftCheckpoint, plans: Iterable[Plan], dtype: np.dtype | None) -> "Contents":
@@ -51,12 +52,15 @@ class Contents:
             for located in weights.locate(plan, tensors):
                 headers |= {name: _as_written(tensors, name, located, dtype) for name in located.sources}
         unused = sorted(tensors.headers.keys() - headers.keys())
-        skipped = {name: next(why for kind, why in REASONS.items() if re.fullmatch(kind, name)) for name in unused}
-        stated = {"dtype": dtype.name} if dtype else {}
+        skipped = {
+            name: next(reason for pattern, reason in SKIP_REASONS.items() if re.fullmatch(pattern, name))
+            for name in unused
+        }
+        dtype_field = {"dtype": dtype.name} if dtype else {}
         fields = _without(checkpoint.portable_fields, {"_name_or_path", *(["torch_dtype"] if dtype else [])})
-        files = {"config.json": as_json(fields | stated)}
+        files = {"config.json": as_json(fields | dtype_field)}
         if isinstance(checkpoint, Checkpoint):
-            checkpoint.generation_defaults  # noqa: B018 - With the tokenizer, it must be readable.
+            checkpoint.generation_defaults  # noqa: B018 - Fail now if they or the tokenizer cannot be read.
             files |= tokenizer.read_files(checkpoint.tokenizer_sources)
             if checkpoint.generation_source.has(generation.FILENAME):
                 files[generation.FILENAME] = as_json(checkpoint.generation_source.read_json(generation.FILENAME))
@@ -67,9 +71,9 @@ class Contents:
     def weight_bytes(self) -> int:
         return sum(math.prod(header.shape) * TYPES[header.dtype].itemsize for header in self.headers.values())
 
-    def write(self, folder: Path, written: Callable[[int], Any], default_draft: str = "auto") -> None:
+    def write(self, folder: Path, on_written: Callable[[int], Any], default_draft: str = "auto") -> None:
         folder.mkdir(exist_ok=True)
-        listing = store.write(folder, self.headers, written)
+        listing = store.write(folder, self.headers, on_written)
         for name, content in self.files.items():
             (folder / name).write_bytes(content)
         Manifest(self.origin, listing, default_draft).write(folder)
@@ -84,11 +88,11 @@ def _without(fields: dict[str, Any], names: set[str]) -> dict[str, Any]:
     return {name: _without(value, names) if isinstance(value, dict) else value for name, value in kept.items()}
 
 
-def _as_written(tensors: Tensors, name: str, located: weights.Located, dtype: np.dtype | None) -> Header:
-    """Rounded as loading with that dtype would round it, so that both give one result."""
+def _as_written(tensors: Tensors, name: str, located: weights.LocatedWeight, dtype: np.dtype | None) -> Header:
+    """Returns the header to write. The tensor is rounded as loading with `dtype` rounds it, so both agree."""
     header = tensors.headers[name]
     if isinstance(located.variable, TokenIds):
         tensors.integer_dtype(name)
         return header
-    stored, wanted = tensors.dtype(name), weights.rounding(located.variable, dtype)
+    stored, wanted = tensors.dtype(name), weights.requested_dtype(located.variable, dtype)
     return Header(functools.partial(tensors.read, name, wanted), header.shape, TYPE_NAMES[(wanted or stored).name])

@@ -1,4 +1,4 @@
-"""Any supported checkpoint in, a self-contained folder out."""
+"""Converts any supported checkpoint into a self-contained folder."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ from jaxspec.layers.weights import SHAPES_ONLY
 from jaxspec.utils import validation
 from jaxspec.utils.progress import progress_bar
 
-DRAFTERS = {"none": "none", "mtp": "its own MTP head", "ngram": "n-grams"}
+DRAFTER_LABELS = {"none": "none", "mtp": "its own MTP head", "ngram": "n-grams"}
 
 
 def convert_checkpoint(
@@ -42,19 +42,19 @@ def convert_checkpoint(
 
     Args:
         source: A hub id, a folder, or one weight file in a folder. It may be a LoRA adapter, or hold FP8 weights.
-        out: The folder to write. It appears whole or not at all.
+        out: The folder to write. It appears only once it is complete.
         draft: The folder's default draft, as `Engine` takes it. A hub id or folder is converted and bundled.
         dtype: "auto" keeps the weights as stored; "float32"; "bfloat16".
-        verify: Compare the result with transformers, layer by layer, before it is put in place. It takes PyTorch.
-        dry_run: Only report, from the headers.
+        verify: Compare the result with transformers, layer by layer, before it is put in place. It needs PyTorch.
+        dry_run: Write nothing, and build the report from the tensor headers alone.
         overwrite: Replace an earlier converted folder.
         base: For an adapter, the model to merge it into, in place of the one that it names.
         revision: The source's branch, tag or commit on the hub.
-        progress: Show or hide the bar. By default it shows in a terminal or a notebook.
+        progress: Show or hide the progress bar. By default it shows in a terminal or a notebook.
     """
     verify, dry_run = validation.boolean("verify", verify), validation.boolean("dry_run", dry_run)
     overwrite = validation.boolean("overwrite", overwrite)
-    wanted, path = weights.parse_dtype(dtype), staging.output_path(out)
+    weight_dtype, path = weights.parse_dtype(dtype), staging.output_path(out)
     progress = validation.boolean_or_none("progress", progress)
     if verify and dry_run:
         raise OptionError("verify needs the weights, which dry_run does not read. Choose one of them.")
@@ -68,28 +68,29 @@ def convert_checkpoint(
     head = _plan_head(target, choice)
     plans = target.plan(SHAPES_ONLY), head, target.plan_tower(SHAPES_ONLY)
     parts: dict[str, tuple[Checkpoint | DraftCheckpoint, Contents]] = {}
-    parts[""] = target, Contents.of(target, filter(None, plans), wanted)
+    parts[""] = target, Contents.of(target, filter(None, plans), weight_dtype)
     if bundled:
-        parts[f"{manifest.BUNDLED}/"] = bundled, Contents.of(bundled, [bundled.plan(SHAPES_ONLY)], wanted)
+        parts[f"{manifest.BUNDLED}/"] = bundled, Contents.of(bundled, [bundled.plan(SHAPES_ONLY)], weight_dtype)
     default = manifest.BUNDLED if isinstance(choice, Source) else choice or "none"
-    drafter = _describe(bundled) if bundled else DRAFTERS.get(default, DRAFTERS["mtp" if head else "ngram"])
-    report = _report(path, target, drafter, {place: contents for place, (_, contents) in parts.items()})
-    for one in target.source.with_others():
+    drafter = _describe(bundled) if bundled else DRAFTER_LABELS.get(default, DRAFTER_LABELS["mtp" if head else "ngram"])
+    report = _report(path, target, drafter, {prefix: contents for prefix, (_, contents) in parts.items()})
+    for one in target.source.with_related():
         if path in (folder := one.folder.resolve()).parents and folder != path / manifest.BUNDLED:
             raise OutputError(f"{one.name} is inside {path}, and would be deleted with it. Name another folder.")
     if dry_run:
         return report
 
     with staging.writing(path), staging.staged(path) as stage:
-        _check_output(path, overwrite)  # Again, since downloads take long.
+        _check_output(path, overwrite)  # Check again, because the folder may have changed during a long download.
         if report.weight_bytes > (free := shutil.disk_usage(stage).free):
             raise OutputError(
                 f"{path} needs {report.weight_bytes / 1e9:.2f} GB, but {free / 1e9:.2f} GB is free there."
             )
         with progress_bar(report.weight_bytes, "B", progress, unit_scale=True, desc="Converting") as bar:
-            for place, (_, contents) in reversed(parts.items()):  # The top manifest comes last of all.
-                contents.write(stage / place, bar.update, "auto" if place else default)
-        differences = [verification.verify(stage / place, *part) for place, part in parts.items() if verify]
+            # The bundled draft goes first, so that the top-level manifest is the last file written.
+            for prefix, (_, contents) in reversed(parts.items()):
+                contents.write(stage / prefix, bar.update, "auto" if prefix else default)
+        differences = [verification.verify(stage / prefix, *part) for prefix, part in parts.items() if verify]
     return dataclasses.replace(report, written=True, verified=max(differences, default=None))
 
 
@@ -110,8 +111,11 @@ def _check_output(out: Path, overwrite: bool) -> None:
 
 
 def _plan_head(target: Checkpoint, choice: str | Source | None) -> Plan | None:
-    """A sound head is always kept. A faulty one matters only if it would be used."""
-    target.tensors  # noqa: B018 - Their faults are not the head's.
+    """Returns the plan of the target's MTP head, or None if there is no usable head.
+
+    A valid head is always kept. A broken one is an error only if the chosen draft would use it.
+    """
+    target.tensors  # noqa: B018 - Read them outside the try, so that their errors are not swallowed.
     try:
         if head := target.plan_head(SHAPES_ONLY):
             weights.locate(head, target.tensors)
@@ -139,5 +143,5 @@ def _report(out: Path, target: Checkpoint, drafter: str, parts: dict[str, Conten
         tensors=len(headers),
         parameters=sum(math.prod(header.shape) for header in headers),
         weight_bytes=sum(contents.weight_bytes for contents in parts.values()),
-        skipped={place + name: why for place, contents in parts.items() for name, why in contents.skipped.items()},
+        skipped={prefix + name: why for prefix, contents in parts.items() for name, why in contents.skipped.items()},
     )

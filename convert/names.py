@@ -1,4 +1,4 @@
-"""The form of a name table."""
+"""Defines weight mappings, which say where each of a module's weights is stored in a checkpoint."""
 
 import dataclasses
 import re
@@ -9,33 +9,34 @@ import numpy as np
 
 from jaxspec.convert.files.tensors import Tensors
 
-# Projections that run as one product here, and the stored ones that are joined along axis 0 to make them.
-FUSED = {
+# Each fused projection runs as one matmul. It is built by concatenating these stored projections along axis 0.
+FUSED_PROJECTIONS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "qk_proj": ("q_proj", "k_proj"),
     "kv_proj": ("k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
     "in_proj_qkvzba": ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
 }
-USUAL = {r"\.mixer\.": ".self_attn.", r"\.experts\.up_proj": ".experts.gate_up_proj"}  # Renames that most tables share.
+# Most weight mappings share these renames.
+COMMON_RENAMES = {r"\.mixer\.": ".self_attn.", r"\.experts\.up_proj": ".experts.gate_up_proj"}
 
 
 @dataclasses.dataclass(frozen=True)
 class WeightMapping:
-    """Leads from a weight's dotted path to the checkpoint tensors that fill it."""
+    """Maps a weight's dotted path in a module to the checkpoint tensors that it is loaded from."""
 
-    renames: Mapping[str, str]  # Patterns and their replacements, applied in turn.
-    ignored: tuple[str, ...] = ()  # Patterns for stored tensors that cannot change the result.
-    # By path, what is done to the stored array. It may read other tensors.
+    renames: Mapping[str, str]  # These regex patterns and their replacements are applied in order.
+    ignored: tuple[str, ...] = ()  # These patterns match stored tensors that cannot affect the output.
+    # A transform, keyed by the weight's path, is applied to the stored array. It may read other tensors.
     transforms: Mapping[str, Callable[[np.ndarray, Tensors], np.ndarray]] = dataclasses.field(default_factory=dict)
-    transposed: str = ""  # A pattern for tensors that are stored as [..., inputs, outputs].
-    verbatim: bool = False  # Each weight is one tensor, even if it is fused or a stack.
+    transposed: str = ""  # This pattern matches tensors that are stored as [..., inputs, outputs].
+    verbatim: bool = False  # If true, each weight is stored as one tensor, even a fused or stacked one.
 
     def extended(self, renames: Mapping[str, str], *ignored: str) -> "WeightMapping":
         return dataclasses.replace(self, renames={**self.renames, **renames}, ignored=(*self.ignored, *ignored))
 
     def under(self, prefix: str) -> "WeightMapping":
-        """For the same tensors inside a larger checkpoint."""
+        """Returns the mapping for the same tensors when they are stored under `prefix` in a larger checkpoint."""
         ignored = tuple(f"{re.escape(prefix)}(?:{pattern})" for pattern in self.ignored)
         return dataclasses.replace(self, renames={**self.renames, "^": prefix}, ignored=ignored)
 
@@ -63,13 +64,13 @@ class WeightMapping:
 
 
 class Plan(NamedTuple):
-    """A module with unfilled weights, and where to find them."""
+    """Pairs an abstract module, whose weights have only shapes, with the mapping that says where they are stored."""
 
     module: Any
     names: WeightMapping
 
 
 def _unfuse(name: str) -> list[str]:
-    if (match := re.fullmatch(r"(.+)\.(\w+)\.(weight|bias)", name)) and match[2] in FUSED:
-        return [f"{match[1]}.{part}.{match[3]}" for part in FUSED[match[2]]]
+    if (match := re.fullmatch(r"(.+)\.(\w+)\.(weight|bias)", name)) and match[2] in FUSED_PROJECTIONS:
+        return [f"{match[1]}.{part}.{match[3]}" for part in FUSED_PROJECTIONS[match[2]]]
     return [name]

@@ -1,4 +1,4 @@
-"""What a conversion says at its end."""
+"""Defines the report that a conversion returns."""
 
 import collections
 import dataclasses
@@ -8,16 +8,16 @@ from pathlib import Path
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """It prints as a short summary.
+    """Describes a conversion. It prints as a short summary.
 
     Attributes:
         out: The converted folder.
         written: False for a dry run.
         family: The `model_type` of the source.
-        drafter: What an engine on the folder drafts with by default.
+        drafter: The drafter that an engine uses by default with this folder.
         tensors, parameters, weight_bytes: Counts of what is stored, a bundled draft included.
         skipped: For each tensor that is left out, the reason. A bundled draft's names begin with "draft/".
-        verified: With `verify`, the largest difference from transformers' logits, over the largest logit.
+        verified: With `verify`, the largest difference from transformers' logits, relative to the largest logit.
     """
 
     out: Path
@@ -39,10 +39,10 @@ class Report:
             f"Size:     {size}, {self.parameters:,} parameters in {self.tensors} tensors",
             f"Skipped:  {len(self.skipped) or 'no'} tensor{'s' * (len(self.skipped) != 1)}",
         ]
-        alike = collections.defaultdict(list)  # Those that differ only in their layer's number share a line.
+        groups = collections.defaultdict(list)  # Tensors whose names differ only in a layer index share a line.
         for name, reason in self.skipped.items():
-            alike[re.sub(r"\.\d+\.", ".*.", name), reason].append(name)
-        for (pattern, reason), names in alike.items():
+            groups[re.sub(r"\.\d+\.", ".*.", name), reason].append(name)
+        for (pattern, reason), names in groups.items():
             lines.append(f"  {names[0] if len(names) == 1 else f'{pattern} ({len(names)})'}: {reason}")
         if self.verified is not None:
             lines.append(f"Verified: logits within {self.verified:.1e} of transformers', relative to the largest")

@@ -26,18 +26,23 @@ from jaxspec.layers.weights import SHAPES_ONLY
 from jaxspec.ops.kernels import choose_kernels
 from jaxspec.utils.progress import notice
 
-TOKENS = 48
-TOLERANCE = 2e-3  # Of a position's largest value. Both sides compute in float32, and usually agree to 1e-5.
+NUM_TOKENS = 48
+# The tolerance is relative to each position's largest value. Both sides compute in float32, and usually agree to 1e-5.
+TOLERANCE = 2e-3
 
 
 def verify(folder: Path, original: Checkpoint | DraftCheckpoint, contents: Contents) -> float:
-    """The largest relative difference in the logits, or 0 for a drafter, of which transformers has no counterpart."""
+    """Raises if the converted folder differs from its source, and returns the largest relative error in the logits.
+
+    The result is 0 for a trained drafter, which is not compared with transformers.
+    """
     converted, difference = Source(folder, None, "result"), 0.0
     if isinstance(original, Checkpoint):
-        count = min(TOKENS, original.max_context)
+        count = min(NUM_TOKENS, original.max_context)
         tokens = np.random.default_rng(0).integers(0, original.config.vocab_size, count, np.int32)
         with notice("Comparing with transformers"):
-            expected, actual = _reference(original, contents, tokens), _ours(open_model(converted), tokens)
+            expected = _run_transformers(original, contents, tokens)
+            actual = _run_jaxspec(open_model(converted), tokens)
         layers = [f"layer {index}" for index in range(len(actual) - 3)]
         places = ["the embedding", *layers, f"layer {len(layers)} or the final norm", "the logits"]
         for place, ours, theirs in zip(places, actual, expected, strict=True):
@@ -46,7 +51,7 @@ def verify(folder: Path, original: Checkpoint | DraftCheckpoint, contents: Conte
             if not difference <= TOLERANCE:
                 raise CheckpointError(
                     f"The conversion of {original.name} first differs from transformers in {place}, by "
-                    f"{difference:.2g} of the largest value there (at most {TOLERANCE} is rounding). It was not kept."
+                    f"{difference:.2g} of the largest value there (the tolerance is {TOLERANCE}). It was not kept."
                 )
     written = read_tensors(converted).headers
     for name, header in contents.headers.items():
@@ -55,8 +60,8 @@ def verify(folder: Path, original: Checkpoint | DraftCheckpoint, contents: Conte
     return difference
 
 
-def _ours(checkpoint: Checkpoint, tokens: np.ndarray) -> list[np.ndarray]:
-    """Each layer's input, the final states and the logits, all [tokens, size]."""
+def _run_jaxspec(checkpoint: Checkpoint, tokens: np.ndarray) -> list[np.ndarray]:
+    """Returns each layer's input, the final hidden states and the logits, all [tokens, size]."""
     devices, pages = Devices(), pages_for(len(tokens))
     compute = dataclasses.replace(SHAPES_ONLY, kernels=choose_kernels("auto", devices.local[0]))
     graph, arrays = nnx.split(
@@ -74,8 +79,11 @@ def _ours(checkpoint: Checkpoint, tokens: np.ndarray) -> list[np.ndarray]:
         return [np.asarray(states[0]) for states in jax.jit(run)(arrays)]
 
 
-def _reference(checkpoint: Checkpoint, contents: Contents, tokens: np.ndarray) -> list[np.ndarray]:
-    """The same from transformers. It gets the source's tensors after merging, dequantising and rounding."""
+def _run_transformers(checkpoint: Checkpoint, contents: Contents, tokens: np.ndarray) -> list[np.ndarray]:
+    """Returns the same arrays as `_run_jaxspec`, computed by transformers.
+
+    transformers gets the source's tensors after merging, dequantising and rounding.
+    """
     torch, library = import_torch("verify"), transformers()
     config, names = checkpoint.for_transformers()
     state = {
@@ -90,7 +98,7 @@ def _reference(checkpoint: Checkpoint, contents: Contents, tokens: np.ndarray) -
             if loaded["missing_keys"]:
                 raise ValueError(f"it finds no {min(loaded['missing_keys'])}")
             result = model.eval()(torch.from_numpy(tokens).long()[None], output_hidden_states=True, use_cache=False)
-    except Exception as error:  # Whatever its model code raises.
+    except Exception as error:  # The model code in transformers may raise any exception.
         raise CheckpointError(
             f"transformers cannot run {checkpoint.name} in this layout ({error}). Convert it without verify."
         ) from error

@@ -1,4 +1,4 @@
-"""Fills a module's weights from a checkpoint's tensors, after accounting for every one of them."""
+"""Loads a module's weights from a checkpoint, after checking that no tensor is missing or unexpected."""
 
 import math
 from collections.abc import Sequence
@@ -20,33 +20,38 @@ from jaxspec.ops.kernels import Kernels
 from jaxspec.utils import validation
 
 
-class Located(NamedTuple):
+class LocatedWeight(NamedTuple):
     path: str
     variable: nnx.Variable
     sources: list[str]
 
 
 def parse_dtype(name: str) -> np.dtype | None:
-    """None for weights as they are stored."""
+    """Returns the dtype with this name, or None for "auto", which keeps the weights as they are stored."""
     return None if validation.one_of("dtype", name, DTYPES) == "auto" else jnp.dtype(name)
 
 
-def rounding(variable: nnx.Variable, dtype: np.dtype | None) -> np.dtype | None:
-    """The type that a user's `dtype` gives this weight."""
+def requested_dtype(variable: nnx.Variable, dtype: np.dtype | None) -> np.dtype | None:
+    """Returns the dtype that the user's `dtype` option gives this weight, or None if it stays as stored."""
     return None if isinstance(variable, Constant | Unrounded) else dtype
 
 
-def locate(plan: Plan, tensors: Tensors) -> list[Located]:
-    """Each weight's tensors. It reads no data, and raises for a tensor that is missing, misshapen or unexplained."""
+def locate(plan: Plan, tensors: Tensors) -> list[LocatedWeight]:
+    """Finds the stored tensors of each weight, without reading their data.
+
+    It raises an error if a tensor is missing, has the wrong shape or is unexpected.
+    """
     variables = {".".join(map(str, path)): v for path, v in nnx.iter_graph(plan.module) if isinstance(v, nnx.Variable)}
-    found = [Located(path, v, plan.names.tensors_for(path, v.shape, tensors.headers)) for path, v in variables.items()]
-    used, faults = {name for one in found for name in one.sources}, []
+    found = [
+        LocatedWeight(path, v, plan.names.tensors_for(path, v.shape, tensors.headers)) for path, v in variables.items()
+    ]
+    used, problems = {name for one in found for name in one.sources}, []
     if missing := sorted(used - tensors.headers.keys()):
-        faults.append(f"lacks {_some(missing)}, which its config.json calls for")
-    if unexplained := sorted(name for name in tensors.headers.keys() - used if not plan.names.ignores(name)):
-        faults.append(f"holds {_some(unexplained)}, for which its config.json has no place")
-    if faults:
-        raise CheckpointError(f"{tensors.name} {', and '.join(faults)}.")
+        problems.append(f"lacks {_list_names(missing)}, which its config.json calls for")
+    if unexpected := sorted(name for name in tensors.headers.keys() - used if not plan.names.ignores(name)):
+        problems.append(f"holds {_list_names(unexpected)}, for which its config.json defines no weight")
+    if problems:
+        raise CheckpointError(f"{tensors.name} {', and '.join(problems)}.")
     for one in found:
         shape = one.variable.shape
         stored_shape = (*shape[:-2], *shape[:-3:-1]) if plan.names.is_transposed(one.sources[0]) else shape
@@ -64,20 +69,22 @@ def load_weights(
     int8: bool = False,
     part: nnx.Module | None = None,
 ) -> Any:
-    """The plan's module or a `part` of it, with each weight as `dtype` or as stored, or with its matrices as `int8`.
+    """Loads the weights of the plan's module, or only of its submodule `part`, and returns the loaded module.
 
-    No device is sent more than its own piece.
+    Weights are cast to `dtype`, or stay as stored if it is None. With `int8`, the matrices are quantised. Each device
+    receives only its own shard of a sharded weight.
     """
     module = plan.module if part is None else part
-    own = {id(node) for _, node in nnx.iter_graph(module)}
-    located = [one for one in locate(plan, tensors) if id(one.variable) in own]
+    node_ids = {id(node) for _, node in nnx.iter_graph(module)}
+    located = [one for one in locate(plan, tensors) if id(one.variable) in node_ids]
 
-    def urgency(one: Located) -> tuple[bool, int]:
-        # Ids are checked before a transform uses them. A large matrix is copied while there is still room.
+    def priority(one: LocatedWeight) -> tuple[bool, int]:
+        # Load token ids first, so that they are validated before a transform indexes with them. Then load the largest
+        # matrices: packing needs a temporary copy, and the most memory is free at the start.
         return isinstance(one.variable, TokenIds), math.prod(one.variable.shape)
 
-    for path, variable, sources in sorted(located, key=urgency, reverse=True):
-        wanted = rounding(variable, dtype)
+    for path, variable, sources in sorted(located, key=priority, reverse=True):
+        wanted = requested_dtype(variable, dtype)
         value = tensors.read_integers(*sources) if isinstance(variable, TokenIds) else _join(tensors, sources, wanted)
         if plan.names.is_transposed(sources[0]):
             value = value.mT
@@ -95,14 +102,14 @@ def load_weights(
 
 
 def _place(value: np.ndarray, variable: nnx.Variable, kernels: Kernels, devices: Devices) -> jax.Array:
-    lay_out = kernels.pack if isinstance(variable, Matrix) else np.asarray
+    pack = kernels.pack if isinstance(variable, Matrix) else np.asarray
     if split := split_of(variable):
-        return devices.shard(lambda shard: lay_out(split.take_shard(value, shard)))
-    return devices.replicate(lay_out(value))
+        return devices.shard(lambda shard: pack(split.take_shard(value, shard)))
+    return devices.replicate(pack(value))
 
 
 def _place_quantised(value: np.ndarray, variable: nnx.Variable, kernels: Kernels, devices: Devices) -> Int8:
-    """It is quantised whole, so the result does not depend on the number of devices."""
+    """Quantises the matrix before sharding it, so that the result does not depend on the number of devices."""
     values, scales = quantise(value)
     if split := split_of(variable):
         placed = devices.shard(lambda shard: split.take_shard(scales, shard) if split.axis < scales.ndim else scales)
@@ -120,17 +127,17 @@ def _join(tensors: Tensors, sources: Sequence[str], dtype: np.dtype | None) -> n
 
 def _checked_ids(ids: np.ndarray, vocab_size: int, name: str) -> np.ndarray:
     if ids.min() < 0 or ids.max() >= vocab_size or len(np.unique(ids)) < len(ids):
-        raise CheckpointError(f"{name} must lead to distinct token ids from 0 to {vocab_size - 1}.")
+        raise CheckpointError(f"{name} must give distinct token ids from 0 to {vocab_size - 1}.")
     return ids.astype(np.int32)
 
 
 def _check_shapes(tensors: Tensors, sources: Sequence[str], expected: tuple[int, ...]) -> None:
     shapes = {name: tensors.headers[name].shape for name in sources}
     if len(expected) == 3 and (len(sources) > 1 or len(shapes[sources[0]]) == 2):
-        # A stack that is stored as matrices, each with an equal share of the rows.
-        share = expected[0] * expected[1] // len(sources), expected[2]
+        # The stack of experts is stored as separate matrices, each with an equal share of the rows.
+        shape_of_each = expected[0] * expected[1] // len(sources), expected[2]
         for name in sources:
-            _check_shapes(tensors, [name], share)
+            _check_shapes(tensors, [name], shape_of_each)
     elif (
         any(not s or s[1:] != expected[1:] for s in shapes.values())
         or sum(s[0] for s in shapes.values()) != expected[0]
@@ -140,5 +147,5 @@ def _check_shapes(tensors: Tensors, sources: Sequence[str], expected: tuple[int,
         raise CheckpointError(f"In {tensors.name}, {found}, but its config.json calls for {list(expected)}{together}.")
 
 
-def _some(names: Sequence[str]) -> str:
+def _list_names(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more tensors" if len(names) > 3 else "")

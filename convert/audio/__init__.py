@@ -1,1 +1,1 @@
-"""The configs and weight mappings of audio encoders."""
+"""Reads the configs of audio encoders, and maps their tensor names."""

@@ -1,4 +1,4 @@
-"""The config and tensor names of Nemotron 3.5 Transcribe's audio tower."""
+"""Reads the config of Nemotron 3.5 Transcribe's audio tower, and maps its tensor names."""
 
 from collections.abc import Collection
 from typing import Any
@@ -10,7 +10,7 @@ from jaxspec.audio.speaker_cache import CachePolicy
 from jaxspec.audio.transcribe import TranscribeConfig, TranscribeTower
 from jaxspec.audio.transformer import TransformerConfig
 from jaxspec.audio.windows import Windows
-from jaxspec.convert.audio.perception_fields import IGNORED, RENAMES, Block, read_log_mel
+from jaxspec.convert.audio.perception_fields import IGNORED, RENAMES, ConfigBlock, read_log_mel
 from jaxspec.convert.files.upstream import read_config
 from jaxspec.convert.names import Plan, WeightMapping
 from jaxspec.errors import CheckpointError
@@ -29,7 +29,7 @@ NAMES = WeightMapping(
         r"^fusion\.": "",
         r"^(?!perception\.)": "perception.encoder.",
     },
-    # The diarizer shares the tower's log-mels, and predicts with its other head.
+    # The diarizer reuses the tower's log-mel features, and it predicts with a head other than `hidden_to_spks`.
     (*IGNORED, r"perception\.encoder\.diarization_model\.(preprocessor|sortformer_modules\.hidden_to_spks)\..*"),
 )
 SUPPORTED = {
@@ -41,28 +41,31 @@ SUPPORTED = {
 }
 
 
-def recognises(config: Block) -> bool:
+def recognises(config: ConfigBlock) -> bool:
     return bool(config.get("pe_encoder_config") or config.get("pe_encoder_path")) or _is_resaved(config)
 
 
-def _is_resaved(config: Block) -> bool:
-    """By transformers, which has its own names for the fields."""
+def _is_resaved(config: ConfigBlock) -> bool:
+    """Returns whether transformers saved this config again, with its own field names."""
     return not config.get("pe_encoder_config") and config.get("audio_config") is not None
 
 
-def plan(config: Block, stored: Collection[str], hidden: int, compute: Compute) -> Plan:
-    """`encoder_chunk_size_seconds` is not read: NeMo cuts this tower's audio into chunks only in training."""
+def plan(config: ConfigBlock, stored: Collection[str], hidden: int, compute: Compute) -> Plan:
+    """Returns the plan of the audio tower.
+
+    `encoder_chunk_size_seconds` is ignored, because NeMo cuts this tower's audio into chunks only in training.
+    """
     config.require("spk_kernel_scale", 1, None)
     if _is_resaved(config):
-        experts = Block(_in_nemo_terms(config.block("audio_config")), "audio_config.")
+        pe_encoder = ConfigBlock(_to_nemo_config(config.block("audio_config")), "audio_config.")
     else:
         overridden = {**config.block("pe_encoder_config").fields, **config.block("pe_encoder_overrides", {}).fields}
-        experts = Block(overridden, "pe_encoder_config.")
+        pe_encoder = ConfigBlock(overridden, "pe_encoder_config.")
     for name, value in SUPPORTED.items():
-        experts.require(name, value, None)
-    if experts.get("diar_normalize_type") is None:  # NeMo then goes by the diarizer's own front end.
-        experts.block("diarization_model_cfg").block("preprocessor", {}).require("normalize", "NA", None)
-    speech, perception = experts.block("asr_encoder_cfg"), config.block("perception", {})
+        pe_encoder.require(name, value, None)
+    if pe_encoder.get("diar_normalize_type") is None:  # NeMo then uses the diarizer's own preprocessor setting.
+        pe_encoder.block("diarization_model_cfg").block("preprocessor", {}).require("normalize", "NA", None)
+    speech, perception = pe_encoder.block("asr_encoder_cfg"), config.block("perception", {})
     perception.block("modality_adapter", {}).kind("IdentityConnector")
     published = {"features": speech.integer("feat_in", 128), "window_size": 0.025}
     log_mel = read_log_mel(perception.block("preprocessor", published), stored)
@@ -70,23 +73,23 @@ def plan(config: Block, stored: Collection[str], hidden: int, compute: Compute) 
     tower = TranscribeConfig(
         log_mel=log_mel,
         encoder=_read_transformer(speech, log_mel.bins, factor),
-        diarizer=_read_diarizer(experts, log_mel.bins, factor),
+        diarizer=_read_diarizer(pe_encoder, log_mel.bins, factor),
         windows=Windows(
-            experts.integer("online_inference_length", 500),
-            experts.integer("chunk_left_context", 50, lowest=0),
-            experts.integer("chunk_right_context", 50, lowest=0),
+            pe_encoder.integer("online_inference_length", 500),
+            pe_encoder.integer("chunk_left_context", 50, lowest=0),
+            pe_encoder.integer("chunk_right_context", 50, lowest=0),
         ),
-        activity_threshold=_activity_threshold(experts),
+        activity_threshold=_activity_threshold(pe_encoder),
     )
     return Plan(TranscribeTower(tower, hidden, compute), NAMES)
 
 
-def _activity_threshold(experts: Block) -> float:
-    # A null threshold is the older way to ask for continuous speaker features.
-    return experts.real("speaker_activity_threshold", None if "speaker_activity_threshold" in experts.fields else 0.5)
+def _activity_threshold(block: ConfigBlock) -> float:
+    # Older configs ask for continuous speaker features with a null threshold. Those are unsupported, so null raises.
+    return block.real("speaker_activity_threshold", None if "speaker_activity_threshold" in block.fields else 0.5)
 
 
-def _read_transformer(block: Block, bins: int, factor: int) -> TransformerConfig:
+def _read_transformer(block: ConfigBlock, bins: int, factor: int) -> TransformerConfig:
     block.kind("TransformerEncoder")
     width = block.integer("d_model", 512)
     block.require("feat_in", bins, default=128)
@@ -98,10 +101,10 @@ def _read_transformer(block: Block, bins: int, factor: int) -> TransformerConfig
     block.require("pre_block_norm", True)
     block.require("qkv_bias", False)
     block.require("xscaling", False, None)
-    heads, share = block.heads(width, 8), block.real("rotary_fraction", 1, highest=1)
-    if int(width // heads * share) % 2:
-        raise block.refusal("rotary_fraction", "one that covers an even part of a head", share)
-    rope = {"rope_type": "default", "rope_theta": block.real("rope_base", 10000), "partial_rotary_factor": share}
+    heads, fraction = block.heads(width, 8), block.real("rotary_fraction", 1, highest=1)
+    if int(width // heads * fraction) % 2:
+        raise block.unsupported("rotary_fraction", "one that covers an even part of a head", fraction)
+    rope = {"rope_type": "default", "rope_theta": block.real("rope_base", 10000), "partial_rotary_factor": fraction}
     return TransformerConfig(
         inputs=bins * factor,
         width=width,
@@ -113,8 +116,8 @@ def _read_transformer(block: Block, bins: int, factor: int) -> TransformerConfig
     )
 
 
-def _read_diarizer(experts: Block, bins: int, factor: int) -> DiarizerConfig:
-    model = experts.block("diarization_model_cfg")
+def _read_diarizer(pe_encoder: ConfigBlock, bins: int, factor: int) -> DiarizerConfig:
+    model = pe_encoder.block("diarization_model_cfg")
     model.require("transformer_encoder", None)
     model.require("async_streaming", False)
     model.require("high_resolution", True)
@@ -123,9 +126,9 @@ def _read_diarizer(experts: Block, bins: int, factor: int) -> DiarizerConfig:
     speakers, silences = head.integer("num_spks", 4), head.integer("spkcache_sil_frames_per_spk", 3, lowest=0)
     cache = CachePolicy(
         speakers=speakers,
-        capacity=experts.integer("diar_spkcache_len", 188, lowest=speakers * (1 + silences)),
-        queue_capacity=experts.integer("diar_fifo_len", 40, lowest=0),
-        update_period=experts.integer("diar_spkcache_update_period", 300),
+        capacity=pe_encoder.integer("diar_spkcache_len", 188, lowest=speakers * (1 + silences)),
+        queue_capacity=pe_encoder.integer("diar_fifo_len", 40, lowest=0),
+        update_period=pe_encoder.integer("diar_spkcache_update_period", 300),
         silences_per_speaker=silences,
         probability_floor=head.real("pred_score_threshold", 0.25, 1e-30, 1),
         recency_bonus=head.real("scores_boost_latest", 0.05),
@@ -137,8 +140,8 @@ def _read_diarizer(experts: Block, bins: int, factor: int) -> DiarizerConfig:
     return DiarizerConfig(encoder, head.integer("tf_d_model", 192), factor, cache)
 
 
-def _in_nemo_terms(block: Block) -> dict[str, Any]:
-    """transformers' `audio_config`, with its defaults, as a `pe_encoder_config`."""
+def _to_nemo_config(block: ConfigBlock) -> dict[str, Any]:
+    """Translates transformers' `audio_config`, with its defaults applied, into NeMo's `pe_encoder_config`."""
     try:
         audio = read_config(dict(block.fields), "nemotron3_5_transcribe_audio")
     except (StrictDataclassError, KeyError, TypeError, ValueError) as error:
@@ -146,9 +149,9 @@ def _in_nemo_terms(block: Block) -> dict[str, Any]:
     diarizer = audio.diarization_config
     cache = diarizer.streaming_config
     return {
-        "asr_encoder_cfg": _encoder_in_nemo_terms(audio.asr_config, "asr_config") | {"qk_norm": True},
+        "asr_encoder_cfg": _encoder_to_nemo_config(audio.asr_config, "asr_config") | {"qk_norm": True},
         "diarization_model_cfg": {
-            "encoder": _encoder_in_nemo_terms(diarizer.audio_config, "diarization_config.audio_config"),
+            "encoder": _encoder_to_nemo_config(diarizer.audio_config, "diarization_config.audio_config"),
             "sortformer_modules": {
                 "use_learnable_sil_emb": True,
                 "num_spks": diarizer.head_config.num_speakers,
@@ -171,8 +174,8 @@ def _in_nemo_terms(block: Block) -> dict[str, Any]:
     }
 
 
-def _encoder_in_nemo_terms(config: Any, name: str) -> dict[str, Any]:
-    block = Block(config.to_dict(), f"audio_config.{name}.")
+def _encoder_to_nemo_config(config: Any, name: str) -> dict[str, Any]:
+    block = ConfigBlock(config.to_dict(), f"audio_config.{name}.")
     block.require("hidden_act", "gelu")
     block.require("num_key_value_heads", config.num_attention_heads)
     rope = block.block("rope_parameters")

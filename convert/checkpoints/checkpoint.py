@@ -1,4 +1,7 @@
-"""A model's Hugging Face checkpoint. Opening one reads only its small files, so an unusable one is refused early."""
+"""Opens a model's Hugging Face checkpoint.
+
+Opening reads only the small files, so an unusable checkpoint is refused before its weights are downloaded.
+"""
 
 import copy
 import functools
@@ -22,8 +25,8 @@ from jaxspec.inputs.prompts import AudioPlaceholder
 from jaxspec.layers.weights import SHAPES_ONLY, Compute
 from jaxspec.sampling_params import GenerationDefaults
 
-# Flags that exporters leave stale, each with the weight that it adds to a layer.
-FLAGS = {
+# Exporters often leave these config flags wrong. Each maps to the bias that it adds to a layer.
+BIAS_FLAGS = {
     "attention_bias": "mixer.o_proj.bias",
     "mlp_bias": "mlp.down_proj.bias",
     "use_bias": "mixer.out_proj.bias",
@@ -32,10 +35,10 @@ FLAGS = {
 
 
 class Checkpoint:
-    """`config` is the transformers config of its text model."""
+    """Gives access to a model's files. `config` is the transformers config of its text model."""
 
     def __init__(self, source: Source, fields: dict[str, Any] | None = None):
-        """`fields` is the model's config, where that is not the source's own."""
+        """Opens `source`. If `fields` is given, it is used in place of the source's config.json."""
         self.source, self.name, self._fields = source, source.name, fields or source.config
         if fields is None and (draft_format := find_format(source)):
             raise CheckpointError(
@@ -44,19 +47,19 @@ class Checkpoint:
         fp8.block_size(self._fields, self.name)
         self._family = _find_family(self._fields, self.name)
         try:
-            self._whole_config = read_config(fp8.without_settings(self._fields), self._family.config_type)
-            self.config = _text_config(self._whole_config)
+            self._full_config = read_config(fp8.without_settings(self._fields), self._family.config_type)
+            self.config = _text_config(self._full_config)
             self.max_context = self.abstract_model(SHAPES_ONLY).max_context
-        except Exception as error:  # Besides our refusals: whatever transformers' validators raise.
+        except Exception as error:  # This catches our own errors and anything that transformers' validators raise.
             raise CheckpointError(f"config.json of {self.name} cannot be used: {error}") from error
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.tokenizer_sources, self._whole_config)
+        return load_tokenizer(self.tokenizer_sources, self._full_config)
 
     @property
     def tokenizer_sources(self) -> list[Source]:
-        """Where the tokenizer's files are. A later one's replace an earlier one's."""
+        """Returns the sources of the tokenizer's files. A later source's files override an earlier one's."""
         return [self.source]
 
     @property
@@ -65,12 +68,12 @@ class Checkpoint:
 
     @property
     def portable_fields(self) -> dict[str, Any]:
-        """A config.json for `tensors` as they are read, which points to no other files."""
+        """Returns a config.json that describes `tensors` as they are read, and refers to no other folder."""
         return fp8.without_settings(self._fields)
 
     @property
     def placeholder(self) -> AudioPlaceholder | None:
-        """None for a model that takes no audio."""
+        """Returns the audio placeholder, or None if the model takes no audio."""
         return None
 
     @functools.cached_property
@@ -79,12 +82,15 @@ class Checkpoint:
 
     @functools.cached_property
     def tensors(self) -> Tensors:
-        """The first use downloads them."""
+        """Returns the stored tensors. The first use downloads them."""
         return read_tensors(self.source)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Tells fine-tunes apart, by the last two layers' first rows. It is the same in any format and dtype."""
+        """Returns a hash that tells fine-tunes apart, and is the same in any file format and dtype.
+
+        It covers the first four rows of each matrix in the last two layers, rounded to bfloat16.
+        """
         digest, last = hashlib.sha256(), tuple(f"layers.{self.config.num_hidden_layers - back}." for back in (1, 2))
         for one in sorted(locate(self.plan(SHAPES_ONLY), self.tensors), key=lambda one: one.path):
             for name in one.sources if one.path.startswith(last) and len(one.variable.shape) == 2 else ():
@@ -92,48 +98,48 @@ class Checkpoint:
         return digest.hexdigest()[:16]
 
     def abstract_model(self, compute: Compute) -> Any:
-        """The model as its config alone describes it, which needs no download."""
+        """Builds the model from its config alone, with weights that have only shapes. It downloads nothing."""
         return self._family.build(self.config, compute)
 
     def plan(self, compute: Compute) -> Plan:
-        config, names = self._as_stored
+        config, names = self._config_and_mapping
         return Plan(self._family.build(config, compute), names)
 
     def plan_head(self, compute: Compute) -> Plan | None:
-        """Of the MTP head, if the checkpoint holds one."""
+        """Returns the plan of the checkpoint's MTP head, or None if it has none."""
         plan_head = self._family.plan_head
-        return None if plan_head is None else plan_head(self._as_stored[0], self.tensors.headers, compute)
+        return None if plan_head is None else plan_head(self._config_and_mapping[0], self.tensors.headers, compute)
 
     def plan_tower(self, compute: Compute) -> Plan | None:
-        """Of the audio tower, if the checkpoint holds one that is supported."""
+        """Returns the plan of the checkpoint's audio tower, or None if it has no supported one."""
         return None
 
     def for_transformers(self) -> tuple[Any, dict[str, str]]:
-        """The text model's config, and its tensors' names here, by their names in a checkpoint of its own."""
+        """Returns the text model's config, and a map from tensor names in a text-only checkpoint to the names here."""
         used = [name for one in locate(self.plan(SHAPES_ONLY), self.tensors) for name in one.sources]
-        return self._as_stored[0], {self._own_name(name): name for name in used}
+        return self._config_and_mapping[0], {self._standalone_name(name): name for name in used}
 
-    def _own_name(self, name: str) -> str:
+    def _standalone_name(self, name: str) -> str:
         return name.replace("model.language_model.", "model.")
 
-    def _names(self) -> WeightMapping:
+    def _weight_mapping(self) -> WeightMapping:
         return self._family.names(self.config, self.tensors.headers)
 
     def _config_to_build(self) -> Any:
         return copy.copy(self.config)
 
     @functools.cached_property
-    def _as_stored(self) -> tuple[Any, WeightMapping]:
-        """The config and the names. Where a flag disagrees with the tensors, they win."""
-        config, names, stored = self._config_to_build(), self._names(), self.tensors.headers
-        for flag, path in FLAGS.items():
-            owners = [f"layers.{index}.{path}" for index in range(config.num_hidden_layers)]
-            layers = [owner for owner in owners if names.rename(owner.replace(".bias", ".weight")) in stored]
+    def _config_and_mapping(self) -> tuple[Any, WeightMapping]:
+        """Returns the config and the weight mapping. Where a config flag contradicts the tensors, the tensors win."""
+        config, names, stored = self._config_to_build(), self._weight_mapping(), self.tensors.headers
+        for flag, path in BIAS_FLAGS.items():
+            biases = [f"layers.{index}.{path}" for index in range(config.num_hidden_layers)]
+            layers = [bias for bias in biases if names.rename(bias.replace(".bias", ".weight")) in stored]
             if hasattr(config, flag) and layers:
-                setattr(config, flag, any(names.rename(owner) in stored for owner in layers))
+                setattr(config, flag, any(names.rename(bias) in stored for bias in layers))
         embedding, head = names.rename("embed_tokens.weight"), names.rename("lm_head.weight")
         if config.tie_word_embeddings and head in stored:
-            if embedding not in stored:  # Some writers keep a tied matrix under the head's name alone.
+            if embedding not in stored:  # Some exporters store a tied matrix only under the LM head's name.
                 names = names.extended({re.escape(embedding): head})
             elif self.tensors.are_equal(head, embedding):
                 names = names.extended({}, re.escape(head))
@@ -156,10 +162,10 @@ def _find_family(fields: dict[str, Any], name: str) -> Family:
     return family
 
 
-def _text_config(whole: Any) -> Any:
-    """A multimodal config nests it, and keeps some of its settings at the top."""
-    text = whole.get_text_config()
-    text.tie_word_embeddings = text.tie_word_embeddings or whole.tie_word_embeddings
-    if getattr(whole, "eos_token_id", None) is not None:
-        text.eos_token_id = whole.eos_token_id
+def _text_config(full_config: Any) -> Any:
+    """Returns the text model's config, with the settings that a multimodal config keeps at its top level."""
+    text = full_config.get_text_config()
+    text.tie_word_embeddings = text.tie_word_embeddings or full_config.tie_word_embeddings
+    if getattr(full_config, "eos_token_id", None) is not None:
+        text.eos_token_id = full_config.eos_token_id
     return text

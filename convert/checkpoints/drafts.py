@@ -1,4 +1,4 @@
-"""Checkpoints that are not models of their own, but drafters that were trained for one target."""
+"""Opens the checkpoints of drafters that were trained for one target and cannot run alone."""
 
 import warnings
 from typing import Any
@@ -13,12 +13,12 @@ from jaxspec.errors import CheckpointError, JaxspecWarning
 from jaxspec.layers.weights import SHAPES_ONLY, Compute
 from jaxspec.utils.validation import is_integer
 
-# Each has NAME, recognises(fields) and plan(pairing, compute).
+# Each format is a module with NAME, recognises(fields) and plan(pairing, compute).
 FORMATS = (trained_head, dflash, eagle3, gemma4_assistant)
 
 
 def find_format(source: Source) -> Any:
-    """None if the config describes an ordinary model."""
+    """Returns the module in `FORMATS` that recognises the config, or None if it describes an ordinary model."""
     found = next((one for one in FORMATS if one.recognises(source.config)), None)
     if found is None and "speculators_model_type" in source.config:
         method = source.config["speculators_model_type"]
@@ -27,7 +27,7 @@ def find_format(source: Source) -> Any:
 
 
 class DraftCheckpoint:
-    """Opening one checks it against the target's config, so its faults do not wait for the target's weights."""
+    """Opens a drafter and checks it against the target's config, so errors come before the target's weights load."""
 
     def __init__(self, source: Source, target: Any, *, warn: bool = True):
         """`target` is a `Checkpoint`."""
@@ -38,14 +38,15 @@ class DraftCheckpoint:
             plan = self.plan(SHAPES_ONLY)
         except OtherTargetError as error:
             raise CheckpointError(
-                f"The {self._format.NAME} {source.name} was made for another target than {target.name}: {error}."
+                f"The {self._format.NAME} {source.name} was made for another target and does not fit {target.name}: "
+                f"{error}."
             ) from None
-        except Exception as error:  # Besides our refusals: whatever transformers' validators raise.
+        except Exception as error:  # This catches our own errors and anything that transformers' validators raise.
             reason = f"its config.json lacks {error}." if isinstance(error, KeyError) else error
             raise CheckpointError(f"The {self._format.NAME} {source.name} cannot be used: {reason}") from error
         weights.locate(plan, self.tensors)
-        if warn and self._pairing.doubt:
-            warnings.warn(f"The {self.kind} {source.name} {self._pairing.doubt}", JaxspecWarning, stacklevel=1)
+        if warn and self._pairing.warning:
+            warnings.warn(f"The {self.kind} {source.name} {self._pairing.warning}", JaxspecWarning, stacklevel=1)
 
     @property
     def tensors(self) -> Any:
@@ -53,11 +54,11 @@ class DraftCheckpoint:
 
     @property
     def fits_other_weights(self) -> bool:
-        return self._pairing.doubt is not None
+        return self._pairing.warning is not None
 
     @property
     def max_context(self) -> int | None:
-        """That which its config states. It runs past it."""
+        """Returns the context length that the drafter's config states, if any. The drafter still runs beyond it."""
         blocks = self.source.config, *self.source.config.values()
         limits = (block.get("max_position_embeddings") for block in blocks if isinstance(block, dict))
         return next(filter(is_integer, limits), None)

@@ -12,8 +12,8 @@ from jaxspec.errors import CheckpointError, OptionError
 
 
 def open_model(source: Source, base: str | os.PathLike | None = None) -> Checkpoint:
-    """`base` takes the place of the one that an adapter names."""
-    manifest.read(source)  # A newer format is the first thing to say.
+    """Opens a model, a speech model or a LoRA adapter. `base` overrides the base model that an adapter names."""
+    manifest.read(source)  # If the folder has a newer format version, report that before any other error.
     if source.has(adapter.CONFIG):
         return adapter.AdapterCheckpoint(source, base)
     if base is not None:
@@ -22,7 +22,7 @@ def open_model(source: Source, base: str | os.PathLike | None = None) -> Checkpo
 
 
 def open_draft(source: Source, target: Checkpoint) -> Checkpoint | DraftCheckpoint:
-    """A smaller model, or a drafter that was trained for the target."""
+    """Opens a smaller draft model, or a drafter that was trained for the target."""
     manifest.read(source)
     if not source.has(adapter.CONFIG):
         if speech.recognises(source.config):
@@ -35,14 +35,17 @@ def open_draft(source: Source, target: Checkpoint) -> Checkpoint | DraftCheckpoi
 
 
 def resolve_draft(draft: str | os.PathLike | None, target: Checkpoint) -> str | Source | None:
-    """None, "auto", "mtp", "ngram", or where a draft is. A converted folder has its own meaning of "auto"."""
+    """Resolves the `draft` option to None, "auto", "mtp", "ngram" or the `Source` of a draft.
+
+    For a converted folder, "auto" means the default draft in its manifest.
+    """
     if draft == "auto" and (converted := manifest.read(target.source)):
         if converted.default_draft == manifest.BUNDLED:
-            return target.source.within(manifest.BUNDLED, "bundled draft")
+            return target.source.open_subfolder(manifest.BUNDLED, "bundled draft")
         return None if converted.default_draft == "none" else converted.default_draft
     if draft is None or (isinstance(draft, str) and draft in ("auto", "mtp", "ngram")):
         return draft
-    return target.source.beside(draft, None, "draft")
+    return target.source.open_related(draft, None, "draft")
 
 
 def missing_head(target: Checkpoint) -> CheckpointError:

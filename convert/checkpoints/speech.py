@@ -1,4 +1,4 @@
-"""A NeMo SpeechLM (SALM) export: an audio tower under `perception.`, and a decoder of any family under `llm.`."""
+"""Opens a NeMo SpeechLM (SALM) export: an audio tower under `perception.`, and any decoder under `llm.`."""
 
 import functools
 import re
@@ -17,12 +17,13 @@ from jaxspec.errors import CheckpointError, JaxspecError
 from jaxspec.inputs.prompts import AudioPlaceholder
 from jaxspec.layers.weights import Compute, replace
 
-BACKBONE, OWN_EMBEDDING = "llm_backbone", "embed_tokens.weight"
-NOT_DECODER = r"perception\..*", r"ctc_timestamp\..*", r".*\._extra_state"  # The second is a word-timing head.
+BACKBONE, TOP_LEVEL_EMBEDDING = "llm_backbone", "embed_tokens.weight"
+# These tensors are not the decoder's. `ctc_timestamp` is a head that predicts word timestamps.
+NOT_DECODER = r"perception\..*", r"ctc_timestamp\..*", r".*\._extra_state"
 
 
 def recognises(fields: dict[str, Any]) -> bool:
-    """Older exports have no model_type."""
+    """Returns whether a config describes a SpeechLM export. Older exports have no model_type."""
     return fields.get("model_type") == "nemo_speechlm" or ("perception" in fields and "model_type" not in fields)
 
 
@@ -37,7 +38,8 @@ class SpeechCheckpoint(Checkpoint):
     @functools.cached_property
     def tokenizer(self) -> Any:
         if (loaded := super().tokenizer) is not None:
-            loaded.add_tokens([self._tag], special_tokens=True)  # As in training, it gets the next id if it is new.
+            # As in training, a placeholder that is not in the vocabulary gets the next free id.
+            loaded.add_tokens([self._audio_tag], special_tokens=True)
         return loaded
 
     @functools.cached_property
@@ -46,27 +48,29 @@ class SpeechCheckpoint(Checkpoint):
             return [self.source]
         if self.source.has(f"{BACKBONE}/config.json") and tokenizer.is_in(self._backbone):
             return [self._backbone]
-        field = "tokenizer_path" if self._export.get("tokenizer_path") else "pretrained_llm"
-        return [self._elsewhere(field, "tokenizer files") if self._export.get(field) else self.source]
+        field = "tokenizer_path" if self._export_config.get("tokenizer_path") else "pretrained_llm"
+        return [self._open_from_field(field, "tokenizer files") if self._export_config.get(field) else self.source]
 
     @property
     def portable_fields(self) -> dict[str, Any]:
         resolved = "lora", "pretrained_llm", "tokenizer_path", "text_config"
-        kept = {name: value for name, value in self._export.items() if name not in resolved}
+        kept = {name: value for name, value in self._export_config.items() if name not in resolved}
         return fp8.without_settings(kept | {"llm_config": self._fields})
 
     @functools.cached_property
     def placeholder(self) -> AudioPlaceholder:
         if self.tokenizer is None:
-            return AudioPlaceholder(self._tag, self._export.get("audio_token_id", self.config.vocab_size))
-        follows_text = perception.is_transcribe(self._export)
-        # Nemotron's template would open a block of reasoning, which its transcription prompts leave empty.
+            return AudioPlaceholder(self._audio_tag, self._export_config.get("audio_token_id", self.config.vocab_size))
+        follows_text = perception.is_transcribe(self._export_config)
+        # Nemotron's chat template opens a reasoning block by default, but its transcription prompts leave that empty.
         options = {"enable_thinking": False} if self.config.model_type == "nemotron_h" else {}
-        return AudioPlaceholder(self._tag, self.tokenizer.convert_tokens_to_ids(self._tag), options, follows_text)
+        return AudioPlaceholder(
+            self._audio_tag, self.tokenizer.convert_tokens_to_ids(self._audio_tag), options, follows_text
+        )
 
     @functools.cached_property
     def tensors(self) -> Tensors:
-        settings = self._export.get("lora")
+        settings = self._export_config.get("lora")
         lora = Lora(settings, self.name) if isinstance(settings, dict) and settings else None
         tensors = super().tensors
         if lora:
@@ -80,70 +84,74 @@ class SpeechCheckpoint(Checkpoint):
     def plan_head(self, compute: Compute) -> Plan | None:
         stored = self._decoder_tensors
         try:
-            config = head_config(self._export, self._fields, self._as_stored[0], stored)
+            config = head_config(self._export_config, self._fields, self._config_and_mapping[0], stored)
         except CheckpointError as error:
             raise CheckpointError(
-                f'The MTP config of {self.name} is contradictory: {error} Mend it, or use draft="ngram".'
+                f'The MTP config of {self.name} is contradictory: {error} Fix it, or use draft="ngram".'
             ) from None
         plan_head = self._family.plan_head
         plan = plan_head(config, stored, compute) if config is not None and plan_head else None
         return plan and plan._replace(names=plan.names.under(self._prefix).extended({}, r"(?!llm\.).*"))
 
     def plan_tower(self, compute: Compute) -> Plan:
-        return perception.plan(self._export, self.tensors.headers, self.config.hidden_size, compute)
+        return perception.plan(self._export_config, self.tensors.headers, self.config.hidden_size, compute)
 
     def _config_to_build(self) -> Any:
-        """Serving adds zero rows to the tables. They load, and lie outside the vocabulary, where they cannot win."""
+        """Returns the config with `vocab_size` raised to the number of rows in the stored embedding.
+
+        Exports for serving pad the embedding and the LM head with zero rows. Those rows are loaded, but `plan` restores
+        the true vocabulary size, so they are never sampled.
+        """
         config = super()._config_to_build()
-        stored = self.tensors.headers.get(self._names().rename("embed_tokens.weight"))
+        stored = self.tensors.headers.get(self._weight_mapping().rename("embed_tokens.weight"))
         config.vocab_size = max(config.vocab_size, *(stored.shape[:1] if stored else ()), 0)
         return config
 
-    def _own_name(self, name: str) -> str:
-        if name == OWN_EMBEDDING:
+    def _standalone_name(self, name: str) -> str:
+        if name == TOP_LEVEL_EMBEDDING:
             return self._family.names(self.config, self._decoder_tensors).rename(name)
         return name.removeprefix(self._prefix)
 
-    def _names(self) -> WeightMapping:
+    def _weight_mapping(self) -> WeightMapping:
         names = self._family.names(self.config, self._decoder_tensors).under(self._prefix).extended({}, *NOT_DECODER)
-        if OWN_EMBEDDING not in self.tensors.headers:
+        if TOP_LEVEL_EMBEDDING not in self.tensors.headers:
             return names
-        return names.extended({re.escape(names.rename(OWN_EMBEDDING)): OWN_EMBEDDING})
+        return names.extended({re.escape(names.rename(TOP_LEVEL_EMBEDDING)): TOP_LEVEL_EMBEDDING})
 
     @property
-    def _export(self) -> dict[str, Any]:
+    def _export_config(self) -> dict[str, Any]:
         return self.source.config
 
     @property
-    def _tag(self) -> str:
-        tag = self._export.get("audio_locator_tag", "<|audio|>")
+    def _audio_tag(self) -> str:
+        tag = self._export_config.get("audio_locator_tag", "<|audio|>")
         if not isinstance(tag, str) or not tag:
             raise CheckpointError(f"audio_locator_tag of {self.name} must be a token's text, not {tag!r}.")
         return tag
 
     @functools.cached_property
     def _prefix(self) -> str:
-        wrapped = "llm.base_model.model."  # By PEFT.
+        wrapped = "llm.base_model.model."  # PEFT adds this prefix when it wraps the decoder.
         return wrapped if any(name.startswith(wrapped) for name in self.tensors.headers) else "llm."
 
     @functools.cached_property
     def _decoder_tensors(self) -> Collection[str]:
-        """Their names in a checkpoint of the decoder alone."""
+        """Returns the names that the decoder's tensors would have in a checkpoint of the decoder alone."""
         return {name.removeprefix(self._prefix) for name in self.tensors.headers if name.startswith(self._prefix)}
 
     @functools.cached_property
     def _backbone(self) -> Source:
-        """Holds the decoder's config."""
+        """Returns the source that holds the decoder's config."""
         if self.source.has(f"{BACKBONE}/config.json"):
             return Source(self.source.folder / BACKBONE, None, "decoder")
-        return self._elsewhere("pretrained_llm", f"llm_config or {BACKBONE}/config.json")
+        return self._open_from_field("pretrained_llm", f"llm_config or {BACKBONE}/config.json")
 
-    def _elsewhere(self, field: str, lacking: str) -> Source:
-        """A model that the config names, of which only the small files are read."""
-        lacks = f"{self.source.name} has no {lacking}"
-        if not self._export.get(field):
-            raise CheckpointError(f"{lacks}, and no {field} to take that from.")
+    def _open_from_field(self, field: str, missing: str) -> Source:
+        """Opens the model that a config field names, because the export lacks `missing`. Its weights are not read."""
+        problem = f"{self.source.name} has no {missing}"
+        if not self._export_config.get(field):
+            raise CheckpointError(f"{problem}, and no {field} to take that from.")
         try:
-            return self.source.beside(self._export[field], None, field)
+            return self.source.open_related(self._export_config[field], None, field)
         except JaxspecError as error:
-            raise CheckpointError(f"{lacks}. Copy that into it, or mend its config: {error}") from error
+            raise CheckpointError(f"{problem}. Copy that into it, or fix its config: {error}") from error

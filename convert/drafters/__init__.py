@@ -1,1 +1,1 @@
-"""The configs and weight mappings of drafters that are stored apart from their target."""
+"""Reads the configs of drafters that are stored apart from their target, and maps their tensor names."""

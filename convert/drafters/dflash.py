@@ -1,4 +1,4 @@
-"""The configs and tensor names of DFlash drafts, in the original layout and in that of speculators."""
+"""Reads the configs and maps the tensor names of DFlash drafts, in the original and the speculators layouts."""
 
 from typing import Any
 
@@ -22,13 +22,13 @@ def recognises(fields: dict) -> bool:
 
 def plan(pairing: Pairing, compute: Compute) -> Plan:
     fields = pairing.fields | pairing.block("dflash_config")
-    layers = pairing.layer_config(("qwen3", "llama"))  # Either way, they are built like Qwen3's.
+    layers = pairing.layer_config(("qwen3", "llama"))  # Both model types are built as Qwen3 layers.
     _refuse_variants(pairing, fields, layers.hidden_size)
     if pairing.is_speculators:
-        taps = pairing.taps(fields.get("aux_hidden_state_layer_ids"), name_outputs=False)
+        taps = pairing.taps(fields.get("aux_hidden_state_layer_ids"), ids_are_outputs=False)
     else:
-        default = _spread(layers.num_hidden_layers, pairing.target.num_hidden_layers)
-        taps = pairing.taps(fields.get("target_layer_ids") or default, name_outputs=True)
+        default = _default_target_layers(layers.num_hidden_layers, pairing.target.num_hidden_layers)
+        taps = pairing.taps(fields.get("target_layer_ids") or default, ids_are_outputs=True)
     config = DFlashConfig(
         layers,
         taps,
@@ -56,8 +56,8 @@ def _refuse_variants(pairing: Pairing, fields: dict[str, Any], hidden: int) -> N
         raise CheckpointError(f"{MASK_FILE}, which replaces the mask token's embedding, is not supported.")
 
 
-def _spread(count: int, target_layers: int) -> list[int]:
-    """The layers that a draft reads when its config names none."""
+def _default_target_layers(count: int, target_layers: int) -> list[int]:
+    """Returns the evenly spaced target layers that a draft reads when its config names none."""
     if count == 1:
         return [target_layers // 2]
     return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]

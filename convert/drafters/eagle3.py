@@ -1,4 +1,4 @@
-"""The configs and tensor names of EAGLE-3 drafts, in the original layout and in that of speculators."""
+"""Reads the configs and maps the tensor names of EAGLE-3 drafts, in the original and the speculators layouts."""
 
 from collections.abc import Collection
 
@@ -16,7 +16,7 @@ SWITCHES = "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"
 def recognises(fields: dict) -> bool:
     if "speculators_model_type" in fields:
         return fields["speculators_model_type"] == "eagle3"
-    # The first drafts call themselves LlamaForCausalLM.
+    # Early EAGLE-3 drafts give LlamaForCausalLM as their architecture, so other fields must identify them.
     return "eagle3" in str(fields.get("architectures")).lower() or "draft_vocab_size" in fields or NESTED in fields
 
 
@@ -25,10 +25,11 @@ def plan(pairing: Pairing, compute: Compute) -> Plan:
     fields, count = nested | pairing.fields, pairing.target.num_hidden_layers
     pairing.refuse(fields, use_aux_hidden_state=True, parallel_drafting=False, logit_scale=1)
     if nested.get(TAPS) and not pairing.fields.get(TAPS):
-        taps = pairing.taps(nested[TAPS], name_outputs=True)
+        taps = pairing.taps(nested[TAPS], ids_are_outputs=True)
     else:
-        taps = pairing.taps(fields.get(TAPS) or [2, count // 2, count - 3], name_outputs=False)
-    if _has_midlayer(pairing.stored):  # Some of these configs keep their target's layer count.
+        taps = pairing.taps(fields.get(TAPS) or [2, count // 2, count - 3], ids_are_outputs=False)
+    # A `midlayer` draft has one layer, but its config may still give the target's layer count.
+    if _has_midlayer(pairing.stored):
         layers.num_hidden_layers, layers.layer_types = 1, configs.layer_types(layers)[:1]
     switches = {name: bool(fields.get(name)) for name in SWITCHES}
     config = Eagle3Config(layers, taps, pairing.target.hidden_size, **switches)

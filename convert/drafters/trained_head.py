@@ -1,4 +1,4 @@
-"""The folder that `jaxspec train` writes: an MTP head with a reduced vocabulary, and a record of its target."""
+"""Reads the folder that `jaxspec train` writes: an MTP head with a reduced vocabulary, and its target's details."""
 
 import functools
 from typing import Any
@@ -18,9 +18,10 @@ from jaxspec.layers.weights import Compute
 from jaxspec.utils.validation import is_integer
 
 NAME, MODEL_TYPE = "trained MTP head", "jaxspec_mtp"
-STATE_FOLDER = "training"  # Beside the head: what its run needs to resume.
-NAMES = WeightMapping({}, verbatim=True)  # So the modules' attribute names are part of the stored format.
-TRAITS = {"hidden_size": "hidden size", "vocab_size": "vocabulary size", "num_hidden_layers": "number of layers"}
+STATE_FOLDER = "training"  # This subfolder holds what a training run needs to resume.
+# Nothing is renamed, so the modules' attribute names are part of the stored format.
+NAMES = WeightMapping({}, verbatim=True)
+TARGET_FIELDS = {"hidden_size": "hidden size", "vocab_size": "vocabulary size", "num_hidden_layers": "number of layers"}
 SIZES = "num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size", "sliding_window"
 
 
@@ -29,18 +30,21 @@ def recognises(fields: dict) -> bool:
 
 
 def describe(model: Any, layer: dict[str, Any] | None, draft_vocab_size: int) -> dict[str, Any]:
-    """The config of a head for a `Checkpoint`. With no `layer`, it is built like the checkpoint's own head."""
+    """Returns the config of a head for the `Checkpoint` `model`.
+
+    If `layer` is None, the head has the architecture of the checkpoint's own MTP head.
+    """
     target = {"name": model.source.origin, "fingerprint": model.fingerprint}
-    target |= {field: getattr(model.config, field) for field in TRAITS}
+    target |= {field: getattr(model.config, field) for field in TARGET_FIELDS}
     return {"model_type": MODEL_TYPE, "layer": layer, "draft_vocab_size": draft_vocab_size, "target": target}
 
 
 def plan(pairing: Pairing, compute: Compute) -> Plan:
     made_for, model = pairing.block("target"), pairing.model
-    for field, trait in TRAITS.items():
-        pairing.require_same(trait, made_for[field], getattr(model.config, field))
+    for field, label in TARGET_FIELDS.items():
+        pairing.require_same(label, made_for[field], getattr(model.config, field))
     if not model.source.headers_only and made_for["fingerprint"] != model.fingerprint:
-        pairing.doubt = (
+        pairing.warning = (
             f"was trained for {made_for['name']}, whose weights differ from those of {model.name}. The output is "
             "unchanged, but fewer drafts may be accepted. `jaxspec train --init` adapts it."
         )
@@ -58,8 +62,8 @@ def build(fields: dict[str, Any], model: Any, compute: Compute) -> mtp.MTP:
     if not is_integer(rows := fields["draft_vocab_size"]) or not 1 <= rows <= vocab_size:
         raise CheckpointError(f"draft_vocab_size must be from 1 to {vocab_size}, not {rows!r}.")
     soft_cap = getattr(model.config, "final_logit_softcapping", None)
-    table = VocabEmbedding(rows, hidden, compute, soft_cap=soft_cap, reduced_from=vocab_size)
-    return mtp.MTP(hidden, steps, Vocabulary(embedding, table), compute)
+    lm_head = VocabEmbedding(rows, hidden, compute, soft_cap=soft_cap, reduced_from=vocab_size)
+    return mtp.MTP(hidden, steps, Vocabulary(embedding, lm_head), compute)
 
 
 def _step(layer: dict[str, Any], hidden: int, compute: Compute) -> mtp.Step:

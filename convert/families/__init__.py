@@ -1,1 +1,1 @@
-"""The weight mapping of each model family and its MTP head."""
+"""Holds the weight mapping of each model family and its MTP head."""

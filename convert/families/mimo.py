@@ -1,11 +1,11 @@
-"""The tensor names of MiMo-7B, a Qwen2 with an MTP head."""
+"""Maps the tensor names of MiMo-7B, which is a Qwen2 with an MTP head."""
 
 import re
 from collections.abc import Collection
 from typing import Any
 
 from jaxspec.convert.families import llama
-from jaxspec.convert.names import USUAL, Plan, WeightMapping
+from jaxspec.convert.names import COMMON_RENAMES, Plan, WeightMapping
 from jaxspec.drafters import mtp
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.layers.weights import Compute
@@ -14,7 +14,7 @@ from jaxspec.models import configs, qwen2
 HEAD = "model.mtp_layers."
 HEAD_NAMES = WeightMapping(
     {
-        **USUAL,
+        **COMMON_RENAMES,
         r"^steps\.": HEAD,
         r"\.layers\.0\.": ".",
         "embedding_norm": "token_layernorm",

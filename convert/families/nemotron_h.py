@@ -1,4 +1,4 @@
-"""The tensor names of Nemotron-H and its MTP head, as NVIDIA publishes them and as NeMo trains them."""
+"""Maps the tensor names of Nemotron-H and its MTP head, both as NVIDIA publishes them and as NeMo trains them."""
 
 import re
 from collections.abc import Collection
@@ -18,12 +18,12 @@ PACKED = r".*\.experts\.(gate_and_up_projs|down_projs)"  # [experts, inputs, out
 def names(config: Any, stored: Collection[str]) -> WeightMapping:
     prefix = "backbone." if any(name.startswith("backbone.") for name in stored) else "model."
 
-    def whichever(*spellings: str) -> str:
+    def first_stored(*spellings: str) -> str:
         return next((name for name in spellings if f"{prefix}{name}.weight" in stored), spellings[0])
 
     renames = {
-        "^embed_tokens": whichever("embeddings", "embedding", "embed_tokens"),
-        r"^norm\b": whichever("norm_f", "norm"),
+        "^embed_tokens": first_stored("embeddings", "embedding", "embed_tokens"),
+        r"^norm\b": first_stored("norm_f", "norm"),
         r"^(?!lm_head\.)": prefix,
         **_mixer_names([name for name in stored if name.startswith(prefix)]),
     }
@@ -35,7 +35,11 @@ def count_steps(stored: Collection[str]) -> int:
 
 
 def plan_head(config: Any, stored: Collection[str], compute: Compute) -> Plan | None:
-    """The tensors decide the number of steps: some exporters write how often one step was repeated in training."""
+    """Returns the plan of the MTP head, or None if none is stored.
+
+    The stored tensors decide the number of steps, because some exporters' configs give the number of times that one
+    step was repeated in training.
+    """
     stored, kinds = [name for name in stored if name.startswith("mtp.")], config.mtp_layers_block_type
     if not stored:
         return None
@@ -46,14 +50,15 @@ def plan_head(config: Any, stored: Collection[str], compute: Compute) -> Plan | 
     for step in range(max(count_steps(stored), 1)):
         layers = [nemotron_h.Layer(config, symbol, compute) for symbol in pattern]
         steps.append(mtp.Step(hidden, layers, nemotron_h.norm(config, compute), compute, state_first=False))
-        # Sublayers are numbered across steps. A step's first holds what comes before them, and its last the final norm.
-        owners = [f"mtp.layers.{step * len(pattern) + index}" for index in range(len(pattern))]
-        parts = {f"layers.{index}": owner for index, owner in enumerate(owners)}
-        parts |= {"embedding_norm": f"{owners[0]}.enorm", "state_norm": f"{owners[0]}.hnorm"}
-        parts |= {"join": f"{owners[0]}.eh_proj", "output_norm": f"{owners[-1]}.final_layernorm"}
+        # The checkpoint numbers sublayers consecutively across steps. A step's first sublayer also holds the input
+        # norms and projection, and its last one holds the final norm.
+        sublayers = [f"mtp.layers.{step * len(pattern) + index}" for index in range(len(pattern))]
+        parts = {f"layers.{index}": sublayer for index, sublayer in enumerate(sublayers)}
+        parts |= {"embedding_norm": f"{sublayers[0]}.enorm", "state_norm": f"{sublayers[0]}.hnorm"}
+        parts |= {"join": f"{sublayers[0]}.eh_proj", "output_norm": f"{sublayers[-1]}.final_layernorm"}
         renames |= {rf"^steps\.{step}\.{part}\b": name for part, name in parts.items()}
-    table = WeightMapping(renames | _mixer_names(stored), (r"(?!mtp\.).*", KERNEL_METADATA), transposed=PACKED)
-    return Plan(mtp.MTP(hidden, steps, Vocabulary(), compute), table)
+    mapping = WeightMapping(renames | _mixer_names(stored), (r"(?!mtp\.).*", KERNEL_METADATA), transposed=PACKED)
+    return Plan(mtp.MTP(hidden, steps, Vocabulary(), compute), mapping)
 
 
 def _mixer_names(stored: Collection[str]) -> dict[str, str]:

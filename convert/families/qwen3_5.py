@@ -1,10 +1,10 @@
-"""The tensor names of Qwen3.5 and its MTP head."""
+"""Maps the tensor names of Qwen3.5 and its MTP head."""
 
 from collections.abc import Collection
 from typing import Any
 
 from jaxspec.convert.families import llama
-from jaxspec.convert.names import USUAL, Plan, WeightMapping
+from jaxspec.convert.names import COMMON_RENAMES, Plan, WeightMapping
 from jaxspec.drafters import mtp
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.layers.vocab_embedding import VocabEmbedding
@@ -13,7 +13,7 @@ from jaxspec.models import configs, qwen3_5
 
 HEAD_NAMES = WeightMapping(
     {
-        **USUAL,
+        **COMMON_RENAMES,
         r"^steps\.(\d+)\.layers\.0\.": r"mtp.layers.\1.",
         r"^steps\.\d+\.|^vocabulary\.": "mtp.",  # The steps share everything but their layers.
         "embedding_norm": "pre_fc_norm_embedding",
@@ -26,11 +26,11 @@ HEAD_NAMES = WeightMapping(
 
 
 def names(config: Any, stored: Collection[str]) -> WeightMapping:
-    delta = {
+    gated_delta_renames = {
         r"self_attn(?=\.(in_proj|conv1d|A_log|dt_bias|norm|out_proj)\b)": "linear_attn",
         "in_proj": "in_proj_qkvzba",
     }
-    return llama.names(config, stored).extended(delta, r"mtp\..*", r"model\.visual\..*")
+    return llama.names(config, stored).extended(gated_delta_renames, r"mtp\..*", r"model\.visual\..*")
 
 
 def plan_head(config: Any, stored: Collection[str], compute: Compute) -> Plan | None:

@@ -1,4 +1,4 @@
-"""The supported families, by the `model_type` of their config."""
+"""Lists the supported model families by the `model_type` of their config."""
 
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -17,14 +17,20 @@ from jaxspec.models.qwen3_moe import build as build_qwen3_moe
 
 
 class Family(NamedTuple):
-    """Its functions take the transformers config of the text model, and some the names of the stored tensors."""
+    """Describes how to load a model family.
 
-    architecture: str  # The class that it reproduces.
-    build: Callable[[Any, Compute], Target]  # A model with unfilled weights.
+    Each function takes the transformers config of the text model. `names` and `plan_head` also take the names of the
+    stored tensors.
+    """
+
+    architecture: str  # This is the class name in the config's `architectures`.
+    build: Callable[[Any, Compute], Target]  # It returns an abstract model, whose weights have only shapes.
     names: Callable[[Any, Collection[str]], WeightMapping] = llama.names
-    plan_head: Callable[[Any, Collection[str], Compute], Plan | None] | None = None  # Its MTP head, if one is stored.
-    config_type: str | None = None  # Whose config class reads its config, where transformers has none for it.
-    aliases: tuple[str, ...] = ()  # Other names of its architecture.
+    # `plan_head` returns the plan of the MTP head, or None if none is stored.
+    plan_head: Callable[[Any, Collection[str], Compute], Plan | None] | None = None
+    # If transformers has no config class for this family, the class of the model type `config_type` reads its config.
+    config_type: str | None = None
+    aliases: tuple[str, ...] = ()  # These other names are also accepted in `architectures`.
 
 
 QWEN3_5 = build_qwen3_5, qwen3_5.names, qwen3_5.plan_head

@@ -1,4 +1,4 @@
-"""Quantised checkpoints. FP8 with a scale for each block of a matrix is dequantised, and the rest are refused."""
+"""Dequantises FP8 checkpoints that have a scale for each block of a matrix, and refuses other quantisation."""
 
 import functools
 import re
@@ -10,15 +10,18 @@ from jaxspec.convert.files.tensors import FLOAT_TYPES, TYPE_NAMES, Header, Tenso
 from jaxspec.errors import CheckpointError
 from jaxspec.utils.validation import is_integer
 
-CONFIG_FIELDS = "quantization_config", "quantization", "compression_config"  # The second is MLX's.
-NESTED = "text_config", "llm_config"
-SCALE_ENDINGS = "_scale_inv", "_scale"  # Despite its name, the first multiplies too.
+CONFIG_FIELDS = "quantization_config", "quantization", "compression_config"  # MLX uses `quantization`.
+NESTED_CONFIGS = "text_config", "llm_config"
+SCALE_SUFFIXES = "_scale_inv", "_scale"  # Despite its name, `_scale_inv` is a multiplier too.
 ACTIVATION_SCALES = r".*[._](input_scale|activation_scale)"
 
 
 def block_size(fields: dict[str, Any], name: str) -> tuple[int, int] | None:
-    """The rows and columns that share a scale. None for a config that is not quantised."""
-    levels = fields, *map(fields.get, NESTED)
+    """Returns the rows and columns of a block that shares a scale, or None if the model is not quantised.
+
+    It raises an error for any other kind of quantisation.
+    """
+    levels = fields, *map(fields.get, NESTED_CONFIGS)
     stated = [(key, one[key]) for one in levels if isinstance(one, dict) for key in CONFIG_FIELDS if one.get(key)]
     if not stated:
         return None
@@ -39,9 +42,9 @@ def block_size(fields: dict[str, Any], name: str) -> tuple[int, int] | None:
 
 
 def without_settings(fields: dict[str, Any]) -> dict[str, Any]:
-    """The config of the dequantised tensors."""
+    """Returns the config without its quantisation settings, so that it describes the dequantised tensors."""
     kept = {name: value for name, value in fields.items() if name not in CONFIG_FIELDS}
-    return kept | {name: without_settings(kept[name]) for name in NESTED if isinstance(kept.get(name), dict)}
+    return kept | {name: without_settings(kept[name]) for name in NESTED_CONFIGS if isinstance(kept.get(name), dict)}
 
 
 def _compressed_block(settings: dict[str, Any]) -> Any:
@@ -56,13 +59,16 @@ def _compressed_block(settings: dict[str, Any]) -> Any:
 
 
 def dequantise(tensors: Tensors, block: tuple[int, int], fields: dict[str, Any]) -> None:
-    """Shows each FP8 matrix as float32 or float16 if the config's `dtype` says so, and else as bfloat16."""
+    """Replaces each FP8 matrix's header with one that dequantises the matrix when it is read.
+
+    The result is float32 or float16 if the config's `dtype` says so, and bfloat16 otherwise.
+    """
     headers, stated = tensors.headers, str(fields.get("dtype") or fields.get("torch_dtype"))
     dtype = TYPE_NAMES[stated] if TYPE_NAMES.get(stated) in FLOAT_TYPES else "BF16"
     for name in [name for name, header in headers.items() if header.dtype in ("F8_E4M3", "F8_E5M2")]:
-        scale_name = next((name + ending for ending in SCALE_ENDINGS if name + ending in headers), None)
+        scale_name = next((name + suffix for suffix in SCALE_SUFFIXES if name + suffix in headers), None)
         if scale_name is None:
-            raise CheckpointError(f"{tensors.name} lacks {name}{SCALE_ENDINGS[0]}, the scales of an FP8 tensor.")
+            raise CheckpointError(f"{tensors.name} lacks {name}{SCALE_SUFFIXES[0]}, the scales of an FP8 tensor.")
         values, scales = headers[name], headers.pop(scale_name)
         counts = (*values.shape[:-2], *(-(-size // side) for size, side in zip(values.shape[-2:], block, strict=False)))
         if len(values.shape) < 2 or scales.shape != counts or scales.dtype not in (*FLOAT_TYPES, "F8_E8M0"):

@@ -12,7 +12,7 @@ from jaxspec.utils.validation import is_integer
 FILENAME = "generation_config.json"
 SAME_NAME = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
 RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
-# Settings that change transformers' output and have no counterpart here, each with the value that turns it off.
+# These settings change transformers' output but are not implemented here. Each maps to the value that turns it off.
 UNSUPPORTED: dict[str, Any] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
@@ -54,11 +54,11 @@ def read_generation_defaults(source: Source, config: Any, tokenizer: Any) -> Gen
     except (OptionError, TypeError) as error:
         raise CheckpointError(f"In {FILENAME} of {source.name}: {error}") from error
 
-    # A config may name only the end of a document, and leave the end of a chat turn to its tokenizer.
+    # config.json may give only the end-of-text token, while the tokenizer gives the end-of-turn token, so use both.
     fallback = [config.eos_token_id, getattr(tokenizer, "eos_token_id", None)]
     named = [stored["eos_token_id"]] if "eos_token_id" in stored else fallback
     eos = [token for one in named if one is not None for token in (one if isinstance(one, list) else [one])]
     if not all(map(is_integer, eos)):
         raise CheckpointError(f"eos_token_id of {source.name} must be a token id or a list of them, not {eos!r}.")
-    reachable = tuple(token for token in dict.fromkeys(eos) if 0 <= token < config.vocab_size)
-    return GenerationDefaults(params, bool(stored.get("do_sample")), reachable)
+    in_vocabulary = tuple(token for token in dict.fromkeys(eos) if 0 <= token < config.vocab_size)
+    return GenerationDefaults(params, bool(stored.get("do_sample")), in_vocabulary)

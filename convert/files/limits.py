@@ -1,4 +1,4 @@
-"""Refuses sizes that no model has, before anything spends time or memory on them."""
+"""Refuses implausibly large sizes in a config, before any time or memory is spent on them."""
 
 import re
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from jaxspec.errors import CheckpointError
 from jaxspec.utils.validation import is_integer
 
-LIMITS = {  # By the first pattern that matches a field's name.
+LIMITS = {  # The first pattern that matches a field's name gives its limit.
     r"(.*_)?layers": 2**10,
     r".*(heads|experts|centroids|groups?|_kernel(_dim|_size)?|head_dim)": 2**16,
     r".*(_size|_dim|d_model|n_fft)": 2**24,

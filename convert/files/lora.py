@@ -1,4 +1,4 @@
-"""Merges low-rank adapters into their matrices as those are read."""
+"""Merges LoRA adapters into their base matrices as the matrices are read."""
 
 import functools
 import math
@@ -14,28 +14,32 @@ from jaxspec.utils.validation import is_integer
 
 UNSUPPORTED = ["use_dora", "use_qalora", "use_bdlora", "fan_in_fan_out", "lora_bias", "layer_replication"]
 UNSUPPORTED += ["target_parameters", "trainable_token_indices", "alora_invocation_tokens", "arrow_config"]
-PLAIN_STARTS = None, True, False, "gaussian", "eva", "orthogonal"  # The others also change the base weights.
-PART = r"(?P<owner>.+)\.lora_(?P<kind>embedding_)?[AB](?P<ending>(\.default)?(\.weight)?)"
+# Other initialisations, such as PiSSA, also change the base weights.
+SUPPORTED_INITS = None, True, False, "gaussian", "eva", "orthogonal"
+LORA_TENSOR = r"(?P<owner>.+)\.lora_(?P<kind>embedding_)?[AB](?P<ending>(\.default)?(\.weight)?)"
 
 
 class Lora:
-    """`settings` is a LoRA config in the spelling of PEFT or of NeMo Automodel."""
+    """Holds a LoRA config. `settings` may use the field names of PEFT or of NeMo Automodel."""
 
     def __init__(self, settings: Mapping[str, Any], name: str):
         self._settings, self._subject = settings, f"The LoRA config of {name}"
         used = [field for field in UNSUPPORTED if settings.get(field)]
-        if settings.get("init_lora_weights") not in PLAIN_STARTS:
+        if settings.get("init_lora_weights") not in SUPPORTED_INITS:
             used.append(f"init_lora_weights to {settings['init_lora_weights']!r}")
         if used:
             raise CheckpointError(f"{self._subject} sets {used[0]}, which is not supported. Merge it beforehand.")
         self._rank_and_scale("")
 
     def merge(self, tensors: Tensors) -> None:
-        """Shows each adapted matrix under its plain name, as float32: rounding would lose part of the adapter."""
+        """Replaces each adapted matrix and its LoRA factors with one header that merges them when it is read.
+
+        The merged matrix is float32, because rounding would lose part of the adapter's update.
+        """
         headers = tensors.headers
         for name in [name for name in headers if ".base_layer." in name]:
             headers[name.replace(".base_layer.", ".")] = headers.pop(name)
-        matches = filter(None, (re.fullmatch(PART, name) for name in headers))
+        matches = filter(None, (re.fullmatch(LORA_TENSOR, name) for name in headers))
         for owner, kind, ending in sorted({(m["owner"], m["kind"] or "", m["ending"]) for m in matches}):
             matrix, down, up = f"{owner}.weight", *(f"{owner}.lora_{kind}{side}{ending}" for side in "AB")
             if missing := [name for name in (matrix, down, up) if name not in headers]:
@@ -61,14 +65,14 @@ class Lora:
         return rank, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
 
     def _for_module(self, field: str, owner: str, default: Any) -> Any:
-        """The value of the first pattern that matches the end of the module's name."""
-        patterns, endings = self._settings.get(field) or {}, owner.split(".")
+        """Returns the value of the first pattern in `field` that matches the end of the module's name, or `default`."""
+        patterns, path_parts = self._settings.get(field) or {}, owner.split(".")
         try:
             for pattern, value in patterns.items():
-                if any(re.fullmatch(pattern, ".".join(endings[start:])) for start in range(len(endings))):
+                if any(re.fullmatch(pattern, ".".join(path_parts[start:])) for start in range(len(path_parts))):
                     return value
         except (AttributeError, re.error) as error:
-            raise CheckpointError(f"{self._subject} has a {field} that is not patterns with values.") from error
+            raise CheckpointError(f"{self._subject} has a {field} that does not map patterns to values.") from error
         return default
 
 

@@ -1,4 +1,4 @@
-"""The manifest of a converted folder. It is written last, so a folder that has one is whole."""
+"""Reads and writes a converted folder's manifest. It is written last, so a folder that has one is complete."""
 
 import dataclasses
 import json
@@ -12,14 +12,14 @@ from jaxspec.errors import CheckpointError
 from jaxspec.utils.validation import is_integer
 
 FILENAME, VERSION = "jaxspec.json", 1
-BUNDLED = "draft"  # Both a value of `default_draft` and the subfolder that it stands for.
+BUNDLED = "draft"  # This is both a value of `default_draft` and the name of the subfolder that it refers to.
 DEFAULT_DRAFTS = ("auto", "none", "mtp", "ngram", BUNDLED)
-Listing = dict[str, tuple[tuple[int, ...], str]]  # Each tensor's shape and type.
+Listing = dict[str, tuple[tuple[int, ...], str]]  # This maps each tensor's name to its shape and dtype.
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    source: str  # Where it came from. Nothing is read from there.
+    source: str  # This records where the model came from. Nothing is read from there.
     tensors: Listing
     default_draft: str = "auto"
 
@@ -32,7 +32,7 @@ class Manifest:
 
 
 def read(source: Source) -> Manifest | None:
-    """None for a source that is not a converted folder."""
+    """Returns the source's manifest, or None if the source is not a converted folder."""
     if not source.has(FILENAME):
         return None
     fields = source.read_json(FILENAME)
@@ -41,19 +41,19 @@ def read(source: Source) -> Manifest | None:
         raise CheckpointError(
             f"{source.name} is in format version {version}, and this jaxspec reads up to {VERSION}. Upgrade jaxspec."
         )
-    sound = {
+    checks = {
         "format_version": is_integer(version) and version == VERSION,
         "default_draft": fields.get("default_draft") in DEFAULT_DRAFTS,
-        "tensors": isinstance(tensors, dict) and all(map(_is_entry, tensors, tensors.values())),
+        "tensors": isinstance(tensors, dict) and all(map(_is_valid_entry, tensors, tensors.values())),
     }
-    if faults := [field for field, is_sound in sound.items() if not is_sound]:
-        raise CheckpointError(f"{FILENAME} of {source.name} has no valid {faults[0]}. Convert its source again.")
+    if problems := [field for field, is_valid in checks.items() if not is_valid]:
+        raise CheckpointError(f"{FILENAME} of {source.name} has no valid {problems[0]}. Convert its source again.")
     listing = {name: (tuple(entry["shape"]), entry["dtype"]) for name, entry in fields["tensors"].items()}
     return Manifest(str(fields.get("source")), listing, fields["default_draft"])
 
 
-def _is_entry(name: str, entry: Any) -> bool:
-    """A name is also a folder's, so it must not lead elsewhere."""
+def _is_valid_entry(name: str, entry: Any) -> bool:
+    """Checks one tensor's entry. Its name is used as a folder name, so it must not be a path to somewhere else."""
     if not re.fullmatch(r"\w[\w.-]*", name) or not isinstance(entry, dict) or not isinstance(entry.get("shape"), list):
         return False
     return str(entry.get("dtype")) in TYPES and all(is_integer(size) and size > 0 for size in entry["shape"])

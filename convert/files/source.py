@@ -1,4 +1,4 @@
-"""A checkpoint's files, in a folder or on the hub. Files download only when they are asked for."""
+"""Gives access to a checkpoint's files, in a folder or on the hub. A file is downloaded only when it is needed."""
 
 import contextlib
 import functools
@@ -20,7 +20,10 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 class Source:
-    """With `headers_only`, no safetensors file is downloaded. `weight_file` is set if the location named one."""
+    """Stands for a local folder or a hub repository. `role`, such as "draft", names it in error messages.
+
+    With `headers_only`, no safetensors file is downloaded. `weight_file` is set if the location names one weight file.
+    """
 
     WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
@@ -30,11 +33,12 @@ class Source:
         self.name, self._revision, self._role = os.fspath(location), revision, role
         self.folder, self.headers_only = Path(os.path.expanduser(self.name)), headers_only
         self.weight_file: str | None = None
-        self._others: list[Source] = []
+        self._related: list[Source] = []
         self.on_hub = not os.path.exists(self.folder) and isinstance(location, str) and _is_hub_id(location)
         if self.on_hub:
             self.fetch(SMALL_FILES)
-            if len(self.folder.name) == 40:  # A commit: the weights must come from the same one as the config.
+            # The folder is named after a commit. Pin it, so that the weights come from the same commit as the config.
+            if len(self.folder.name) == 40:
                 self._revision = self.folder.name
             return
         if os.path.isfile(self.folder) and self.folder.suffix in self.WEIGHT_SUFFIXES:
@@ -46,41 +50,42 @@ class Source:
             raise CheckpointError(f"The {role} folder {self.name} {problem}.")
         if revision is not None:
             raise OptionError(f"revision applies to hub ids, but {self.name} is a folder.")
-        if self.has("refs/main") and not self.has("config.json"):  # A model's whole folder in the hub's cache.
+        # This is a model's top-level folder in the hub's cache, so use its main snapshot.
+        if self.has("refs/main") and not self.has("config.json"):
             self.folder /= f"snapshots/{(self.folder / 'refs/main').read_text(errors='replace').strip()}"
             if not os.path.isdir(self.folder):
                 raise CheckpointError(f"refs/main of {self.name} names a snapshot that is missing. Download it again.")
 
     @property
     def origin(self) -> str:
-        """A name that is fit to be stored. A whole path may be private."""
+        """Returns a name that is safe to store: the hub id or the folder's name. A full path may be private."""
         return self.name if self.on_hub else self.folder.resolve().name
 
     def fetch(self, patterns: Sequence[str]) -> None:
         if self.on_hub:
-            with self._asking_the_hub(), download_bars() as bar:
+            with self._translate_hub_errors(), download_bars() as bar:
                 folder = huggingface_hub.snapshot_download(
                     self.name, revision=self._revision, allow_patterns=[*patterns], tqdm_class=bar
                 )
             self.folder = Path(folder)
 
-    def beside(self, location: str | os.PathLike, revision: str | None, role: str) -> "Source":
-        """Another source, read in the same manner."""
-        self._others.append(other := Source(location, revision, role, headers_only=self.headers_only))
+    def open_related(self, location: str | os.PathLike, revision: str | None, role: str) -> "Source":
+        """Opens another source, such as a draft or a base model, with the same `headers_only` setting."""
+        self._related.append(other := Source(location, revision, role, headers_only=self.headers_only))
         return other
 
-    def with_others(self) -> list["Source"]:
-        """This one, and all that were opened from it so far."""
-        return [self, *(one for other in self._others for one in other.with_others())]
+    def with_related(self) -> list["Source"]:
+        """Returns this source and every source that has been opened from it, directly or indirectly."""
+        return [self, *(one for other in self._related for one in other.with_related())]
 
-    def within(self, subfolder: str, role: str) -> "Source":
+    def open_subfolder(self, subfolder: str, role: str) -> "Source":
         if not self.headers_only:
             self.fetch([f"{subfolder}/*"])
-        return self.beside(str(self.folder / subfolder), None, role)
+        return self.open_related(str(self.folder / subfolder), None, role)
 
     def remote_tensors(self, filename: str) -> dict[str, tuple[tuple[int, ...], str]]:
-        """The shape and type of each tensor in a safetensors file on the hub."""
-        with self._asking_the_hub():
+        """Returns the shape and dtype of each tensor in a safetensors file on the hub."""
+        with self._translate_hub_errors():
             described = huggingface_hub.parse_safetensors_file_metadata(self.name, filename, revision=self._revision)
         return {name: (tuple(one.shape), one.dtype) for name, one in described.tensors.items()}
 
@@ -90,19 +95,19 @@ class Source:
         return fields
 
     def has(self, filename: str) -> bool:
-        """Whether it is here now. A link that leads nowhere counts, so that reading it can say what is wrong."""
+        """Returns whether the file is on disk. A broken symlink counts, so that reading it can report the problem."""
         return os.path.isfile(path := self.folder / filename) or os.path.islink(path)
 
-    def offers(self, filename: str) -> bool:
-        """Whether it is here or could be fetched."""
+    def is_available(self, filename: str) -> bool:
+        """Returns whether the file is on disk or can be downloaded."""
         return self.has(filename) or filename in self._hub_files
 
     def filenames(self) -> list[str]:
-        """Those at the top level that it offers."""
+        """Returns the names of the top-level files that are on disk or can be downloaded."""
         return sorted({*filter(self.has, os.listdir(self.folder)), *(n for n in self._hub_files if "/" not in n)})
 
     def path(self, filename: str) -> Path:
-        """Of a file that can be read and holds what its name says."""
+        """Returns the file's path, after checking that it is readable and is not a Git LFS pointer."""
         path = self.folder / filename
         try:
             with path.open("rb") as file:
@@ -119,10 +124,10 @@ class Source:
     def read_json(self, filename: str) -> dict[str, Any]:
         if not self.has(filename):
             is_gguf = any(name.endswith(".gguf") for name in self.filenames())
-            mend = "GGUF files are not supported" if is_gguf else "Name a folder that `save_pretrained` wrote"
-            raise CheckpointError(f"{self.name} has no {filename}. {mend}.")
+            fix = "GGUF files are not supported" if is_gguf else "Name a folder that `save_pretrained` wrote"
+            raise CheckpointError(f"{self.name} has no {filename}. {fix}.")
         try:
-            # From bytes, a byte-order mark is understood.
+            # Pass bytes, because json then accepts a byte-order mark.
             content = json.loads(self.path(filename).read_bytes(), object_hook=_unwrap_float)
         except (OSError, ValueError, RecursionError) as error:
             raise CheckpointError(f"{filename} of {self.name} cannot be read as JSON: {error}") from error
@@ -136,14 +141,14 @@ class Source:
             return []
         try:
             return huggingface_hub.list_repo_files(self.name, revision=self._revision)
-        except Exception:  # Offline, what is in the cache is all there is.
+        except Exception:  # When offline, only the cached files are available.
             return []
 
     @contextlib.contextmanager
-    def _asking_the_hub(self) -> Iterator[None]:
+    def _translate_hub_errors(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # The hub client raises its own errors, its HTTP library's and the system's.
+        except Exception as error:  # The hub client raises its own errors, HTTP errors and OS errors.
             reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
             if isinstance(error, huggingface_hub.errors.GatedRepoError):
                 raise CheckpointError(
@@ -156,7 +161,7 @@ class Source:
 
 
 def _unwrap_float(fields: dict[str, Any]) -> Any:
-    """transformers writes infinity as {"__float__": "Infinity"}."""
+    """Decodes a non-finite float, which transformers writes in the form {"__float__": "Infinity"}."""
     return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 

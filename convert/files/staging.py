@@ -1,4 +1,4 @@
-"""Writes a folder under another name and moves it into place, so that it is either whole or absent."""
+"""Writes a folder under a temporary name and then moves it into place, so that it is never seen half written."""
 
 import contextlib
 import ctypes
@@ -26,7 +26,7 @@ def output_path(out: str | os.PathLike) -> Path:
 
 @contextlib.contextmanager
 def writing(out: Path) -> Iterator[None]:
-    """Keeps other writers away, and words the system's errors."""
+    """Locks `out` against other writers, and turns OS errors into `OutputError`."""
     lock_file = out.with_name(f".{out.name}.lock")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -43,7 +43,7 @@ def writing(out: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def staged(out: Path) -> Iterator[Path]:
-    """A folder that takes the place of `out` if the block ends well. What a killed run left is cleared first."""
+    """Yields a temporary folder that replaces `out` if the block succeeds. It first cleans up after a killed run."""
     stage, replaced = (out.with_name(f".{out.name}.{ending}") for ending in ("partial", "replaced"))
     if replaced.exists() and not out.exists():
         replaced.rename(out)
@@ -68,20 +68,20 @@ def staged(out: Path) -> Iterator[Path]:
 
 
 def discard(folder: Path) -> None:
-    """The manifest goes first, so that what is left at any moment does not look whole."""
+    """Deletes a folder, starting with its manifest, so that a partly deleted folder never looks complete."""
     (folder / manifest.FILENAME).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
 
 
 def sync(folder: Path) -> None:
-    """Some file systems report a full disk only now."""
+    """Flushes the folder's files to disk. Some file systems report a full disk only at this point."""
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb+") as file:
             os.fsync(file.fileno())
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swaps two folders in one step, where the system can."""
-    here, exchange = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE.
+    """Swaps two folders atomically if the system supports that, and returns whether it did."""
+    cwd, exchange = -100, 2  # These are Linux's AT_FDCWD and RENAME_EXCHANGE.
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
-    return rename is not None and rename(here, os.fsencode(first), here, os.fsencode(second), exchange) == 0
+    return rename is not None and rename(cwd, os.fsencode(first), cwd, os.fsencode(second), exchange) == 0

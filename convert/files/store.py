@@ -1,7 +1,7 @@
-"""The Orbax checkpoint inside a converted folder: a flat dict of whole, unpacked arrays.
+"""Reads and writes the Orbax checkpoint in a converted folder: a flat dict of unsharded, unpacked arrays.
 
-Orbax saves and restores a tree at once. To hold few tensors at a time, only the tree's description goes through Orbax
-here, and the arrays go straight through TensorStore, which is what Orbax keeps them in.
+Orbax saves and restores a whole tree at once. To keep few tensors in memory, only the tree's metadata goes through
+Orbax here. The arrays go directly through TensorStore, which is Orbax's own storage layer.
 """
 
 import collections
@@ -23,12 +23,12 @@ from jaxspec.convert.files.tensors import TYPES, Header
 from jaxspec.errors import CheckpointError
 
 FOLDER = "weights"
-CHUNK_BYTES = 2**24  # A shard of rows then reads little that is not its own.
+CHUNK_BYTES = 2**24  # With chunks this small, reading one shard of rows reads little data from other shards.
 
 
-def write(folder: Path, headers: Mapping[str, Header], written: Callable[[int], Any] = lambda size: None) -> Listing:
-    """`written` is told each tensor's bytes."""
-    _describe(folder / FOLDER, headers)
+def write(folder: Path, headers: Mapping[str, Header], on_written: Callable[[int], Any] = lambda size: None) -> Listing:
+    """Writes the tensors and returns their shapes and dtypes. `on_written` is called with each tensor's byte count."""
+    _write_orbax_metadata(folder / FOLDER, headers)
     for name, array in zip(headers, _read_ahead(headers.values()), strict=True):
         metadata = {
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": _chunk_shape(array)}},
@@ -39,14 +39,14 @@ def write(folder: Path, headers: Mapping[str, Header], written: Callable[[int], 
         try:
             stored = tensorstore.open(spec, create=True, shape=array.shape, dtype=array.dtype).result()
             stored.write(array, can_reference_source_data_indefinitely=True).result()
-        except ValueError as error:  # Its only kind of error.
+        except ValueError as error:  # TensorStore reports every failure as a ValueError.
             raise OSError(_reason(error)) from error
-        written(array.nbytes)
+        on_written(array.nbytes)
     return {name: (header.shape, header.dtype) for name, header in headers.items()}
 
 
 def _read_ahead(headers: Iterable[Header]) -> Iterator[np.ndarray]:
-    """Each tensor is read while the one before it is written."""
+    """Yields the tensors in order, and reads the next one in a thread while the caller writes the current one."""
     with ThreadPoolExecutor(1) as pool:
         reads: collections.deque[Future[np.ndarray]] = collections.deque()
         for header in headers:
@@ -59,7 +59,10 @@ def _read_ahead(headers: Iterable[Header]) -> Iterator[np.ndarray]:
 def read_headers(source: Source, listing: Listing) -> dict[str, Header]:
     if not source.headers_only:
         source.fetch([f"{FOLDER}/*"])
-    return {name: Header(functools.partial(_read, source, name, *traits), *traits) for name, traits in listing.items()}
+    return {
+        name: Header(functools.partial(_read, source, name, *shape_and_dtype), *shape_and_dtype)
+        for name, shape_and_dtype in listing.items()
+    }
 
 
 def _read(source: Source, name: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -67,7 +70,7 @@ def _read(source: Source, name: str, shape: tuple[int, ...], dtype: str) -> np.n
     spec = _spec(source.folder, name, file_io_mode={"mode": "memmap"}) | {"fill_missing_data_reads": False}
     try:
         stored = tensorstore.open(spec, read=True, shape=shape, dtype=TYPES[dtype]).result()
-        array = np.empty(shape, TYPES[dtype])  # NumPy asks for huge pages, which spares most page faults.
+        array = np.empty(shape, TYPES[dtype])  # NumPy allocates with huge pages, which avoids most page faults.
         tensorstore.array(array, copy=False, write=True).write(stored).result()
     except ValueError as error:
         raise CheckpointError(
@@ -86,14 +89,14 @@ def _reason(error: ValueError) -> str:
 
 
 def _chunk_shape(array: np.ndarray) -> list[int]:
-    """Equal runs of rows. A ragged last chunk is stored at full size."""
+    """Returns a chunk shape that splits the rows evenly, because a short last chunk is stored at full size."""
     if not array.ndim:
         return []
     return [math.ceil(len(array) / math.ceil(array.nbytes / CHUNK_BYTES)), *array.shape[1:]]
 
 
 def import_orbax() -> Any:
-    """The import is late because loading a model does not need Orbax, and so starts a second sooner."""
+    """Imports Orbax on first use. Loading a model does not need it, and starts a second sooner without it."""
     import orbax.checkpoint
 
     return orbax.checkpoint
@@ -116,7 +119,7 @@ def quiet_orbax() -> Iterator[None]:
 
 
 @quiet_orbax()
-def _describe(path: Path, headers: Mapping[str, Header]) -> None:
+def _write_orbax_metadata(path: Path, headers: Mapping[str, Header]) -> None:
     ocp = import_orbax()
 
     class NoData(ocp.type_handlers.NumpyHandler):  # type: ignore[name-defined]
@@ -126,5 +129,6 @@ def _describe(path: Path, headers: Mapping[str, Header]) -> None:
     registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, NoData()))
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True, type_handler_registry=registry)
     ocp.Checkpointer(handler).save(path.resolve(), {name: np.zeros(1) for name in headers})
-    for note in path.glob("commit_success.txt"):  # Only its presence counts, and it holds the writer's own path.
-        note.write_text("Checkpoint commit was successful.\n")
+    # Orbax checks only that this file exists. Overwrite it, because it holds a local path that may be private.
+    for marker in path.glob("commit_success.txt"):
+        marker.write_text("Checkpoint commit was successful.\n")

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name. Each is read only when it is asked for."""
+"""Gives access to a checkpoint's tensors by name. Each tensor is read only when it is needed."""
 
 import math
 from collections.abc import Callable
@@ -20,9 +20,10 @@ TYPE_NAMES = {dtype.name: name for name, dtype in TYPES.items()}
 
 
 class Header(NamedTuple):
-    read: Callable[[], np.ndarray]  # A tensor that is computed from others may come wider than `dtype`.
+    # A tensor that is computed from others may be returned in a wider type than `dtype`.
+    read: Callable[[], np.ndarray]
     shape: tuple[int, ...]
-    dtype: str  # As safetensors names it.
+    dtype: str  # This is the safetensors name, such as "BF16".
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Header":
@@ -30,7 +31,7 @@ class Header(NamedTuple):
 
 
 class Tensors:
-    """`dropped` gives the reason for each stored tensor that was left out on reading."""
+    """Holds a checkpoint's tensor headers. `dropped` maps each stored tensor that was left out to the reason."""
 
     def __init__(self, name: str, headers: dict[str, Header], *, headers_only: bool = False):
         if not headers:
@@ -40,7 +41,7 @@ class Tensors:
 
     @property
     def main_dtype(self) -> np.dtype:
-        """The type of the largest tensor."""
+        """Returns the dtype of the largest tensor."""
         return self.dtype(max(self.headers, key=lambda name: math.prod(self.headers[name].shape)))
 
     def dtype(self, name: str) -> np.dtype:
@@ -57,7 +58,7 @@ class Tensors:
         return INTEGER_TYPES[stored]
 
     def read(self, name: str, dtype: np.dtype | None = None) -> np.ndarray:
-        """As `dtype`, or as stored."""
+        """Reads a float tensor as `dtype`, or in its stored dtype if that is None."""
         stored = self.dtype(name)
         return self.headers[name].read().astype(dtype or stored, copy=False)
 
@@ -66,7 +67,7 @@ class Tensors:
         return self.headers[name].read()
 
     def are_equal(self, first: str, second: str) -> bool:
-        """From headers alone, two tensors of one shape and type are taken to be."""
+        """Returns whether two tensors are equal. With `headers_only`, an equal shape and dtype count as equal."""
         if self.headers[first][1:] != self.headers[second][1:]:
             return False
         return self._headers_only or self.read(first).tobytes() == self.read(second).tobytes()

@@ -22,9 +22,13 @@ def is_in(source: Source) -> bool:
 
 
 def read_files(sources: Sequence[Source]) -> dict[str, bytes]:
-    """Without byte-order marks, which transformers would refuse, or put in every chat prompt."""
+    """Returns the contents of the tokenizer's files. A later source's files override an earlier one's.
+
+    Byte-order marks are removed, because transformers would refuse them or put them in every chat prompt.
+    """
     owners = {name: source for source in sources for name in FILES if source.has(name)}
-    if "tokenizer.json" in owners:  # It says all that the other does, which may be an LFS pointer that nobody missed.
+    # tokenizer.json makes tokenizer.model redundant, and the latter may be an unnoticed Git LFS pointer.
+    if "tokenizer.json" in owners:
         owners.pop("tokenizer.model", None)
     if (latest := owners.get("tokenizer_config.json")) not in (None, sources[0]) and _has_template_inline(latest):
         owners = {name: one for name, one in owners.items() if one is latest or not name.startswith("chat_template")}
@@ -36,7 +40,7 @@ def _has_template_inline(source: Any) -> bool:
 
 
 def load_tokenizer(sources: Sequence[Source], config: Any) -> Any:
-    """None for a checkpoint with no tokenizer files."""
+    """Loads the tokenizer, or returns None if the checkpoint has no tokenizer files."""
     if not any(map(is_in, sources)):
         return None
     files, name = read_files(sources), sources[-1].name
@@ -52,7 +56,10 @@ def load_tokenizer(sources: Sequence[Source], config: Any) -> Any:
 
 
 def check_same_tokens(target: Any, draft: Any, target_name: str, draft_name: str) -> None:
-    """Tokens added on top of the vocabulary may differ: relatives rename and append special tokens."""
+    """Raises if the two tokenizers give an id different tokens.
+
+    Added tokens may differ, because related models rename and append special tokens.
+    """
     if target is None or draft is None:
         return
     ours, theirs = ({index: token for token, index in one.get_vocab().items()} for one in (target, draft))
@@ -60,6 +67,6 @@ def check_same_tokens(target: Any, draft: Any, target_name: str, draft_name: str
     if different := [index for index in (ours.keys() & theirs.keys()) - added if ours[index] != theirs[index]]:
         index = min(different)
         raise CheckpointError(
-            f"The draft {draft_name} has another tokenizer than {target_name}: id {index} is {theirs[index]!r} there "
-            f'and {ours[index]!r} here. Choose a draft from the same family, or draft="ngram".'
+            f"The draft {draft_name} uses another tokenizer: id {index} is {theirs[index]!r} in the draft, but "
+            f'{ours[index]!r} in {target_name}. Choose a draft from the same family, or draft="ngram".'
         )

@@ -1,4 +1,4 @@
-"""transformers, imported on first use, since that takes seconds."""
+"""Wraps transformers, and imports it only on first use, because the import takes seconds."""
 
 import contextlib
 import copy
@@ -11,7 +11,7 @@ from typing import Any
 @functools.cache
 def transformers() -> Any:
     def is_relevant(record: logging.LogRecord) -> bool:
-        return "PyTorch was not found" not in record.getMessage()  # Its tokenizers and configs do not need it.
+        return "PyTorch was not found" not in record.getMessage()  # Tokenizers and configs work without PyTorch.
 
     logger = logging.getLogger("transformers")
     logger.addFilter(is_relevant)
@@ -24,7 +24,7 @@ def transformers() -> Any:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Without its notices and progress bars."""
+    """Silences transformers' warnings and progress bars inside the block."""
     settings = transformers().logging
     verbosity, had_bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
     settings.set_verbosity_error()
@@ -38,7 +38,7 @@ def quietly() -> Iterator[None]:
 
 
 def read_config(fields: dict[str, Any], model_type: str | None = None) -> Any:
-    """transformers' config, which knows each family's defaults and older spellings."""
+    """Returns the transformers config for `fields`. It applies each family's defaults and older field names."""
     fields = copy.deepcopy(fields) | {"model_type": model_type or fields["model_type"]}
     fields = {name: value for name, value in fields.items() if value is not None or not name.endswith("_pattern")}
     return transformers().AutoConfig.for_model(**fields)

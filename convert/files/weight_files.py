@@ -9,20 +9,21 @@ from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Header
 from jaxspec.errors import CheckpointError
 
-MODEL_FILES = "model.safetensors", "pytorch_model.bin"  # In order of preference. Each may have an index instead.
-# What trainers keep beside the weights.
+# These are in order of preference. Each may be sharded, with an index.
+MODEL_FILES = "model.safetensors", "pytorch_model.bin"
+# Trainers save these files next to the weights.
 NOT_WEIGHTS = r"(\..*|training_args|optimizer|scheduler|scaler|rng_state|adapter_model|mask_embedding).*"
 WRAPPERS = r"^(module\.)+|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 
 
 def read_headers(source: Source, usual_names: tuple[str, ...] = MODEL_FILES) -> dict[str, Header]:
-    """By each tensor's name, without what DDP, FSDP and torch.compile add to it."""
+    """Returns the headers by tensor name, without the prefixes that DDP, FSDP and torch.compile add."""
     headers: dict[str, Header] = {}
     places: dict[str, str] = {}
     for file in _find(source, usual_names):
         reader = safetensors_files if file.endswith(".safetensors") else torch_files
         for stored, header in reader.read_headers(source, file).items():
-            name = re.sub(WRAPPERS, "", re.sub(WRAPPERS, "", stored))  # Either may wrap the other.
+            name = re.sub(WRAPPERS, "", re.sub(WRAPPERS, "", stored))  # One wrapper may be nested in another.
             place = file if name == stored else f"{file} as {stored}"
             if name in headers:
                 raise CheckpointError(f"{source.name} stores {name} twice, in {places[name]} and in {place}.")
@@ -30,32 +31,36 @@ def read_headers(source: Source, usual_names: tuple[str, ...] = MODEL_FILES) -> 
     return headers
 
 
-def find_if_any(source: Source) -> list[str]:
-    """The model's weight files, with no error if there are none."""
+def list_weight_files(source: Source) -> list[str]:
+    """Returns the files that may hold the model's weights. The list may be empty."""
     listed = [name for name in source.filenames() if Path(name).suffix in Source.WEIGHT_SUFFIXES]
     return [name for name in listed if not re.fullmatch(NOT_WEIGHTS, name)]
 
 
 def _find(source: Source, usual_names: tuple[str, ...]) -> list[str]:
-    """An index decides which files count. Without one, a file with a usual name does, or else the only one there is."""
+    """Returns the weight files to read.
+
+    An index decides if there is one. The next choices are a file with a usual name, a numbered series of shards, and
+    the only weight file in the folder.
+    """
     if source.weight_file:
         return [source.weight_file]
     for single in usual_names:
         if source.has(index := f"{single}.index.json"):
-            shards = _indexed(source, index)
-            # Saving a model as one file over its shards can leave their index behind.
-            if any(map(source.offers, shards)) or not source.offers(single):
-                return _all_present(source, shards, f"{index} lists it")
-        if source.offers(single):
-            return _all_present(source, [single], "")
-    found = find_if_any(source) if usual_names == MODEL_FILES else []
+            shards = _files_in_index(source, index)
+            # Saving a model as one file over a sharded copy can leave a stale index behind.
+            if any(map(source.is_available, shards)) or not source.is_available(single):
+                return _require_files(source, shards, f"{index} lists it")
+        if source.is_available(single):
+            return _require_files(source, [single], "")
+    found = list_weight_files(source) if usual_names == MODEL_FILES else []
     found = [name for name in found if name.endswith(".safetensors")] or found
     if found and (match := re.fullmatch(r"(.+-)(\d+)(-of-(\d{1,5})\.\w+)", found[0])):
         series = [f"{match[1]}{number:0{len(match[2])}}{match[3]}" for number in range(1, int(match[4]) + 1)]
         if set(found) <= set(series):
-            return _all_present(source, series, "The names of the other shards call for it")
+            return _require_files(source, series, "The names of the other shards call for it")
     if len(found) == 1:
-        return _all_present(source, found, "")
+        return _require_files(source, found, "")
     if found:
         raise CheckpointError(
             f"{source.name} has several weight files ({', '.join(found[:4])}) and no index. Name the one to read."
@@ -65,7 +70,7 @@ def _find(source: Source, usual_names: tuple[str, ...]) -> list[str]:
     raise CheckpointError(f"{source.name} has no {' or '.join(usual_names)}, and no index of shards.")
 
 
-def _indexed(source: Source, index: str) -> list[str]:
+def _files_in_index(source: Source, index: str) -> list[str]:
     weight_map = source.read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
         raise CheckpointError(f'{index} of {source.name} has no "weight_map" from tensors to files.')
@@ -76,9 +81,9 @@ def _indexed(source: Source, index: str) -> list[str]:
     return names
 
 
-def _all_present(source: Source, names: list[str], why: str) -> list[str]:
+def _require_files(source: Source, names: list[str], why: str) -> list[str]:
     for name in names:
-        if not source.offers(name):
+        if not source.is_available(name):
             raise CheckpointError(f"{source.name} has no {name}. {why}.")
     if not source.headers_only:
         source.fetch([glob.escape(name) for name in names])

@@ -1,4 +1,4 @@
-"""A converted folder gives what its source gives, and needs nothing else."""
+"""Checks that a converted folder gives the same results as its source, and needs no other files."""
 
 import json
 import shutil
@@ -32,11 +32,11 @@ DRAFTERS += ["trained head"]
 
 
 @pytest.mark.parametrize("name", cases(DRAFTERS, ["model"]))
-def test_it_decodes_exactly_as_its_source(pair, tmp_path, name):
+def test_a_converted_folder_decodes_exactly_like_its_source(pair, tmp_path, name):
     source = pair(name)
     convert_checkpoint(source.target, tmp_path / "out", source.draft)
     converted, prompt = source._replace(target=tmp_path / "out", draft="auto"), [5, 6, 7] * 7
-    bias = {5: 8, 6: 8} if name == "ngram" else None  # Lookup drafts only where the output repeats.
+    bias = {5: 8, 6: 8} if name == "ngram" else None  # The n-gram drafter proposes only where the output repeats.
     options = {"max_tokens": 30, "seed": 1, "logprobs": 3, "logit_bias": bias}
     ours, theirs = (one.engine(**SMALL).generate(prompt, **options) for one in (converted, source))
     assert (ours.token_ids, ours.text, ours.top_logprobs) == (theirs.token_ids, theirs.text, theirs.top_logprobs)
@@ -45,7 +45,7 @@ def test_it_decodes_exactly_as_its_source(pair, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", cases(pairs.PAIRS, DRAFTERS))
-def test_every_pair_loads_to_the_same_bytes(pair, tmp_path, name):
+def test_a_converted_target_and_draft_load_the_same_weights_as_their_sources(pair, tmp_path, name):
     source = pair(name)
     convert_checkpoint(source.target, tmp_path / "out", source.draft)
     assert_same_engine(source.target, tmp_path / "out", source.draft)
@@ -65,7 +65,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", cases(FAMILIES, ["llama", "qwen3.5"]))
-def test_each_family_is_rounded_as_loading_rounds_it_and_passes_verify(tmp_path, family):
+def test_converting_to_bfloat16_matches_loading_as_bfloat16_and_passes_verify(tmp_path, family):
     source = FAMILIES[family](tmp_path / "source")
     report = convert_checkpoint(source, tmp_path / "out", dtype="bfloat16", verify=True)
     assert 0 < report.verified < 1e-4
@@ -79,16 +79,16 @@ def test_each_family_is_rounded_as_loading_rounds_it_and_passes_verify(tmp_path,
 def test_verify_names_the_first_layer_that_differs(target, tmp_path, monkeypatch, name, message):
     write = store.write
 
-    def spoil(folder, headers, written):
+    def write_corrupted(folder, headers, written):
         return write(folder, headers | {name: Header.of(headers[name].read() * np.float32(1.05))}, written)
 
-    monkeypatch.setattr(store, "write", spoil)
+    monkeypatch.setattr(store, "write", write_corrupted)
     with pytest.raises(JaxspecError, match=message):
         convert_checkpoint(target, tmp_path / "out", verify=True)
     assert not any(tmp_path.iterdir())
 
 
-def test_it_needs_neither_its_sources_nor_the_network(tmp_path, monkeypatch):
+def test_a_converted_folder_needs_neither_its_sources_nor_the_network(tmp_path, monkeypatch):
     """This export names another folder for its decoder's config and its tokenizer, and holds an adapter."""
     export = speech.save_export(tmp_path / "sources" / "export", "C")
     expected = jaxspec.Engine(export)
@@ -104,7 +104,7 @@ def test_it_needs_neither_its_sources_nor_the_network(tmp_path, monkeypatch):
     assert not any(str(tmp_path) in path.read_text() for path in moved.glob("*.json"))
 
 
-def test_the_default_draft_and_overruling_it(pair, tmp_path, draft, target):
+def test_the_default_draft_is_stored_and_can_be_overridden(pair, tmp_path, draft, target):
     def drafter(*args):
         return type(jaxspec.Engine(*args).loaded.drafter).__name__
 
@@ -120,7 +120,7 @@ def test_the_default_draft_and_overruling_it(pair, tmp_path, draft, target):
         convert_checkpoint(target, tmp_path / "third", "mtp")
 
 
-def test_it_restores_onto_shards_with_orbax_alone_and_with_the_engine(target, tmp_path, monkeypatch):
+def test_the_weights_load_sharded_with_orbax_alone_and_with_the_engine(target, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "CHUNK_BYTES", 2000)
     convert_checkpoint(target, tmp_path / "out")
     expected = load_file(target / "model.safetensors")
@@ -139,14 +139,14 @@ def test_a_tensor_of_zeros_is_stored_like_any_other(tmp_path):
 
 
 def test_the_version_1_fixture_still_decodes_as_it_did():
-    """Never regenerate this folder. It stands for what users have stored."""
+    """Never regenerate this fixture. It stands for the folders that users have already converted."""
     expected = tiny.read_json(FIXTURE.with_suffix(".json"))
     out = jaxspec.Engine(FIXTURE, **SMALL).generate(expected["messages"], logprobs=0)
     assert (out.token_ids, out.stats.accepted) == (expected["token_ids"], expected["accepted"])
     np.testing.assert_allclose(out.logprobs, expected["logprobs"], atol=1e-4)
 
 
-def test_the_report_and_a_dry_run_that_reads_no_data(pair, tmp_path, monkeypatch, capsys):
+def test_a_dry_run_reads_no_tensor_data_and_prints_the_same_report_as_a_conversion(pair, tmp_path, monkeypatch, capsys):
     source = tiny.clone(pair("mtp, two steps, tied").target, tmp_path)
     embedding = "model.language_model.embed_tokens.weight"
     buffers = {f"model.language_model.layers.{i}.self_attn.rotary_emb.inv_freq": torch.ones(2) for i in (0, 1)}
@@ -172,22 +172,22 @@ def test_the_report_and_a_dry_run_that_reads_no_data(pair, tmp_path, monkeypatch
     assert report.weight_bytes == sum(path.stat().st_size for path in (tmp_path / "out").rglob("0") if path.is_file())
 
 
-def test_one_tensor_is_held_at_a_time(target, tmp_path, monkeypatch):
-    alive, most, read = weakref.WeakValueDictionary(), [], safetensors_files._read
+def test_at_most_three_tensors_are_in_memory_at_a_time(target, tmp_path, monkeypatch):
+    alive, alive_counts, read = weakref.WeakValueDictionary(), [], safetensors_files._read
 
-    def watch(path, name, *traits):
-        alive[name] = array = read(path, name, *traits)
-        most.append(len(alive))
+    def watch(path, name, *shape_and_dtype):
+        alive[name] = array = read(path, name, *shape_and_dtype)
+        alive_counts.append(len(alive))
         return array
 
     monkeypatch.setattr(safetensors_files, "_read", watch)
     convert_checkpoint(target, tmp_path / "out")
-    assert len(most) == 21
-    assert max(most) <= 3
+    assert len(alive_counts) == 21
+    assert max(alive_counts) <= 3
 
 
 @pytest.mark.parametrize("chunk", ["absent", "short"])
-def test_a_damaged_chunk_is_named(target, tmp_path, assert_refused, chunk):
+def test_a_damaged_chunk_is_reported_with_its_tensor(target, tmp_path, assert_refused, chunk):
     convert_checkpoint(target, tmp_path / "out")
     path = tmp_path / "out" / "weights" / UP / "c/0/0"
     path.unlink() if chunk == "absent" else path.write_bytes(path.read_bytes()[:-4])
@@ -203,14 +203,14 @@ def test_a_damaged_chunk_is_named(target, tmp_path, assert_refused, chunk):
         ({"tensors": {"../x": {"shape": [1], "dtype": "F32"}}}, "no valid tensors"),
     ],
 )
-def test_an_unusable_manifest(tmp_path, assert_refused, fields, message):
+def test_an_invalid_manifest_is_refused(tmp_path, assert_refused, fields, message):
     folder = tiny.clone(FIXTURE, tmp_path)
     tiny.edit_json(folder / "jaxspec.json", **fields)
     assert_refused(folder, message)
 
 
 @pytest.mark.exhaustive
-def test_it_runs_as_a_module(tmp_path):
+def test_the_converter_runs_with_python_m(tmp_path):
     command = [sys.executable, "-m", "jaxspec.convert", FIXTURE, tmp_path / "out"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert (result.stdout.split()[0], result.stderr) == ("Wrote", "")

@@ -1,4 +1,4 @@
-"""Drafters as checkpoints hold them, and the ones that must be refused."""
+"""Checks that drafters load from their checkpoint formats, and that unusable ones are refused."""
 
 import huggingface_hub
 import numpy as np
@@ -36,7 +36,7 @@ def load(target, draft):
 
 @pytest.fixture
 def copied(pair, tmp_path):
-    """A pair's target and draft, and the folder with the drafter's tensors, which a test may edit."""
+    """Returns a function that gives a pair's target, its draft, and an editable copy of the drafter's folder."""
 
     def copy(name):
         target, draft = pair(name)[:2]
@@ -46,7 +46,7 @@ def copied(pair, tmp_path):
     return copy
 
 
-def test_auto_is_the_head_if_there_is_one(pair, tmp_path):
+def test_auto_chooses_the_mtp_head_if_there_is_one_and_ngram_otherwise(pair, tmp_path):
     assert [type(load(pair(name).target, "auto")) for name in ("mtp", "mtp, mimo", "assistant")] == [MTP, MTP, NGram]
     assert isinstance(load(qwen.save_qwen3_5(tmp_path, steps=0), "auto"), NGram)
 
@@ -61,20 +61,20 @@ def test_auto_is_the_head_if_there_is_one(pair, tmp_path):
     ],
     ids=["qwen3.5 saved without it", "mimo", "gemma4", "llama"],
 )
-def test_mtp_on_a_checkpoint_with_no_head(tmp_path, assert_refused, save):
+def test_mtp_is_refused_for_a_checkpoint_with_no_head(tmp_path, assert_refused, save):
     assert_refused(save(tmp_path), "has no MTP head", draft="mtp")
 
 
 @pytest.mark.parametrize("name", EVERY_FORMAT)
-def test_each_missing_or_misshapen_tensor_is_named(copied, name):
+def test_the_error_names_a_tensor_that_is_missing_or_has_the_wrong_shape(copied, name):
     target, draft, folder = copied(name)
-    whole, original = {}, (folder / "model.safetensors").read_bytes()
-    tiny.edit_tensors(folder, whole.update)
-    own = [tensor for tensor in whole if (draft != "mtp" or "mtp" in tensor) and tensor != "t2d"]
+    all_tensors, original = {}, (folder / "model.safetensors").read_bytes()
+    tiny.edit_tensors(folder, all_tensors.update)
+    own = [tensor for tensor in all_tensors if (draft != "mtp" or "mtp" in tensor) and tensor != "t2d"]
     assert len(own) > 10
     for tensor in own:
-        edits = {"is ": lambda tensors, tensor=tensor: tensors.update({tensor: torch.cat([whole[tensor]] * 2)})}
-        if tensor != "embed_tokens.weight":  # Without one, the target's is used.
+        edits = {"is ": lambda tensors, tensor=tensor: tensors.update({tensor: torch.cat([all_tensors[tensor]] * 2)})}
+        if tensor != "embed_tokens.weight":  # A draft with no embedding uses the target's.
             edits["lacks"] = lambda tensors, tensor=tensor: tensors.pop(tensor)
         for fault, edit in edits.items():
             (folder / "model.safetensors").write_bytes(original)
@@ -84,14 +84,14 @@ def test_each_missing_or_misshapen_tensor_is_named(copied, name):
 
 
 @pytest.mark.parametrize("name", EVERY_FORMAT)
-def test_an_unexplained_tensor_is_named(copied, assert_refused, name):
+def test_the_error_names_an_unexpected_tensor(copied, assert_refused, name):
     target, draft, folder = copied(name)
     extra = {"mtp, mimo": "model.mtp_layers.0."}.get(name, "mtp." if draft == "mtp" else "") + "markov.weight"
     tiny.edit_tensors(folder, lambda tensors: tensors.update({extra: torch.ones(2)}))
     assert_refused(target, f"holds {extra}", draft=draft)
 
 
-def test_a_broken_head_is_an_error_for_auto_and_no_obstacle_without_it(copied, assert_refused):
+def test_a_broken_mtp_head_is_an_error_for_auto_but_not_for_ngram(copied, assert_refused):
     folder = copied("mtp")[0]
     tiny.edit_tensors(folder, lambda tensors: tensors.pop("mtp.fc.weight"))
     assert_refused(folder, "lacks mtp.fc.weight")
@@ -108,7 +108,7 @@ def test_a_broken_head_is_an_error_for_auto_and_no_obstacle_without_it(copied, a
         (EAGLE3, lambda offsets: offsets.bfloat16(), "d2t .* BF16"),
     ],
 )
-def test_unusable_token_ids(copied, assert_refused, name, edit, message):
+def test_invalid_token_id_tensors_are_refused(copied, assert_refused, name, edit, message):
     target, draft, _ = copied(name)
     ids = "d2t" if name == EAGLE3 else "masked_embedding.token_ordering"
     tiny.edit_tensors(draft, lambda tensors: tensors.update({ids: edit(tensors[ids])}))
@@ -133,7 +133,7 @@ def test_unusable_token_ids(copied, assert_refused, name, edit, message):
         ("assistant", lambda f: gemma4.save_gemma4(f, "e2b", rope_parameters=None), "sliding_attention RoPE"),
     ],
 )
-def test_a_draft_made_for_another_target(pair, tmp_path, assert_refused, draft_of, save_target, message):
+def test_a_draft_made_for_another_target_is_refused(pair, tmp_path, assert_refused, draft_of, save_target, message):
     assert_refused(save_target(tmp_path), f"made for another target .*{message}", draft=pair(draft_of).draft)
 
 
@@ -164,7 +164,7 @@ SETTINGS = {"mask_token_id": 3, "target_layer_ids": [0, 1]}
         ("eagle3, original", {"model_type": "deepseek_v3"}, "deepseek_v3"),
     ],
 )
-def test_an_unsupported_variant(copied, assert_refused, name, fields, message):
+def test_an_unsupported_draft_variant_is_refused(copied, assert_refused, name, fields, message):
     target, draft, _ = copied(name)
     tiny.edit_json(draft / "config.json", **fields)
     assert_refused(target, message, draft=draft)
@@ -187,22 +187,22 @@ def test_a_mask_embedding_file_is_refused_and_never_opened(copied, assert_refuse
         (lambda f: qwen.save_qwen3_5(f, mtp_use_dedicated_embeddings=True), "lacks mtp.embed_tokens.weight"),
     ],
 )
-def test_an_unusable_target(tmp_path, assert_refused, save, message):
+def test_an_unsupported_or_inconsistent_target_is_refused(tmp_path, assert_refused, save, message):
     assert_refused(save(tmp_path), message)
 
 
-def test_depth_and_the_dflash_block(pair, tmp_path, assert_refused):
+def test_the_dflash_block_size_limits_the_depth(pair, tmp_path, assert_refused):
     target, draft = pair("dflash")[:2]
     assert_refused(target, "depth is 8, but .* block holds at most 7", draft=draft, depth=8)
     short = dflash.save_dflash(tmp_path, target, block_size=3)
-    ladders = [jaxspec.Engine(target, one).core.depths.candidates for one in (draft, short)]
-    assert ladders == [(0, 1, 2, 4, 7), (0, 1, 2)]
+    candidates = [jaxspec.Engine(target, one).core.depths.candidates for one in (draft, short)]
+    assert candidates == [(0, 1, 2, 4, 7), (0, 1, 2)]
     anchored = pair("speculators dflash-anchor")
     assert jaxspec.Engine(anchored.target, anchored.draft, depth=4).depth == 4
 
 
 @pytest.mark.parametrize("name", ["assistant", "dflash", EAGLE3])
-def test_a_draft_in_the_place_of_the_model(pair, assert_refused, name):
+def test_a_draft_is_refused_as_the_model(pair, assert_refused, name):
     assert_refused(pair(name).draft, "cannot run alone. Pass it as the draft")
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints as people have them, and the ones that must be refused."""
+"""Checks that the engine loads checkpoints with common quirks, and refuses unusable ones."""
 
 import codecs
 import json
@@ -53,13 +53,13 @@ def test_the_index_decides_which_files_are_read(tmp_path, assert_like_target):
         jaxspec.Engine(tmp_path)
 
 
-def test_byte_order_marks_and_windows_line_ends(folder, assert_like_target):
+def test_byte_order_marks_and_windows_line_endings_are_accepted(folder, assert_like_target):
     for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
     assert_like_target(folder)
 
 
-def test_a_folder_of_links_under_home_with_a_space(tmp_path, target, monkeypatch, assert_like_target):
+def test_symlinks_load_from_a_path_with_a_tilde_and_a_space(tmp_path, target, monkeypatch, assert_like_target):
     (tmp_path / "my model").mkdir()
     for path in target.iterdir():
         (tmp_path / "my model" / path.name).symlink_to(path)
@@ -69,7 +69,7 @@ def test_a_folder_of_links_under_home_with_a_space(tmp_path, target, monkeypatch
 
 @pytest.mark.parametrize("converted", [False, True])
 @pytest.mark.parametrize("inline", [True, False])
-def test_a_template_with_its_own_bos_gets_no_second(folder, inline, converted):
+def test_bos_is_not_added_twice_when_the_chat_template_has_one(folder, inline, converted):
     tokenizer = tiny.tokenizer()
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
         "<s> $A", special_tokens=[("<s>", tiny.BOS)]
@@ -88,12 +88,12 @@ def test_a_template_with_its_own_bos_gets_no_second(folder, inline, converted):
         assert [token for entry in entries[1:] for token in entry] == expected[1:]
 
 
-def test_a_stored_head_wins_over_the_tie_flag(folder, assert_like_target):
+def test_a_stored_lm_head_overrides_tie_word_embeddings(folder, assert_like_target):
     tiny.edit_json(folder / "config.json", tie_word_embeddings=True)
     assert_like_target(folder)
 
 
-def test_a_tied_matrix_under_either_name_or_both_beside_old_rope_buffers(tmp_path):
+def test_a_tied_matrix_loads_under_either_name_or_both_and_rope_buffers_are_ignored(tmp_path):
     folder = tiny.save(tiny.model(tie_word_embeddings=True), tmp_path)
     expected = jaxspec.generate(folder, [1], max_tokens=5, logprobs=1)
     extra = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
@@ -104,7 +104,7 @@ def test_a_tied_matrix_under_either_name_or_both_beside_old_rope_buffers(tmp_pat
 
 
 @pytest.mark.parametrize("shards", [1, 3])
-def test_a_tied_bfloat16_model_as_bin_files(tmp_path, shards):
+def test_a_tied_bfloat16_model_loads_from_bin_files(tmp_path, shards):
     folder = tiny.save(tiny.model(tie_word_embeddings=True).to(torch.bfloat16), tmp_path)
     expected = jaxspec.generate(folder, [1], max_tokens=5, logprobs=1)
     save_as_bin(folder, shards)
@@ -134,7 +134,7 @@ def test_without_a_generation_config_the_tokenizers_eos_stops_too(folder):
         assert engine.generate([1], logit_bias={eos: 100}).token_ids == [eos]
 
 
-def test_a_generation_setting_that_is_not_applied_is_named(folder):
+def test_an_unsupported_generation_setting_gives_a_warning(folder):
     tiny.edit_json(folder / "generation_config.json", no_repeat_ngram_size=3, num_beams=1)
     with pytest.warns(JaxspecWarning, match="sets no_repeat_ngram_size, which"):
         jaxspec.Engine(folder)
@@ -160,7 +160,7 @@ def test_a_generation_setting_that_is_not_applied_is_named(folder):
         ({"num_hidden_layers": 1}, "holds model.layers.1"),
     ],
 )
-def test_an_unusable_config(folder, assert_refused, fields, message):
+def test_an_unusable_config_is_refused(folder, assert_refused, fields, message):
     tiny.edit_json(folder / "config.json", **fields)
     assert_refused(folder, message)
 
@@ -175,29 +175,29 @@ def test_an_unusable_config(folder, assert_refused, fields, message):
         (lambda tensors: tensors.update({"lm_head.bias": torch.ones(270)}), "holds lm_head.bias"),
     ],
 )
-def test_an_unusable_tensor(folder, assert_refused, edit, message):
+def test_an_unusable_tensor_is_refused(folder, assert_refused, edit, message):
     tiny.edit_tensors(folder, edit)
     assert_refused(folder, message)
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json"])
-def test_a_truncated_file(folder, assert_refused, name):
+def test_a_truncated_file_is_refused(folder, assert_refused, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:-20])
     assert_refused(folder, name.removesuffix(".json"))
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
-def test_a_missing_file(folder, assert_refused, name):
+def test_a_missing_file_is_reported(folder, assert_refused, name):
     (folder / name).unlink()
     assert_refused(folder, f"has no {name}")
 
 
-def test_a_missing_folder(folder, assert_refused):
+def test_a_path_that_is_not_a_folder_is_refused(folder, assert_refused):
     assert_refused(folder / "absent", "absent does not exist")
     assert_refused(str(folder / "config.json"), "is a file")
 
 
-def test_a_name_that_the_hub_lacks(target, monkeypatch, assert_refused):
+def test_a_name_that_is_not_on_the_hub_is_reported(target, monkeypatch, assert_refused):
     def fail(*args, **options):
         raise OSError("404 Not Found")
 
@@ -214,7 +214,7 @@ def test_an_unknown_family_is_refused_before_its_weights_download(folder, monkey
     assert not any("safetensors" in pattern for pattern in asked[0]["allow_patterns"])
 
 
-def test_a_draft_with_another_tokenizer_of_the_same_size(target, folder, assert_refused):
+def test_a_draft_with_another_tokenizer_of_the_same_size_is_refused(target, folder, assert_refused):
     tiny.tokenizer(reverse=True).save_pretrained(folder)
     assert_refused(target, "another tokenizer.*id 0", draft=folder)
 

@@ -1,4 +1,4 @@
-"""Whatever happens during a conversion, its output is whole or absent, and an earlier one is unharmed."""
+"""Checks that a failed or killed conversion leaves no partial output, and does not damage an earlier one."""
 
 import contextlib
 import errno
@@ -19,7 +19,7 @@ from tests.support import tiny
 
 
 def contents(folder):
-    """Without Orbax's own notes, which hold times and paths."""
+    """Returns the folder's files, except Orbax's metadata, which holds timestamps and paths."""
     files = (path for path in folder.rglob("*") if path.is_file() and path.parent.name != "weights")
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
@@ -30,7 +30,7 @@ def old(draft, tmp_path):
     return tmp_path / "place" / "out"
 
 
-def test_an_existing_folder_is_replaced_only_if_it_was_converted_and_that_is_asked_for(target, old, tmp_path):
+def test_only_a_converted_folder_is_replaced_and_only_with_overwrite(target, old, tmp_path):
     before = contents(old)
     with pytest.raises(JaxspecError, match=r"exists.*--overwrite"):
         convert_checkpoint(target, old)
@@ -58,27 +58,32 @@ def test_a_source_inside_the_output_is_never_deleted(target, old):
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])
-def test_a_kill_before_any_file_operation(target, draft, old, tmp_path, monkeypatch, can_exchange):
-    """What is on disk before an operation is what a kill there would leave."""
+def test_a_kill_at_any_point_leaves_the_old_or_the_new_folder(target, draft, old, tmp_path, monkeypatch, can_exchange):
+    """Records what is on disk before each file operation, which is what a kill at that point would leave."""
     convert_checkpoint(target, tmp_path / "new", draft)
     before, after, seen, watching = contents(old), contents(tmp_path / "new"), [], [True]
     if not can_exchange:
         monkeypatch.setattr(staging, "_exchange", lambda *folders: False)
 
-    def look(event="", args=()):
+    def record_state(event="", args=()):
         if watching and (
             event in ("os.rename", "os.remove", "os.mkdir", "") or (event == "open" and "w" in str(args[1]))
         ):
             watching.clear()
-            whole = {path.parent.name: contents(path.parent) for path in old.parent.glob("*/jaxspec.json")}
+            with_manifest = {path.parent.name: contents(path.parent) for path in old.parent.glob("*/jaxspec.json")}
             seen.append(
-                {name: "old" if one == before else "new" if one == after else "torn" for name, one in whole.items()}
+                {
+                    name: "old" if one == before else "new" if one == after else "torn"
+                    for name, one in with_manifest.items()
+                }
             )
             watching.append(True)
 
     write = store.write
-    monkeypatch.setattr(store, "write", lambda folder, headers, written: write(folder, headers, lambda size: look()))
-    sys.addaudithook(look)
+    monkeypatch.setattr(
+        store, "write", lambda folder, headers, written: write(folder, headers, lambda size: record_state())
+    )
+    sys.addaudithook(record_state)
     try:
         convert_checkpoint(target, old, draft, overwrite=True)
     finally:
@@ -89,7 +94,7 @@ def test_a_kill_before_any_file_operation(target, draft, old, tmp_path, monkeypa
     assert all("out" in state for state in seen) == can_exchange
 
 
-def test_the_next_run_clears_up_after_a_kill(target, old):
+def test_the_next_run_cleans_up_after_a_kill(target, old):
     before = contents(old)
     old.rename(old.with_name(".out.replaced"))
     (old.with_name(".out.partial") / "weights").mkdir(parents=True)
@@ -99,8 +104,8 @@ def test_the_next_run_clears_up_after_a_kill(target, old):
 
 
 @contextlib.contextmanager
-def files_of_at_most(size):
-    """The system then refuses writes, as it does on a full disk."""
+def file_size_limit(size):
+    """Makes writes beyond `size` bytes fail, as they do on a full disk."""
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
@@ -111,7 +116,7 @@ def files_of_at_most(size):
 
 
 @pytest.mark.parametrize("when", ["beforehand", "in Orbax's files", "in a tensor", "in the manifest", "on syncing"])
-def test_a_full_disk(tmp_path, old, monkeypatch, when):
+def test_a_full_disk_is_reported_and_leaves_the_old_folder_intact(tmp_path, old, monkeypatch, when):
     def fail(*args, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -124,17 +129,17 @@ def test_a_full_disk(tmp_path, old, monkeypatch, when):
     }
     if not limit:
         monkeypatch.setattr(*faults[when])
-    with files_of_at_most(limit or resource.RLIM_INFINITY), pytest.raises(JaxspecError, match=r"free (space|there)"):
+    with file_size_limit(limit or resource.RLIM_INFINITY), pytest.raises(JaxspecError, match=r"free (space|there)"):
         convert_checkpoint(source, old, overwrite=True)
     assert (os.listdir(old.parent), contents(old)) == (["out"], before)
 
 
-def test_two_conversions_do_not_write_one_folder(target, tmp_path):
+def test_two_conversions_cannot_write_the_same_folder_at_once(target, tmp_path):
     with filelock.FileLock(tmp_path / ".out.lock"), pytest.raises(JaxspecError, match="Another process"):
         convert_checkpoint(target, tmp_path / "out")
 
 
-def test_a_base_inside_the_output_a_training_run_and_the_working_folder_are_kept(target, old, tmp_path, monkeypatch):
+def test_overwrite_never_deletes_a_base_model_a_training_run_or_the_cwd(target, old, tmp_path, monkeypatch):
     base = tiny.clone(target, old)
     peft.get_peft_model(tiny.model(), peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
     with pytest.raises(JaxspecError, match="inside"):

@@ -1,4 +1,4 @@
-"""Checkpoints as people have them: each converts to the clean result, or is refused with its cause."""
+"""Checks that checkpoints with common quirks convert correctly, and that unusable ones are refused with a reason."""
 
 import codecs
 import json
@@ -68,7 +68,7 @@ def config(**fields):
     return lambda folder: tiny.edit_json(folder / "config.json", **fields)
 
 
-def with_marks(folder):
+def with_byte_order_marks(folder):
     for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
 
@@ -84,7 +84,7 @@ def as_hub_cache(folder):
         (snapshot / path.name).symlink_to(f"../../blobs/{number}")
 
 
-CLEAN = {
+QUIRKS = {
     "DDP": renamed("module.{}".format),
     "compiled inside DDP": renamed("module._orig_mod.{}".format),
     "DDP inside compiled, as .bin": renamed("_orig_mod.module.{}".format, "pytorch_model.bin"),
@@ -100,14 +100,14 @@ CLEAN = {
     ),
     "stale flags": config(attention_bias=True, mlp_bias=True, tie_word_embeddings=True),
     "a stale FP8 block": config(quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]}),
-    "byte-order marks": with_marks,
+    "byte-order marks": with_byte_order_marks,
     "a cache folder": as_hub_cache,
 }
 
 
-@pytest.mark.parametrize("case", CLEAN)
-def test_the_clean_result(target, folder, tmp_path, monkeypatch, case):
-    CLEAN[case](folder)
+@pytest.mark.parametrize("case", QUIRKS)
+def test_a_checkpoint_with_a_quirk_converts_to_the_same_model(target, folder, tmp_path, monkeypatch, case):
+    QUIRKS[case](folder)
     folder.rename(tmp_path / "my model")
     monkeypatch.setenv("HOME", str(tmp_path))
     convert_checkpoint("~/my model", "~/new folder/out")
@@ -117,7 +117,7 @@ def test_the_clean_result(target, folder, tmp_path, monkeypatch, case):
     assert not any(path.is_symlink() for path in out.rglob("*"))
 
 
-def test_stored_biases_win_over_their_flags(tmp_path):
+def test_stored_biases_override_the_config_flags(tmp_path):
     source = tiny.save(tiny.model(attention_bias=True, mlp_bias=True), tmp_path / "source")
     stale = tiny.clone(source, tmp_path)
     tiny.edit_json(stale / "config.json", attention_bias=False, mlp_bias=...)
@@ -133,14 +133,14 @@ def test_eos_lists_and_generation_defaults_carry_over(folder, tmp_path):
 
 
 @pytest.mark.parametrize("shards", [1, 3])
-def test_a_tied_bfloat16_model_as_bin_files(tmp_path, shards):
+def test_a_tied_bfloat16_model_converts_from_bin_files(tmp_path, shards):
     source = tiny.save(tiny.model(tie_word_embeddings=True).to(torch.bfloat16), tmp_path / "source")
     save_as_bin(copy := tiny.clone(source, tmp_path), shards)
     assert list(convert_checkpoint(copy, tmp_path / "out").skipped) == ["lm_head.weight"]
     assert_same_engine(source, tmp_path / "out")
 
 
-def test_one_of_several_files_can_be_named(target, folder, tmp_path):
+def test_one_of_several_weight_files_can_be_chosen_by_its_path(target, folder, tmp_path):
     renamed(str, "best.pt")(folder)
     torch.save({}, folder / "last.pt")
     with pytest.raises(JaxspecError, match=r"several weight files \(best.pt, last.pt\)"):
@@ -161,7 +161,7 @@ FP8 = {
 
 
 @pytest.mark.parametrize(("ending", "dtype"), [("_scale_inv", "auto"), ("_scale_inv", "float32"), ("_scale", "auto")])
-def test_fp8_with_ragged_blocks(folder, tmp_path, ending, dtype):
+def test_fp8_is_dequantised_when_the_blocks_do_not_divide_the_matrix(folder, tmp_path, ending, dtype):
     plain = shutil.copytree(folder, tmp_path / "plain")
     tensors, expected = take_tensors(folder), take_tensors(plain)
     for name in [name for name in tensors if "_proj" in name]:
@@ -202,7 +202,7 @@ ADAPTERS = {
 
 
 def save_adapter(folder, case):
-    """PEFT's own files, and the model that PEFT runs with them."""
+    """Saves an adapter with PEFT, and returns its folder and the PEFT model."""
     import peft
 
     base = tiny.model(tie_word_embeddings=True)
@@ -231,7 +231,7 @@ def test_a_peft_adapter_is_merged(tmp_path, case):
     assert engine.tokenizer.chat_template == "its own"
 
 
-def test_an_adapter_whose_base_has_moved_or_which_is_no_plain_lora(tmp_path):
+def test_a_moved_base_must_be_named_and_only_plain_lora_is_accepted(tmp_path):
     adapter, _ = save_adapter(tmp_path, "attention")
     moved = (tmp_path / "base").rename(tmp_path / "moved")
     with pytest.raises(JaxspecError, match=r"is an adapter.*does not exist.*--base"):
@@ -243,7 +243,7 @@ def test_an_adapter_whose_base_has_moved_or_which_is_no_plain_lora(tmp_path):
         with pytest.raises(JaxspecError, match=field if value is True else value):
             convert_checkpoint(adapter, tmp_path / "other", base=moved)
     (moved / "adapter_config.json").write_text(original)
-    with pytest.raises(JaxspecError, match="both a whole model and an adapter"):
+    with pytest.raises(JaxspecError, match="both a full model and an adapter"):
         convert_checkpoint(moved, tmp_path / "other")
 
 
@@ -255,7 +255,7 @@ class MakesAFolder:
         return os.mkdir, (str(self.path),)
 
 
-def with_code(folder):
+def with_pickled_code(folder):
     torch.save(take_tensors(folder) | {"x": MakesAFolder(folder.parent / "made")}, folder / "model.pt")
 
 
@@ -267,7 +267,7 @@ def write(name, content):
     return lambda folder: (folder / name).write_text(content)
 
 
-def cut_shard(folder):
+def truncate_shard(folder):
     sharded(dict)(folder)
     os.truncate(path := folder / "model-00002-of-00002.safetensors", path.stat().st_size - 1)
 
@@ -278,7 +278,7 @@ def broken_link(folder):
 
 
 REFUSED = {
-    "00002-of-00002.safetensors .* not a whole": cut_shard,
+    "00002-of-00002.safetensors .* not a complete": truncate_shard,
     "has no model-00001-of-00002": without("model-00001-of-00002.safetensors"),
     "model.safetensors .* Git LFS pointer": write("model.safetensors", POINTER),
     "tokenizer.json .* Git LFS pointer": write("tokenizer.json", POINTER),
@@ -287,7 +287,7 @@ REFUSED = {
     "generation_config.json .* as JSON": write("generation_config.json", "[" * 100_000),
     "outside its folder": index_of(x="../model.safetensors"),
     "/model.safetensors, which is outside": index_of(x="/model.safetensors"),
-    "could run code": with_code,
+    "could run code": with_pickled_code,
     "twice.* as module.model": lambda folder: tiny.edit_tensors(
         folder, lambda t: t.update({f"module.{UP}": t[UP] + 1})
     ),
@@ -305,7 +305,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("message", REFUSED)
-def test_a_refusal_is_one_line_and_writes_nothing(folder, tmp_path, capsys, message):
+def test_an_unusable_source_gives_a_one_line_error_and_writes_nothing(folder, tmp_path, capsys, message):
     REFUSED[message](folder)
     capsys.readouterr()
     assert cli.main(["convert", str(folder), str(tmp_path / "out")]) == 2
@@ -323,7 +323,7 @@ class Gated(huggingface_hub.errors.GatedRepoError):
     ("error", "message"),
     [(Gated(), "is gated. Accept its terms"), (ConnectionError("no route"), r"\(no route\).*network")],
 )
-def test_a_hub_model_that_cannot_be_had(tmp_path, monkeypatch, error, message):
+def test_a_gated_or_unreachable_hub_model_is_reported(tmp_path, monkeypatch, error, message):
     def fail(*args, **options):
         raise error
 
@@ -346,7 +346,7 @@ ODD_VALUES = st.sampled_from(
 
 
 def mutated(data, fields):
-    """One value, at any depth, is removed or replaced."""
+    """Removes or replaces one value in `fields`, at any depth."""
     key = data.draw(st.sampled_from(sorted(fields) if isinstance(fields, dict) else range(len(fields))))
     goes_deeper = isinstance(fields[key], dict | list) and fields[key] and data.draw(st.integers(0, 4))
     fields[key] = mutated(data, fields[key]) if goes_deeper else data.draw(ODD_VALUES)
@@ -356,7 +356,7 @@ def mutated(data, fields):
 
 
 def convert_or_refuse(target, draft, out):
-    """Any other exception fails the test."""
+    """Checks that conversion succeeds or raises `JaxspecError`. Any other exception fails the test."""
     try:
         convert_checkpoint(target, out, draft)
     except JaxspecError:
@@ -407,7 +407,7 @@ def test_any_change_to_a_header_converts_or_is_refused(folder, tmp_path):
     check()
 
 
-def test_a_cache_folder_without_its_snapshot(tmp_path):
+def test_a_hub_cache_folder_without_its_snapshot_is_refused(tmp_path):
     (tmp_path / "refs").mkdir()
     (tmp_path / "refs" / "main").write_text("0" * 40)
     with pytest.raises(JaxspecError, match="snapshot that is missing"):
