@@ -1,1 +1,1 @@
-"""GPU kernels in Pallas: pure functions of arrays. `jaxspec.ops` defines what each one computes."""
+"""GPU kernels in Pallas: pure functions of arrays. `jaxspec.ops` has the reference for each one."""

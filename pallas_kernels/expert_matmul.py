@@ -1,7 +1,7 @@
-"""Each row times the matrix of its expert.
+"""The grouped matmul of MoE layers, which multiplies each row by its expert's matrix.
 
 A program multiplies a tile of rows that share an expert by a tile of that expert's outputs. The programs of unused
-tiles return at once, so an expert that no row chose is never read.
+tiles return at once, so an expert with no rows is never read.
 """
 
 import functools
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jaxspec.numerics.expert_tiles import ExpertTiles
-from jaxspec.numerics.quantization import Weight, parts
+from jaxspec.numerics.quantization import Weight, values_and_scales
 from jaxspec.pallas_kernels.backend import Ref, launch
 from jaxspec.pallas_kernels.product import Tiling, choose_tiling, multiply_tile
 
@@ -21,12 +21,12 @@ def expert_matmul(
     x: jax.Array, weights: Weight, experts: jax.Array, outputs: int, *, interpret: bool = False
 ) -> jax.Array:
     """See `jaxspec.ops.matmul.expert_matmul`."""
-    (rows, inputs), (stack, scales) = x.shape, parts(weights)
+    (rows, inputs), (stack, scales) = x.shape, values_and_scales(weights)
     tiling = choose_tiling(pl.cdiv(rows, len(stack)), inputs, x.dtype)
     tiles = ExpertTiles.plan(experts, len(stack), tiling.rows)
     grid = (len(tiles.rows), pl.cdiv(outputs, tiling.outputs))
     (products,) = launch(
-        functools.partial(_multiply, tiling=tiling, matrix_rows=stack.shape[1]),
+        functools.partial(_expert_matmul_kernel, tiling=tiling, matrix_rows=stack.shape[1]),
         name="expert_matmul",
         grid=grid,
         results=[jax.ShapeDtypeStruct((grid[0], tiling.rows, grid[1] * tiling.outputs), jnp.float32)],
@@ -38,7 +38,7 @@ def expert_matmul(
     return products if scales is None else products * jnp.where(experts[:, None] >= 0, scales[experts, :outputs], 0)
 
 
-def _multiply(
+def _expert_matmul_kernel(
     x_ref: Ref,
     stack_ref: Ref,  # [experts * matrix_rows, inputs]
     rows_ref: Ref,

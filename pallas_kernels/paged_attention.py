@@ -1,7 +1,7 @@
-"""Paged attention, split over the KV length.
+"""Paged attention, split over the KV length as in Flash-Decoding.
 
 A program takes one sequence, one KV head, a tile of the queries that share that head, and one split of the keys that
-the tile sees. It keeps a running softmax over its keys. XLA then merges the splits.
+the tile sees. It computes an online softmax over its keys. XLA then merges the splits.
 """
 
 import functools
@@ -15,22 +15,22 @@ from jax.experimental import pallas as pl
 from jaxspec.pallas_kernels.backend import Ref, dot, launch, load_tile, tile_size
 
 LOWEST = float(jnp.finfo(jnp.float32).min)
-WANTED_PROGRAMS = 256  # About two for each of an H100's 132 multiprocessors.
+TARGET_PROGRAMS = 256  # This is about two for each of an H100's 132 multiprocessors.
 MAX_SPLITS = 32
 
 
 class Tiling(NamedTuple):
     queries: int
     keys: int
-    dim: int  # The head size, padded to a power of two.
+    dim: int  # This is the head size, padded to a power of two.
     warps: int
     stages: int = 2
 
 
 def choose_tiling(query_rows: int, dim: int, dtype: jnp.dtype) -> Tiling:
-    """Tiles shrink as heads grow, so that a program stays within its registers."""
+    """Returns smaller tiles for larger heads, so that a program does not spill registers."""
     dim = tile_size(dim, 1024)
-    if dtype == jnp.float32:  # Exact float32 products run without tensor cores, with their operands in registers.
+    if dtype == jnp.float32:  # Exact float32 matmuls run without tensor cores, with their operands in registers.
         return Tiling(16, 16, dim, warps=8)
     return Tiling(tile_size(query_rows, min(64, 8192 // dim)), tile_size(64, 8192 // dim), dim, 4 if dim <= 128 else 8)
 
@@ -57,16 +57,16 @@ def paged_attention(
     tiling = choose_tiling(width * group, dim, queries.dtype)
     tiles = pl.cdiv(width * group, tiling.queries)
     if splits is None:
-        most = min(MAX_SPLITS, pl.cdiv(page_table.shape[1] * page_size, tiling.keys))
-        splits = max(1, min(WANTED_PROGRAMS // (batch * kv_heads * tiles), most))
+        max_splits = min(MAX_SPLITS, pl.cdiv(page_table.shape[1] * page_size, tiling.keys))
+        splits = max(1, min(TARGET_PROGRAMS // (batch * kv_heads * tiles), max_splits))
 
     kernel = functools.partial(
-        _attend, tiling=tiling, width=width, group=group, kv_heads=kv_heads, page_size=page_size,
+        _attention_kernel, tiling=tiling, width=width, group=group, kv_heads=kv_heads, page_size=page_size,
         splits=splits, scale=scale, window=window, causal=causal,
     )  # fmt: skip
     partial_shape = (batch, kv_heads, splits, tiles * tiling.queries)
     shapes = (partial_shape, partial_shape, (*partial_shape, tiling.dim))
-    tops, totals, blends = launch(
+    maxima, sums, accs = launch(
         kernel,
         name="paged_attention",
         grid=(tiles * splits, kv_heads, batch),
@@ -76,23 +76,23 @@ def paged_attention(
         interpret=interpret,
     )(queries.reshape(-1, dim), pages.reshape(-1, dim), page_table, starts, counts, anchors)
 
-    shares = jnp.exp(tops - tops.max(axis=2, keepdims=True))
-    total = (shares * totals).sum(axis=2)
-    attended = (shares[..., None] * blends).sum(axis=2) / jnp.where(total == 0, 1, total)[..., None]
+    rescale = jnp.exp(maxima - maxima.max(axis=2, keepdims=True))
+    row_sum = (rescale * sums).sum(axis=2)
+    attended = (rescale[..., None] * accs).sum(axis=2) / jnp.where(row_sum == 0, 1, row_sum)[..., None]
     attended = attended[:, :, : width * group, :dim].reshape(batch, kv_heads, width, group, dim)
     return attended.transpose(0, 2, 1, 3, 4).reshape(queries.shape).astype(queries.dtype)
 
 
-def _attend(
+def _attention_kernel(
     queries_ref: Ref,  # [batch * width * heads, dim]
     pages_ref: Ref,  # [pages * 2 * kv_heads * page_size, dim]
     table_ref: Ref,
     starts_ref: Ref,
     counts_ref: Ref,
     anchors_ref: Ref | None,
-    tops_ref: Ref,
-    totals_ref: Ref,
-    blends_ref: Ref,
+    maxima_ref: Ref,
+    sums_ref: Ref,
+    accs_ref: Ref,
     *,
     tiling: Tiling,
     width: int,
@@ -119,26 +119,28 @@ def _attend(
     begins = jnp.maximum(measured_from + 1 - window, 0) if window else jnp.zeros_like(tokens)
     end = ends.max()
     first_block, last_block = begins.min() // tiling.keys, pl.cdiv(end, tiling.keys)
-    share = pl.cdiv(jnp.maximum(last_block - first_block, 0), splits)
-    first_block += split * share
+    blocks_per_split = pl.cdiv(jnp.maximum(last_block - first_block, 0), splits)
+    first_block += split * blocks_per_split
 
     def add_block(block: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        top, total, blend = carry
+        row_max, row_sum, acc = carry
         positions = block * tiling.keys + jnp.arange(tiling.keys)
-        readable = jnp.minimum(positions, end - 1)  # Never follows the table past the sequence's end.
+        readable = jnp.minimum(positions, end - 1)  # The page table is never read past the sequence's end.
         page_ids = table_ref[sequence, lax.div(readable, page_size)]
         key_rows = (page_ids * 2 * kv_heads + kv_head) * page_size + lax.rem(readable, page_size)
         keys = load_tile(pages_ref, key_rows, 0, tiling.dim)
         values = load_tile(pages_ref, key_rows + kv_heads * page_size, 0, tiling.dim)
         visible = (begins[:, None] <= positions[None]) & (positions[None] < ends[:, None])
         scores = jnp.where(visible, dot(queries, keys, 1) * scale, -jnp.inf)
-        new_top = jnp.maximum(top, scores.max(axis=1))
-        weights, decay = jnp.exp(scores - new_top[:, None]), jnp.exp(top - new_top)
-        blended = dot(weights.astype(values.dtype), values, 0)
-        return new_top, decay * total + weights.sum(axis=1), decay[:, None] * blend + blended
+        new_max = jnp.maximum(row_max, scores.max(axis=1))
+        weights, rescale = jnp.exp(scores - new_max[:, None]), jnp.exp(row_max - new_max)
+        block_output = dot(weights.astype(values.dtype), values, 0)
+        return new_max, rescale * row_sum + weights.sum(axis=1), rescale[:, None] * acc + block_output
 
     zeros = jnp.zeros(tiling.queries, jnp.float32)
-    empty = (zeros + LOWEST, zeros, jnp.zeros((tiling.queries, tiling.dim), jnp.float32))
-    top, total, blend = lax.fori_loop(first_block, jnp.minimum(first_block + share, last_block), add_block, empty)
-    mine = (sequence, kv_head, split, pl.ds(tile * tiling.queries, tiling.queries))
-    tops_ref[mine], totals_ref[mine], blends_ref[mine] = top, total, blend
+    initial = (zeros + LOWEST, zeros, jnp.zeros((tiling.queries, tiling.dim), jnp.float32))
+    row_max, row_sum, acc = lax.fori_loop(
+        first_block, jnp.minimum(first_block + blocks_per_split, last_block), add_block, initial
+    )
+    out_index = (sequence, kv_head, split, pl.ds(tile * tiling.queries, tiling.queries))
+    maxima_ref[out_index], sums_ref[out_index], accs_ref[out_index] = row_max, row_sum, acc

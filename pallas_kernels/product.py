@@ -1,4 +1,4 @@
-"""One tile of a matrix product, for the kernels that are built around one."""
+"""Computes one tile of a matmul, for the local argmax and expert matmul kernels."""
 
 from typing import NamedTuple
 
@@ -18,13 +18,13 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(rows: int, inputs: int, dtype: jnp.dtype) -> Tiling:
-    if dtype == jnp.float32:  # Exact float32 products run without tensor cores, with their operands in registers.
+    if dtype == jnp.float32:  # Exact float32 matmuls run without tensor cores, with their operands in registers.
         return Tiling(16, 64, 16)
     return Tiling(tile_size(rows, 64), 64, tile_size(inputs, 128))
 
 
 def multiply_tile(x_ref: Ref, rows: jax.Array, weight_ref: Ref, columns: jax.Array, tiling: Tiling) -> jax.Array:
-    """x[rows] times weight[columns], as float32 [tiling.rows, tiling.outputs]."""
+    """Multiplies x[rows] by weight[columns], and returns float32 [tiling.rows, tiling.outputs]."""
 
     def add_block(block: jax.Array, sums: jax.Array) -> jax.Array:
         x = load_tile(x_ref, rows, block * tiling.inputs, tiling.inputs)

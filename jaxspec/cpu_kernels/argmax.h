@@ -1,4 +1,5 @@
-// The argmax, alone and fused with the LM head. jaxspec/ops/argmax.py defines it, and jaxspec/numerics/noise.py the noise.
+// The argmax with Gumbel noise, both over stored logits and fused with the LM head.
+// The reference is jaxspec/ops/argmax.py, and the noise is that of jaxspec/numerics/noise.py.
 #pragma once
 
 #include <cmath>
@@ -21,7 +22,8 @@ inline float Gumbel(uint32_t bits) {
   return -std::log(-std::log1p(-uniform));
 }
 
-// Gumbel(bits) <= -log(uniform), which the float's exponent bounds. Most tokens lose without a logarithm being taken.
+// Returns a cheap upper bound on Gumbel(bits), so that most tokens are ruled out without computing a logarithm.
+// The noise is at most -log(uniform), which in turn is bounded by the float's exponent.
 inline Floats GumbelBound(Words bits) {
   const Ints exponent = ((Ints)__builtin_convertvector((Ints)(bits >> 1), Floats) >> 23) - 127;
   return 0.7f * __builtin_convertvector(32 - exponent, Floats);
@@ -32,9 +34,10 @@ struct ArgmaxOptions {
   const uint32_t* keys;       // [rows, 2]
   const int32_t* token_ids;   // [outputs], or null where an output's index is its id
   int64_t vocab_size;
-  float soft_cap;  // 0 for none
+  float soft_cap;  // 0 means no cap.
 };
 
+// Tracks the two highest scores of a row, and the id of the highest. The lowest id wins a tie, and a NaN always wins.
 struct Best {
   static constexpr float kNothing = -std::numeric_limits<float>::infinity();
   float score = kNothing, runner_up = kNothing;
@@ -50,7 +53,7 @@ struct Best {
     }
   }
 
-  // Offers a row's outputs [first, first + count).
+  // Updates the best scores with a row's outputs [first, first + count), after the soft cap and the noise.
   ALWAYS_INLINE void Scan(const ArgmaxOptions& options, int64_t row, int64_t first, const float* sums, int count) {
     const auto [temperatures, keys, token_ids, vocab_size, cap] = options;
     const float temperature = temperatures[row];

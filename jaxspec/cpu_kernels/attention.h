@@ -1,7 +1,7 @@
-// Paged attention in float32. jaxspec/ops/attention.py defines the result.
+// Paged attention in float32. The reference is jaxspec/ops/attention.py.
 //
-// A page holds a head's values as [kPage, dim], but its keys as [dim, kPage]. Both products then add up whole vectors,
-// in an order that does not depend on the other queries.
+// A page holds a head's values as [kPage, dim], but its keys as [dim, kPage]. Both matmuls then add up full SIMD
+// vectors, in an order that does not depend on the other queries.
 #pragma once
 
 #include <algorithm>
@@ -24,13 +24,14 @@ inline void WriteEntry(const float* key, const float* value, int64_t dim, int of
   }
 }
 
-// sums [queries, columns] += factors [queries, count] times part of a page [count, columns]. Each has its own stride.
+// Computes sums [queries, columns] += factors [queries, count] times part of a page [count, columns].
+// Each of the three has its own row stride.
 struct PageProduct {
   const float* factors;
   const float* page;
   float* sums;
   int64_t factor_stride, page_stride, sum_stride, count;
-  int64_t ahead;  // From this page to the next. Pages are scattered, so the processor cannot guess it.
+  int64_t ahead;  // This is the offset to the next page. Pages are scattered, so they need an explicit prefetch.
 
   static constexpr int kMostQueries = 6;
 
@@ -69,7 +70,7 @@ struct PageProduct {
     int64_t column = 0;
     for (; column + kWide * kLanes <= columns; column += kWide * kLanes) Add<kWide>(0, queries, column);
     for (; column + kLanes <= columns; column += kLanes) Add<1>(0, queries, column);
-    for (int64_t q = 0; column < columns && q < queries; ++q) {  // A head whose size is no multiple of a vector.
+    for (int64_t q = 0; column < columns && q < queries; ++q) {  // The remaining columns do not fill a vector.
       Floats sum = Load(sums + q * sum_stride + column, columns - column);
       for (int64_t k = 0; k < count; ++k) {
         sum = AddProduct(sum, Load(page + k * page_stride + column, columns - column), factors[q * factor_stride + k]);
@@ -87,7 +88,7 @@ struct Attention {
   const int32_t* anchors;          // [batch], or null
   float* out;                      // [batch, width, heads, dim], zeroed
   int64_t batch, width, heads, kv_heads, dim, table_width;
-  int64_t window;  // 0 for none
+  int64_t window;  // 0 means no sliding window.
   float scale;
   bool causal;
 
@@ -103,11 +104,11 @@ struct Attention {
 
  private:
   struct Query {
-    int64_t offset;      // in `queries` and `out`
-    int64_t begin, end;  // the positions that it sees
+    int64_t offset;      // This indexes `queries` and `out`.
+    int64_t begin, end;  // The query attends to the positions [begin, end).
   };
 
-  // The keys (half 0) or values (half 1) of the page that holds a position.
+  // Returns the keys (half 0) or values (half 1) of the page that holds a position.
   const float* Find(int64_t row, int64_t kv_head, int half, int64_t position) const {
     const int64_t page = page_table[row * table_width + position / kPage];
     return pages + ((page * 2 + half) * kv_heads + kv_head) * kPage * dim;
@@ -128,11 +129,12 @@ struct Attention {
     }
     const int64_t begin = block[0].begin / kPage * kPage, end = block[count - 1].end;
     if (end <= begin) return;
-    const int64_t span = (CeilDiv(end - begin, kPage) | 1) * kPage;  // Odd, so that rows share no cache set.
+    // A row of scores spans an odd number of pages, so that the rows do not map to the same CPU cache sets.
+    const int64_t span = (CeilDiv(end - begin, kPage) | 1) * kPage;
     static thread_local std::vector<float> scratch;
     scratch.assign(count * (2 * dim + span) + kPage, 0.0f);
     float* const weights = scratch.data() + -reinterpret_cast<uintptr_t>(scratch.data()) % 64 / sizeof(float);
-    float *const own = weights + count * span, *const sums = own + count * dim;  // Both [count, dim].
+    float *const own = weights + count * span, *const sums = own + count * dim;  // Both are [count, dim].
     for (int64_t i = 0; i < count; ++i) std::copy_n(queries + block[i].offset, dim, own + i * dim);
 
     for (int64_t at = begin; at < end; at += kPage) {
@@ -147,7 +149,8 @@ struct Attention {
     for (int64_t at = begin; at < end; at += kPage) {
       const float* values = Find(row, kv_head, 1, at);
       const float* next = at + kPage < end ? Find(row, kv_head, 1, at + kPage) : values;
-      const int64_t stored = std::min<int64_t>(kPage, end - at);  // Past the end may be NaN, which 0 would not cancel.
+      // Values past the sequence's end are skipped. They may be NaN, which a weight of 0 would not cancel.
+      const int64_t stored = std::min<int64_t>(kPage, end - at);
       PageProduct{weights + at - begin, values, sums, span, dim, dim, stored, next - values}.Run(count, dim);
     }
     for (int64_t i = 0; i < count; ++i) {
@@ -155,7 +158,7 @@ struct Attention {
     }
   }
 
-  // Turns products [span] into unnormalised weights, zero outside [begin, end), and returns their sum.
+  // Turns scores [span] into unnormalised softmax weights, zero outside [begin, end), and returns their sum.
   float Exponentiate(float* scores, int64_t span, int64_t begin, int64_t end) const {
     constexpr float kHidden = -std::numeric_limits<float>::infinity();
     std::fill(scores, scores + begin, kHidden);

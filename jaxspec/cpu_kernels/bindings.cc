@@ -19,18 +19,18 @@ using U32 = ffi::Buffer<ffi::U32>;
 int thread_count = 1;
 
 Threads& SharedThreads() {
-  static Threads& threads = *new Threads(thread_count);  // Never destroyed: its workers outlive main.
+  static Threads& threads = *new Threads(thread_count);  // It is never destroyed: its workers outlive main.
   return threads;
 }
 
-// An optional array comes as an empty one.
+// Returns null for an empty array, which is how Python passes None.
 template <typename Buffer>
 auto* OrNull(Buffer array) { return array.element_count() ? array.typed_data() : nullptr; }
 
 template <typename Buffer>
 int64_t CountRows(const Buffer& array) { return array.element_count() / std::max<int64_t>(array.dimensions().back(), 1); }
 
-// Calls run(the packed weights, in their own type).
+// Checks the shape of the packed weights, then calls `run` with them as a Packed of their element type.
 template <typename Run>
 ffi::Error WithWeights(ffi::AnyBuffer weights, F32 scales, int64_t outputs, int64_t inputs, Run run) {
   const auto all = weights.dimensions(), shape = all.size() == 4 ? all.last(3) : all;
@@ -53,7 +53,7 @@ ffi::Error WithWeights(ffi::AnyBuffer weights, F32 scales, int64_t outputs, int6
 }
 
 ffi::Error AllocateHandler(ffi::Result<ffi::AnyBuffer> array) {
-#ifdef MADV_HUGEPAGE  // Or each page of the cache would cost attention a walk of the processor's page tables.
+#ifdef MADV_HUGEPAGE  // Without huge pages, attention would take a TLB miss for each page of the KV cache.
   constexpr uintptr_t kHuge = 1 << 21;
   const uintptr_t start = reinterpret_cast<uintptr_t>(array->untyped_data());
   const uintptr_t begin = (start + kHuge - 1) & -kHuge, end = (start + array->size_bytes()) & -kHuge;
@@ -198,7 +198,7 @@ int panel_width() { return kPanel; }
 
 void set_thread_count(int count) { thread_count = count; }
 
-// 0: portable only; 1: AVX2 too; 2: AVX-512 too.
+// Returns the best build that this processor can run: 0 for portable, 1 for AVX2 or 2 for AVX-512.
 int processor_level() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return __builtin_cpu_supports("avx512f") ? 2 : 1;
@@ -216,7 +216,8 @@ void pack_panels(const void* matrix, int64_t outputs, int64_t inputs, int item_b
   }
 }
 
-// Reads `streams` stretches of memory at once on each thread, and nothing else. The result keeps the reads alive.
+// Reads memory to measure its bandwidth. Each thread reads `streams` ranges at once. The result is returned only so
+// that the compiler cannot remove the reads.
 uint32_t read_memory(const char* memory, int64_t bytes, int streams) {
   std::atomic<uint32_t> result{0};
   const int64_t tasks = 8 * SharedThreads().count(), length = bytes / tasks / streams / 64 * 64;

@@ -1,4 +1,4 @@
-"""The native kernels as functions of JAX arrays. `jaxspec.ops` defines what each one computes."""
+"""The native kernels as functions of JAX arrays. `jaxspec.ops` has the reference for each one."""
 
 import contextlib
 import math
@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.cpu_kernels import library
-from jaxspec.numerics.quantization import Weight, parts
+from jaxspec.numerics.quantization import Weight, values_and_scales
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype, *, instruction_set: str) -> jax.Array:
-    """An array that takes no memory until it is written. On a CPU, `lax.empty` fills its result with zeros."""
+    """Returns an array that takes no memory until it is written. On a CPU, `lax.empty` would fill it with zeros."""
     return jax.ffi.ffi_call(library.handler_name("allocate", instruction_set), jax.ShapeDtypeStruct(shape, dtype))()
 
 
@@ -27,7 +27,7 @@ def map_memory(size: int) -> mmap.mmap:
 
 
 def pack(weight: np.ndarray, *, instruction_set: str) -> np.ndarray:
-    """[..., outputs, inputs] to [..., panels, inputs, panel width], in aligned memory that JAX adopts as it is."""
+    """Repacks [..., outputs, inputs] as [..., panels, inputs, panel width], aligned so that JAX need not copy it."""
     native = library.load(instruction_set)
     (*stacked, outputs, inputs), width = weight.shape, native.panel_width()
     shape = (*stacked, -(-outputs // width), inputs, width)
@@ -39,8 +39,10 @@ def pack(weight: np.ndarray, *, instruction_set: str) -> np.ndarray:
 
 
 def take_rows(packed: Weight, rows: jax.Array, *, instruction_set: str) -> jax.Array:
-    """Native because XLA, inside a loop, widens a whole 16-bit table before it gathers from it."""
-    return _call("take_rows", instruction_set, (*rows.shape, parts(packed)[0].shape[1]))(*_operands(packed), rows)
+    """Looks up rows. This is native because inside a loop, XLA upcasts a whole 16-bit matrix before it gathers."""
+    return _call("take_rows", instruction_set, (*rows.shape, values_and_scales(packed)[0].shape[1]))(
+        *_operands(packed), rows
+    )
 
 
 def matmul(x: jax.Array, packed: Weight, outputs: int, *, instruction_set: str) -> jax.Array:
@@ -103,8 +105,8 @@ def paged_attention(
     return attend(*arrays, scale=np.float32(scale), window=np.int64(window or 0), causal=causal)
 
 
-def write_pages(pages: jax.Array, *entries_and_places: jax.Array, instruction_set: str) -> jax.Array:
-    return _call("write_pages", instruction_set, pages.shape, input_output_aliases={0: 0})(pages, *entries_and_places)
+def write_pages(pages: jax.Array, *kv_and_indices: jax.Array, instruction_set: str) -> jax.Array:
+    return _call("write_pages", instruction_set, pages.shape, input_output_aliases={0: 0})(pages, *kv_and_indices)
 
 
 def normalise(x: jax.Array, epsilon: float, gain: jax.Array | None = None, *, instruction_set: str) -> jax.Array:
@@ -121,15 +123,16 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, *, instruction_set: str
 
 
 def _call(handler: str, instruction_set: str, shape: tuple[int, ...], **options: Any) -> Callable[..., jax.Array]:
-    """With one float32 result."""
+    """Returns the FFI call for a handler that has one float32 result."""
     result = jax.ShapeDtypeStruct(shape, jnp.float32)
     return jax.ffi.ffi_call(library.handler_name(handler, instruction_set), result, **options)
 
 
 def _operands(packed: Weight) -> tuple[Any, Any]:
-    values, scales = parts(packed)
+    values, scales = values_and_scales(packed)
     return values, _optional(scales, np.float32)
 
 
 def _optional(array: jax.Array | None, dtype: type) -> Any:
+    """Replaces None with an empty array, which the handlers read as a missing argument."""
     return np.zeros(0, dtype) if array is None else array

@@ -12,7 +12,7 @@ import psutil
 
 from jaxspec.errors import KernelError, OptionError
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # In the order of `processor_level` in bindings.cc.
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # `processor_level` in bindings.cc returns an index into this.
 HANDLERS = (
     "allocate",
     "take_rows",
@@ -29,7 +29,7 @@ HANDLERS = (
 
 
 def usable_instruction_sets() -> tuple[str, ...]:
-    """The builds that this processor can run, slowest first."""
+    """Returns the builds that this processor can run, slowest first."""
     return INSTRUCTION_SETS[: load("portable").processor_level() + 1]
 
 
@@ -60,7 +60,7 @@ def load(instruction_set: str) -> ctypes.CDLL:
 
 
 def thread_count() -> int:
-    """`JAXSPEC_NUM_THREADS`, or one thread per physical core that this process may use."""
+    """Returns `JAXSPEC_NUM_THREADS`, or else one thread per physical core that this process may use."""
     if setting := os.environ.get("JAXSPEC_NUM_THREADS"):
         if not setting.isdecimal() or int(setting) < 1:
             raise OptionError(f"JAXSPEC_NUM_THREADS must be a positive integer, not {setting!r}.")

@@ -1,4 +1,4 @@
-// x [rows, inputs] times packed weights [panels, inputs, kPanel], or a stack of such matrices, with float32 sums.
+// Multiplies x [rows, inputs] by packed weights [panels, inputs, kPanel], or by a stack of experts, with float32 sums.
 //
 // A panel holds kPanel outputs side by side, so the weights stream from memory once, in order, while the sums of
 // several rows stay in registers. Each sum runs over the inputs in order, whatever the tile or the thread.
@@ -13,24 +13,25 @@
 namespace jaxspec {
 
 constexpr int kPanel = 2 * kLanes;
-constexpr int kTileRows = kRegisters * 3 / 8;  // Two sums a row. With fewer registers to spare, GCC spills a sum.
-constexpr int kGroup = 4;                      // Panels taken together.
-constexpr int kRun = 16;                       // Inputs of a row that lie together in a tile: one cache line.
-constexpr int kPrefetchBytes = 4096;           // Shared between the panels that are read at once.
-constexpr int64_t kLeastTask = 1 << 18;        // Weights. Each task starts its streams cold.
+constexpr int kTileRows = kRegisters * 3 / 8;  // Each row takes two registers. With more rows, GCC would spill.
+constexpr int kGroup = 4;                      // Up to this many panels are multiplied together.
+constexpr int kRun = 16;                       // A tile stores each row in runs of this many inputs: one cache line.
+constexpr int kPrefetchBytes = 4096;           // This distance is divided among the panels that are read at once.
+constexpr int64_t kLeastTask = 1 << 18;        // A task should read this many weights, since it starts unprefetched.
 
 template <typename Weight>
 struct Packed {
   const Weight* values;
-  const float* scales;  // [matrices, outputs] for int8 weights, and else null
-  int64_t outputs;      // Of each matrix, or fewer if there is only one.
+  const float* scales;  // [matrices, outputs] for int8 weights, and otherwise null
+  int64_t outputs;      // Each matrix has this many outputs. For a single matrix, a call may ask for fewer.
 };
 
 template <typename Weight>
 void PackPanels(Threads& threads, const Weight* matrix, int64_t outputs, int64_t inputs, Weight* packed) {
   constexpr int64_t kBlock = 64;
   const int64_t panels = CeilDiv(outputs, kPanel), tasks = threads.count();
-  threads.For(tasks, [=](int64_t task) {  // One long stretch each, so that threads do not fault on the same huge page.
+  // Each thread packs one contiguous range, so that threads do not fault on the same huge page.
+  threads.For(tasks, [=](int64_t task) {
     for (int64_t panel = panels * task / tasks; panel < panels * (task + 1) / tasks; ++panel) {
       for (int64_t block = 0, first = panel * kPanel; block < inputs; block += kBlock) {
         for (int64_t row = first; row < std::min(outputs, first + kPanel); ++row) {
@@ -54,16 +55,16 @@ void TakeRow(const Packed<Weight>& weights, int64_t row, int64_t inputs, float* 
   }
 }
 
-// The rows of x, regrouped in tiles of [runs, rows, kRun]. Padding is all zeros and is left out, so it is free.
+// Holds the rows of x, regrouped in tiles of [runs, rows, kRun]. All-zero rows are padding and are left out.
 struct RowTiles {
-  // The live rows [first, first + rows) that meet one matrix of a stack. A dense product has one share.
+  // A Share is the range [first, first + rows) of live_rows that uses one expert's matrix. A dense matmul has only one.
   struct Share {
     int64_t matrix, first, rows;
     int64_t Tiles() const { return CeilDiv(rows, kTileRows); }
     int64_t Top(int64_t tile) const { return first + tile * rows / Tiles(); }
   };
 
-  // `matrices` [rows] names each row's matrix; a negative one counts as padding.
+  // `matrices` [rows] gives the index of each row's matrix. A row with a negative index counts as padding.
   RowTiles(const float* x, int64_t rows, int64_t inputs, const int32_t* matrices = nullptr)
       : inputs(inputs), padded_inputs(CeilDiv(inputs, kRun) * kRun) {
     const auto matrix_of = [=](int64_t row) { return matrices ? matrices[row] : 0; };
@@ -141,14 +142,15 @@ __attribute__((noinline)) void MultiplyTile(const float* x, const Weight* weight
   }
 }
 
-// Panels [first, end), kPanels at a time and then fewer.
+// Multiplies by the panels [first, end), kPanels at a time, and then by the remainder in smaller groups.
 template <typename Weight, int kRows, int kPanels>
 void MultiplyPanels(const float* x, const Weight* weights, int first, int end, int64_t inputs, GroupSums* out) {
   for (; first + kPanels <= end; first += kPanels) MultiplyTile<Weight, kRows, kPanels>(x, weights, inputs, out, first);
   if constexpr (kPanels > 1) MultiplyPanels<Weight, kRows, kPanels - 1>(x, weights, first, end, inputs, out);
 }
 
-// Few rows leave registers free for several panels at once, which keeps more loads in flight.
+// Picks the kernel for this number of rows. With few rows, there are registers for several panels at once, which keeps
+// more loads in flight.
 template <typename Weight, int kRows = kTileRows>
 void MultiplyGroup(const float* x, int rows, const Weight* weights, int panels, int64_t inputs, GroupSums* out) {
   if constexpr (kRows > 1) {
@@ -158,14 +160,15 @@ void MultiplyGroup(const float* x, int rows, const Weight* weights, int panels, 
   MultiplyPanels<Weight, kRows, kAtOnce>(x, weights, 0, panels, inputs, out);
 }
 
-// As many for each thread, so that even a small matrix is shared equally.
+// Returns the number of tasks. Each thread gets equally many if it can, so that even a small matrix is split evenly.
 inline int64_t CountTasks(const Threads& threads, const RowTiles& x, int64_t outputs) {
   const int64_t shares = x.shares.size(), work = shares * x.shares[0].Tiles() * outputs * x.inputs;
   const int64_t each = std::clamp<int64_t>(work / kLeastTask / threads.count(), 1, 16);
   return std::min(shares * CeilDiv(outputs, kPanel), each * threads.count());
 }
 
-// Calls take(task, row, first output, sums, count) for every run of outputs of every row; a task's runs ascend.
+// Calls take(task, row, first output, sums, count) for every block of outputs of every row. Within a task, a row's
+// blocks come in ascending order.
 template <typename Weight, typename Take>
 void Multiply(Threads& threads, const RowTiles& x, const Packed<Weight>& weights, Take take) {
   const int64_t outputs = weights.outputs, panels = CeilDiv(outputs, kPanel);

@@ -1,6 +1,7 @@
-// The operations between the products, a row at a time. jaxspec/ops/rows.py defines the results.
+// RMSNorm, gated activations and RoPE, a row at a time. The reference is jaxspec/ops/rows.py.
 //
-// XLA orders its sums, and fuses products into them, by an array's shape. Here a row's result depends on that row alone.
+// In XLA, the order of sums and the use of fused multiply-adds depend on an array's shape, so rounding changes with the
+// batch. Here a row's result depends on that row alone.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +12,7 @@
 
 namespace jaxspec {
 
-// `work` is about how many floats a row touches. A few rows are not worth a second thread.
+// Calls body(row) for each row. `work` is roughly how many floats a row touches, and a small job stays on one thread.
 template <typename Body>
 void ForRows(Threads& threads, int64_t rows, int64_t work, Body body) {
   const int64_t tasks = std::min({rows, rows * work / 16384 + 1, int64_t{4} * threads.count()});

@@ -1,4 +1,4 @@
-// Vectors as wide as the instruction set that this file is compiled for, in the compiler's portable notation.
+// SIMD helpers, written with GCC's vector extensions. The vector width follows the instruction set of the build.
 #pragma once
 
 #include <cstdint>
@@ -42,7 +42,7 @@ ALWAYS_INLINE Vector Load(const void* from) {
 
 ALWAYS_INLINE void Store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
 
-// The same for the last `left` floats of a row, which may be fewer than a vector. Missing lanes read as zeros.
+// These overloads take the number of floats left in a row, which may not fill a vector. Missing lanes read as zeros.
 ALWAYS_INLINE Floats Load(const float* from, int64_t left) {
   if (left >= kLanes) return Load(from);
   Floats part = {};
@@ -55,7 +55,8 @@ ALWAYS_INLINE void Store(float* to, Floats vector, int64_t left) {
   std::memcpy(to, &vector, left * sizeof(float));
 }
 
-// sum + a * b. Left to the compiler, some tiles would round once and others twice.
+// Returns sum + a * b. The FMA is explicit, or the compiler would fuse it in only some tiles and they would round
+// differently.
 ALWAYS_INLINE Floats AddProduct(Floats sum, Floats a, float b) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, _mm512_set1_ps(b), sum);
@@ -78,7 +79,7 @@ template <size_t... kLane>
 constexpr Ints Count(std::index_sequence<kLane...>) { return Ints{kLane...}; }
 constexpr Ints kLaneIndices = Count(std::make_index_sequence<kLanes>());
 
-// Whether a comparison held in every lane.
+// Returns whether a comparison held in every lane.
 ALWAYS_INLINE bool All(Ints mask) {
 #if defined(__AVX512F__)
   return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) == 0xffff;
@@ -89,7 +90,7 @@ ALWAYS_INLINE bool All(Ints mask) {
 #endif
 }
 
-// Each lane of the result is the lane of `a` then `b` that its index names.
+// Picks lanes by index from the concatenation of `a` and `b`.
 template <size_t... kIndex>
 ALWAYS_INLINE Floats Shuffle(Floats a, Floats b) {
 #ifdef __clang__
@@ -99,7 +100,7 @@ ALWAYS_INLINE Floats Shuffle(Floats a, Floats b) {
 #endif
 }
 
-// exp(x) for x <= 0, within 2 ulp: 2^n times a Taylor polynomial of the remainder. NaN stays NaN.
+// Returns exp(x) for x <= 0 within 2 ulp, as 2^n times a Taylor polynomial of the remainder. NaN stays NaN.
 ALWAYS_INLINE Floats Exp(Floats x) {
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   constexpr float kRounder = 12582912.0f;  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
@@ -111,13 +112,14 @@ ALWAYS_INLINE Floats Exp(Floats x) {
   return x < -87.0f ? Floats{} : sum * power;
 }
 
-// Within 2e-7. NaN stays NaN.
+// Returns tanh(x) within 2e-7. NaN stays NaN.
 ALWAYS_INLINE Floats Tanh(Floats x) {
   const Floats decay = Exp(x < 0.0f ? 2.0f * x : -2.0f * x), size = (1.0f - decay) / (1.0f + decay);
   return x < 0.0f ? -size : size;
 }
 
-// The weight types. Widen reads 2 * kLanes weights as two vectors; Lane(i) is where weight i lands in the pair.
+// In each weight type below, Widen converts 2 * kLanes weights to two float32 vectors, and Lane(i) is the index of
+// weight i in that pair of vectors.
 struct Float32 {
   float bits;
   static constexpr int Lane(int i) { return i; }

@@ -1,4 +1,4 @@
-// A parallel loop that starts in under a microsecond. A small model's step runs hundreds of loops of some 50 us each,
+// A parallel loop that starts in under a microsecond. A small model's step runs hundreds of loops of about 50 us each,
 // which is about what waking a sleeping thread costs, so the workers spin between loops and sleep only between steps.
 #pragma once
 
@@ -43,7 +43,7 @@ class Threads {
   static constexpr std::chrono::microseconds kSpinTime{300};
 
   static void Relax(int spins) {
-    if (spins % 64 == 63) return std::this_thread::yield();  // Gives way when there are more threads than cores.
+    if (spins % 64 == 63) return std::this_thread::yield();  // There may be more threads than cores.
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -52,7 +52,7 @@ class Threads {
   }
 
   void Work() {
-    // A claimed task keeps its loop alive, so body_ and tasks_ are read only after the claim.
+    // body_ and tasks_ are read only after a task is claimed, because For cannot return until that task is finished.
     for (int64_t left = unclaimed_; left > 0;) {
       if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
       (*body_)(tasks_ - left);

@@ -10,14 +10,15 @@ import psutil
 from jaxspec.distributed.devices import Devices
 from jaxspec.errors import OptionError
 
-JAX_FRACTION, LARGEST_FRACTION = 0.75, 0.97  # JAX takes the first of a GPU by default. CUDA itself needs the last 3%.
-CONTAINER = Path("/sys/fs/cgroup")
+# By default JAX takes 75% of a GPU's memory. It can take at most 97%, because CUDA itself needs the rest.
+JAX_FRACTION, LARGEST_FRACTION = 0.75, 0.97
+CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 _reservations: weakref.WeakSet["Reservation"] = weakref.WeakSet()
 
 
 class Reservation:
-    """Counts an engine's pool as used for as long as this object lives, although a pool is allocated on first use."""
+    """Counts an engine's KV cache as used memory while this object lives, even before the cache is allocated."""
 
     def __init__(self, devices: Devices, size: int):
         self.devices, self.size, self.is_allocated = devices.local, size, False
@@ -25,34 +26,35 @@ class Reservation:
 
 
 class Memory(NamedTuple):
-    """The bytes of the fullest device."""
+    """Describes the memory of the fullest device, in bytes."""
 
     total: int
-    free: int  # Anything larger is refused.
-    unreserved: int  # A CPU commits a pool's pages only as they are written, so there this is less than `free`.
-    reserved: int = 0  # The pools of this process's engines take this much.
+    free: int  # `require` refuses anything larger than this.
+    # On a GPU this equals `free`. On a CPU it is `free` less `reserved`, since unwritten cache pages still look free.
+    unreserved: int
+    reserved: int = 0  # The KV caches of this process's engines take this much.
     is_gpu: bool = False
 
     @classmethod
     def of(cls, devices: Devices) -> "Memory":
-        each = [cls._of_one(device, len(devices.local)) for device in devices.local]
-        fullest = min(each, key=lambda memory: memory.unreserved)
-        total, free, unreserved = map(devices.least, fullest[:3])
+        by_device = [cls._of_device(device, len(devices.local)) for device in devices.local]
+        fullest = min(by_device, key=lambda memory: memory.unreserved)
+        total, free, unreserved = map(devices.min_over_processes, fullest[:3])
         return cls(total, free, unreserved, fullest.reserved, fullest.is_gpu)
 
     @classmethod
-    def _of_one(cls, device: Any, count: int) -> "Memory":
-        pools = [reservation for reservation in _reservations if device in reservation.devices]
-        reserved, stats = sum(pool.size for pool in pools), device.memory_stats() or {}
+    def _of_device(cls, device: Any, count: int) -> "Memory":
+        caches = [reservation for reservation in _reservations if device in reservation.devices]
+        reserved, stats = sum(cache.size for cache in caches), device.memory_stats() or {}
         if "bytes_limit" not in stats:
             total, free = (size // count for size in _host_memory())
             return cls(total, free, max(free - reserved, 0), reserved)
-        planned = sum(pool.size for pool in pools if not pool.is_allocated)
+        planned = sum(cache.size for cache in caches if not cache.is_allocated)
         free = max(stats["bytes_limit"] - stats["bytes_in_use"] - planned, 0)
         return cls(stats["bytes_limit"], free, free, reserved, is_gpu=True)
 
     def require(self, needed: int, problem: str, advice: str) -> None:
-        """Raises unless `needed` bytes are free. The message names each way to make room."""
+        """Raises unless `needed` bytes are free. The message lists the ways to make room."""
         if needed <= self.free:
             return
         message = f"{problem}, but {self.free / 1e9:.2f} GB is free."
@@ -73,7 +75,7 @@ class Memory(NamedTuple):
 
 def _host_memory() -> tuple[int, int]:
     """Returns the total and the free bytes, within a container's limit."""
-    host, limit_file = psutil.virtual_memory(), CONTAINER / "memory.max"
+    host, limit_file = psutil.virtual_memory(), CGROUP_ROOT / "memory.max"
     if limit_file.exists() and (limit := limit_file.read_text().strip()).isdecimal():
         return min(host.total, int(limit)), min(host.available, int(limit) - psutil.Process().memory_info().rss)
     return host.total, host.available

@@ -1,7 +1,7 @@
-"""Tensor parallelism as the layers see it.
+"""Tensor parallelism for the layers: how weights are sharded, and the collectives between shards.
 
 A whole program runs under one `shard_map`, so a layer computes with its own shard's heads and calls the kernels as it
-would on one device. The residual stream is whole on every shard. With one shard, nothing here adds an operation.
+would on one device. The residual stream is replicated. With one shard, nothing here adds an operation.
 """
 
 import dataclasses
@@ -18,27 +18,27 @@ AXIS = "shard"
 
 
 class IndivisibleError(OptionError):
-    """The number of shards does not suit a layer's sizes."""
+    """The number of shards does not divide one of a layer's sizes."""
 
 
 class Segment(NamedTuple):
-    """A stretch of a weight's axis, made of units that are never cut, such as heads."""
+    """A part of a weight's axis, such as Q in a fused QKV matrix. Its units, such as heads, are never split."""
 
     units: int
-    size: int
-    each: int  # Units for each shard. With fewer units than shards, neighbours hold copies of one.
+    size: int  # One unit has this many entries.
+    each: int  # Each shard holds this many units. With fewer units than shards, neighbouring shards replicate a unit.
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """How a weight is dealt out: a shard gets its units of every run along one axis."""
+    """Says how a weight is sharded: along one axis, each shard gets its own units of every segment."""
 
     shards: int
     axis: int
     segments: tuple[Segment, ...]
 
     def take_shard(self, weight: np.ndarray, shard: int) -> np.ndarray:
-        """Runs that reach past the weight repeat its last entry."""
+        """Returns one shard of the weight. A segment that runs past the weight's end is padded with the last entry."""
         indices, offset = [], 0
         for units, size, each in self.segments:
             first = offset + shard * units // self.shards * size
@@ -56,9 +56,9 @@ class Split:
 class Shards:
     count: int = 1
 
-    def segment(self, units: int, name: str, size: int = 1, *, may_copy: bool = False) -> Segment:
-        """`name` is what the units are called in a refusal."""
-        if units % self.count and not (may_copy and self.count % units == 0):
+    def segment(self, units: int, name: str, size: int = 1, *, may_replicate: bool = False) -> Segment:
+        """Divides units between the shards, or raises `IndivisibleError`. The error calls the units `name`."""
+        if units % self.count and not (may_replicate and self.count % units == 0):
             raise IndivisibleError(f"{self.count} devices cannot share {units} {name} equally")
         return Segment(units, size, max(units // self.count, 1))
 
@@ -70,25 +70,26 @@ class Shards:
         return lax.axis_index(AXIS) if self.count > 1 else 0
 
     def gather(self, x: jax.Array) -> jax.Array:
-        """Every shard's x, as [count, ...]."""
+        """Returns every shard's x, as [count, ...]."""
         return lax.all_gather(x, AXIS) if self.count > 1 else x[None]
 
     def sum(self, x: jax.Array) -> jax.Array:
         return lax.psum(x, AXIS) if self.count > 1 else x
 
     def max(self, x: jax.Array) -> jax.Array:
-        """By a gather, because a collective maximum may drop a NaN."""
+        """Returns the maximum over the shards. It uses an all-gather, because `lax.pmax` may drop a NaN."""
         return self.gather(x).max(axis=0) if self.count > 1 else x
 
     def first(self, arrays: Any) -> Any:
-        """The first shard's, on all of them."""
+        """Broadcasts the first shard's arrays to all shards."""
         return jax.tree.map(lambda x: self.gather(x)[0], arrays) if self.count > 1 else arrays
 
     def best(self, ids: jax.Array, scores: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The winner among each shard's own, by the rules of `noisy_argmax`."""
+        """Returns the best of the shards' tokens and its score. Ties and NaN are handled as in `noisy_argmax`."""
         if self.count == 1:
             return ids, scores
-        pairs = self.gather(jnp.stack([ids, lax.bitcast_convert_type(scores, jnp.int32)]))  # One exchange for both.
+        # The scores are bitcast to int32, so that one all-gather carries both arrays.
+        pairs = self.gather(jnp.stack([ids, lax.bitcast_convert_type(scores, jnp.int32)]))
         ids, scores = pairs[:, 0], lax.bitcast_convert_type(pairs[:, 1], jnp.float32)
         best = jnp.where(jnp.isnan(scores).any(axis=0), jnp.nan, scores.max(axis=0))
         winners = jnp.where(scores == best, ids, jnp.iinfo(jnp.int32).max).min(axis=0)

@@ -1,1 +1,1 @@
-"""The building blocks of targets and drafters. They declare their weights by shape; `jaxspec.convert` fills them."""
+"""The layers of targets and drafters. A layer declares its weights' shapes, and `jaxspec.convert` loads them."""

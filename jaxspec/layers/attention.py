@@ -1,4 +1,4 @@
-"""Grouped-query attention over the paged cache."""
+"""Grouped-query attention over the paged KV cache."""
 
 import dataclasses
 
@@ -23,14 +23,15 @@ class AttentionConfig:
     head_dim: int
     rotary: Rotary
     window: int | None = None
-    scale: float | None = None  # Of the scores; by default, 1 / sqrt(head_dim).
-    causal: bool = True  # If false, the tokens of one pass all see one another.
-    lead: int = 0  # Queries are rotated as if they stood this much later.
+    scale: float | None = None  # This multiplies the attention scores. The default is 1 / sqrt(head_dim).
+    causal: bool = True  # If false, the tokens of one forward pass all attend to one another.
+    lead: int = 0  # This offset is added to the queries' positions for RoPE.
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
-    gated: bool = False  # Each head's query is followed by a gate for its output.
-    keeps_pages: bool = False  # Despite a window, so that reusing a prefix takes no snapshot.
+    gated: bool = False  # If true, the projection follows each head's query with a gate for that head's output.
+    # If true, a sliding-window layer uses ordinary pages and no ring buffer, so that prefix caching needs no snapshot.
+    keeps_pages: bool = False
 
     def __post_init__(self) -> None:
         if self.kv_heads < 1 or self.heads % self.kv_heads:
@@ -40,14 +41,14 @@ class AttentionConfig:
 
 
 class Attention(nnx.Module):
-    """The part that touches the cache. A subclass projects the queries, keys and values."""
+    """Writes the KV cache and attends over it. A subclass projects the queries, keys and values."""
 
     recurrent = False
 
     def __init__(self, hidden: int, config: AttentionConfig, compute: Compute):
         self.config, self.compute = config, compute
         self.heads = compute.shards.segment(config.heads, "attention heads", config.head_dim)
-        self.kv_heads = compute.shards.segment(config.kv_heads, "KV heads", config.head_dim, may_copy=True)
+        self.kv_heads = compute.shards.segment(config.kv_heads, "KV heads", config.head_dim, may_replicate=True)
         self.o_proj = Linear([self.heads], hidden, compute, bias=config.output_bias)
 
     def projection(self, inputs: int, *outputs: Segment) -> Linear:
@@ -65,17 +66,19 @@ class Attention(nnx.Module):
             cache_config, allocate, None if self.config.keeps_pages else self.config.window, overhang
         )
 
-    def store(self, keys: jax.Array, values: jax.Array, pool: PagedKVCache, view: AttentionMetadata) -> PagedKVCache:
-        """Rotates the keys, and writes both [batch, width, kv_heads, dim]."""
-        return pool.write(self._rotate(keys, view), values, view, self.compute.kernels)
+    def store(
+        self, keys: jax.Array, values: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata
+    ) -> PagedKVCache:
+        """Applies RoPE to the keys, then caches the keys and values, each [batch, width, kv_heads, dim]."""
+        return kv_cache.write(self._rotate(keys, view), values, view, self.compute.kernels)
 
-    def attend(self, queries: jax.Array, pool: PagedKVCache, view: AttentionMetadata) -> jax.Array:
-        """Rotates queries [batch, width, heads, dim], and gives what they read as [batch, width, heads * dim]."""
+    def attend(self, queries: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata) -> jax.Array:
+        """Applies RoPE to queries [batch, width, heads, dim], and returns their output [batch, width, heads * dim]."""
         config = self.config
         attended = self.compute.kernels.paged_attention(
             self._rotate(queries, view, config.lead),
-            pool.pages,
-            pool.table(view),
+            kv_cache.pages,
+            kv_cache.table(view),
             view.starts,
             view.counts,
             scale=config.scale or config.head_dim**-0.5,
@@ -85,15 +88,15 @@ class Attention(nnx.Module):
         )
         return attended.reshape(*queries.shape[:2], -1)
 
-    def commit(self, pool: PagedKVCache, pending: None, view: AttentionMetadata, kept: jax.Array) -> PagedKVCache:
-        return pool  # Rejected tokens lie past the sequence's length, where the next step overwrites them.
+    def commit(self, kv_cache: PagedKVCache, pending: None, view: AttentionMetadata, kept: jax.Array) -> PagedKVCache:
+        return kv_cache  # Rejected tokens lie past the sequence's length, where the next step overwrites them.
 
-    def _rotate(self, x: jax.Array, view: AttentionMetadata, lead: int = 0) -> jax.Array:
-        return self.compute.kernels.rotate(x, *self.config.rotary.at(view.positions(x.shape[1]) + lead))
+    def _rotate(self, x: jax.Array, view: AttentionMetadata, offset: int = 0) -> jax.Array:
+        return self.compute.kernels.rotate(x, *self.config.rotary.at(view.positions(x.shape[1]) + offset))
 
 
 class SelfAttention(Attention):
-    """Queries, keys and values from one product. Its input is `hidden` wide, unless `inputs` says otherwise."""
+    """Attention with a fused QKV projection. The input's size is `inputs` if that is given, and otherwise `hidden`."""
 
     def __init__(self, hidden: int, config: AttentionConfig, norm: Norm, compute: Compute, inputs: int | None = None):
         super().__init__(hidden, config, compute)
@@ -103,7 +106,7 @@ class SelfAttention(Attention):
         self.k_norm = norm(config.head_dim) if config.qk_norm else None
 
     def __call__(
-        self, x: jax.Array, pool: PagedKVCache, view: AttentionMetadata
+        self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata
     ) -> tuple[jax.Array, PagedKVCache, None]:
         kv_heads = self.kv_heads.each
         projected = self.split_heads(self.qkv_proj(x))
@@ -113,8 +116,8 @@ class SelfAttention(Attention):
             queries, gates = queries[:, :, 0::2], queries[:, :, 1::2]
         if self.q_norm is not None and self.k_norm is not None:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
-        pool = self.store(keys, values, pool, view)
-        attended = self.attend(queries, pool, view)
+        kv_cache = self.store(keys, values, kv_cache, view)
+        attended = self.attend(queries, kv_cache, view)
         if gates is not None:
             attended *= jax.nn.sigmoid(gates).reshape(attended.shape)
-        return self.o_proj(attended), pool, None
+        return self.o_proj(attended), kv_cache, None

@@ -12,7 +12,7 @@ from jaxspec.layers.norm import Norm
 
 
 class Mixer(Protocol):
-    """What carries information between tokens: attention, or a recurrent layer. Its methods mirror `Target`'s."""
+    """An attention or recurrent layer, which mixes information between tokens. Its methods mirror `Target`'s."""
 
     recurrent: bool
 
@@ -29,12 +29,13 @@ class Block(nnx.Module):
         self.post_attention_layernorm, self.mlp = norm(hidden), mlp
 
     def __call__(self, x: jax.Array, cache: Any, view: AttentionMetadata) -> tuple[jax.Array, Any, Any]:
-        """x [batch, width, hidden] after the layer, its cache, and what is pending."""
+        """Returns the output [batch, width, hidden], the updated cache, and the pending state that `commit` needs."""
         return self.add_branches(x, self.input_layernorm(x), cache, view)
 
     def add_branches(
         self, x: jax.Array, mixer_input: jax.Array, cache: Any, view: AttentionMetadata
     ) -> tuple[jax.Array, Any, Any]:
+        """Adds the outputs of the mixer and the MLP to the residual stream x."""
         mixed, cache, pending = self.mixer(mixer_input, cache, view)
         x += mixed
         return x + self.mlp(self.post_attention_layernorm(x)), cache, pending

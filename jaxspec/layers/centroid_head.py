@@ -13,7 +13,7 @@ from jaxspec.numerics import noise
 
 
 class CentroidHead(nnx.Module):
-    """A `Head` whose rows lie cluster by cluster, like experts, so that only the chosen clusters are read."""
+    """A `Head` that stores a matrix for each cluster, like a stack of experts, and reads only the top clusters."""
 
     shards, trimmed_size = UNSHARDED, 0
 
@@ -21,13 +21,13 @@ class CentroidHead(nnx.Module):
         if not 1 <= chosen <= clusters or size % clusters:
             raise CheckpointError(
                 f"num_centroids ({clusters}) must divide the vocabulary ({size}), "
-                f"and centroid_intermediate_top_k ({chosen}) must lie between 1 and it."
+                f"and centroid_intermediate_top_k ({chosen}) must be between 1 and num_centroids."
             )
         self.cluster_size, self.chosen = size // clusters, chosen
         self.kernels, self.soft_cap = compute.kernels, soft_cap
         self.centroids = Linear(hidden, clusters, compute)
         self.weight = Matrix(abstract_weight(clusters, self.cluster_size, hidden))
-        self.token_ids = TokenIds.abstract_weight(size, size)  # Of the weight's rows.
+        self.token_ids = TokenIds.abstract_weight(size, size)  # This holds the token id of each row of the weight.
 
     def own_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
         ids, logits = self._candidates(hidden)
@@ -40,13 +40,14 @@ class CentroidHead(nnx.Module):
         ids, logits = (part.reshape(*hidden.shape[:-1], -1) for part in self._candidates(hidden))
         scores = logits + temperatures[..., None] * noise.gumbel(keys[..., :1], keys[..., 1:], ids)
         best = scores.max(axis=-1)
-        # XLA may compute the scores twice and round them differently, so that none equals their maximum.
-        is_first = jnp.arange(scores.shape[-1]) == scores.argmax(axis=-1, keepdims=True)
-        winners = jnp.where(is_first | (scores == best[..., None]), ids, vocab_size).min(axis=-1)
+        # XLA may compute the scores twice and round them differently, so that none equals `best`.
+        # The argmax therefore always counts as a candidate.
+        is_argmax = jnp.arange(scores.shape[-1]) == scores.argmax(axis=-1, keepdims=True)
+        winners = jnp.where(is_argmax | (scores == best[..., None]), ids, vocab_size).min(axis=-1)
         return jnp.where(best > -jnp.inf, winners, 0), best
 
     def _candidates(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Token ids and their logits, each [rows, chosen * cluster_size]."""
+        """Returns the token ids in each row's top clusters and their logits, each [rows, chosen * cluster_size]."""
         rows = hidden.reshape(-1, hidden.shape[-1])
         clusters = lax.top_k(self.centroids(rows), self.chosen)[1].ravel()
         repeated = jnp.repeat(rows, self.chosen, axis=0)

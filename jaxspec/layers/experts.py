@@ -1,4 +1,4 @@
-"""Mixtures of experts. A pass reads only the experts that its real tokens chose."""
+"""Mixture-of-experts layers. A forward pass reads only the experts that its non-padding tokens are routed to."""
 
 from typing import NamedTuple
 
@@ -16,11 +16,11 @@ from jaxspec.ops.rows import Activation
 
 class Routing(NamedTuple):
     experts: jax.Array  # [tokens, per_token]
-    shares: jax.Array  # float32 [tokens, per_token]
+    shares: jax.Array  # float32 [tokens, per_token]: the routing weights
 
 
 class Experts(nnx.Module):
-    """`count` MLPs, of which each token meets `per_token`."""
+    """Holds `count` expert MLPs. Each token is routed to `per_token` of them."""
 
     def __init__(
         self,
@@ -34,27 +34,25 @@ class Experts(nnx.Module):
         is_gated: bool = True,
     ):
         if not 1 <= per_token <= count:
-            raise CheckpointError(f"A token cannot choose {per_token} of {count} experts.")
+            raise CheckpointError(f"A token cannot be routed to {per_token} of {count} experts.")
         self.count, self.per_token, self.shards = count, per_token, compute.shards
         self.kernels, self.activation, self.is_gated = compute.kernels, activation, is_gated
         # Every shard holds a slice of every expert, so the work is even whichever experts are chosen.
-        units, halves = (
-            self.shards.segment(inner, "units of an expert"),
-            2 if is_gated else 1,
-        )  # A gate's rows come first.
-        self.up_width = halves * units.each
+        # A gated expert fuses two projections in `up_proj`, and the gate's rows come first.
+        units, projections = self.shards.segment(inner, "units of an expert"), 2 if is_gated else 1
+        self.up_width = projections * units.each
         self.up_proj = Matrix(
-            abstract_weight(count, halves * inner, hidden), split=self.shards.split(1, *[units] * halves)
+            abstract_weight(count, projections * inner, hidden), split=self.shards.split(1, *[units] * projections)
         )
         self.down_proj = Matrix(abstract_weight(count, hidden, inner), split=self.shards.split(2, units))
 
     def route(self, logits: jax.Array, *, renormalise: bool = True) -> Routing:
-        """From a router's logits [..., count]."""
-        shares, experts = lax.top_k(jax.nn.softmax(logits.reshape(-1, self.count).astype(jnp.float32)), self.per_token)
-        return Routing(experts, shares / shares.sum(axis=1, keepdims=True) if renormalise else shares)
+        """Returns each token's top experts and their weights, given the router's logits [..., count]."""
+        weights, experts = lax.top_k(jax.nn.softmax(logits.reshape(-1, self.count).astype(jnp.float32)), self.per_token)
+        return Routing(experts, weights / weights.sum(axis=1, keepdims=True) if renormalise else weights)
 
     def __call__(self, x: jax.Array, routing: Routing) -> jax.Array:
-        """x is [..., hidden]. A token of zeros is padding, and chooses nothing."""
+        """Returns the weighted sum of the experts' outputs for x [..., hidden]. All-zero padding uses no expert."""
         hidden = x.shape[-1]
         tokens = x.reshape(-1, hidden)
         experts = jnp.where((tokens != 0).any(axis=1, keepdims=True), routing.experts, -1).ravel()
@@ -62,12 +60,12 @@ class Experts(nnx.Module):
         up = self.kernels.expert_matmul(rows, self.up_proj.get_value(), experts, self.up_width)
         inner = (self.kernels.gate(up, self.activation) if self.is_gated else self.activation(up)).astype(x.dtype)
         outputs = self.kernels.expert_matmul(inner, self.down_proj.get_value(), experts, hidden)
-        mixed = (outputs.reshape(len(tokens), self.per_token, hidden) * routing.shares[..., None]).sum(axis=1)
-        return self.shards.sum(mixed).reshape(x.shape).astype(x.dtype)
+        output = (outputs.reshape(len(tokens), self.per_token, hidden) * routing.shares[..., None]).sum(axis=1)
+        return self.shards.sum(output).reshape(x.shape).astype(x.dtype)
 
 
 class SparseMLP(nnx.Module):
-    """Experts behind a linear router, and optionally a gated shared expert that every token meets."""
+    """An MoE block: a linear router, its experts, and optionally a gated shared expert that runs on every token."""
 
     def __init__(self, hidden: int, experts: Experts, compute: Compute, *, renormalise: bool, shared_inner: int = 0):
         self.experts, self.renormalise = experts, renormalise
@@ -76,7 +74,7 @@ class SparseMLP(nnx.Module):
         self.shared_expert_gate = Linear(hidden, 1, compute) if shared_inner else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        mixed = self.experts(x, self.experts.route(self.gate(x), renormalise=self.renormalise))
+        output = self.experts(x, self.experts.route(self.gate(x), renormalise=self.renormalise))
         if self.shared_expert is None or self.shared_expert_gate is None:
-            return mixed
-        return mixed + jax.nn.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)
+            return output
+        return output + jax.nn.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)

@@ -1,4 +1,4 @@
-"""The gated delta layer of Qwen3.5."""
+"""The Gated DeltaNet layer, which is Qwen3.5's linear attention."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from jax import lax
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.norm import RMSNorm
-from jaxspec.layers.recurrent import Changes, Convolution, Recurrent, by_head
+from jaxspec.layers.recurrent import Convolution, Recurrent, StateUpdates, by_head
 from jaxspec.layers.weights import Compute, Unrounded, abstract_weight
 from jaxspec.ops import recurrence
 
@@ -20,7 +20,7 @@ class GatedDeltaConfig:
     key_dim: int
     heads: int
     value_dim: int
-    taps: int  # Of the convolution.
+    taps: int  # This is the convolution's kernel size.
     epsilon: float
 
 
@@ -30,7 +30,7 @@ class GatedDelta(Recurrent):
             raise CheckpointError("linear_num_key_heads must divide linear_num_value_heads.")
         shards = compute.shards
         heads = shards.segment(config.heads, "recurrent heads")
-        keys = shards.segment(config.key_heads, "recurrent key heads", config.key_dim, may_copy=True)
+        keys = shards.segment(config.key_heads, "recurrent key heads", config.key_dim, may_replicate=True)
         values, self.key_width = heads._replace(size=config.value_dim), keys.each * config.key_dim
         conv1d = Convolution([keys, keys, values], config.taps, shards, bias=False)
         super().__init__(conv1d, 0, (heads.each, config.key_dim, config.value_dim), compute)
@@ -41,17 +41,17 @@ class GatedDelta(Recurrent):
         self.norm = RMSNorm(config.value_dim, config.epsilon, compute)
         self.out_proj = Linear([values], hidden, compute)
 
-    def mix(self, convolved: jax.Array, others: jax.Array, memory: jax.Array) -> tuple[jax.Array, Changes]:
+    def mix(self, convolved: jax.Array, unconvolved: jax.Array, ssm_state: jax.Array) -> tuple[jax.Array, StateUpdates]:
         heads, key_dim, value_dim = self.memory_shape
         queries, keys, values = jnp.split(convolved, [self.key_width, 2 * self.key_width], axis=2)
-        queries, keys = (_unit(by_head(x, key_dim, heads)) for x in (queries, keys))
-        gates, strengths, steps = jnp.split(others, [heads * value_dim, heads * value_dim + heads], axis=2)
-        decays = by_head(-jnp.exp(self.A_log[...]) * jax.nn.softplus(steps + self.dt_bias[...]), 1, heads)
-        values, strengths = by_head(values, value_dim, heads), by_head(jax.nn.sigmoid(strengths), 1, heads)
-        outputs, updates = recurrence.run(memory, queries * key_dim**-0.5, keys, values, decays, strengths)
+        queries, keys = (_l2_normalise(by_head(x, key_dim, heads)) for x in (queries, keys))
+        gates, betas, dt = jnp.split(unconvolved, [heads * value_dim, heads * value_dim + heads], axis=2)
+        decays = by_head(-jnp.exp(self.A_log[...]) * jax.nn.softplus(dt + self.dt_bias[...]), 1, heads)
+        values, betas = by_head(values, value_dim, heads), by_head(jax.nn.sigmoid(betas), 1, heads)
+        outputs, updates = recurrence.run(ssm_state, queries * key_dim**-0.5, keys, values, decays, betas)
         outputs = self.norm(outputs.swapaxes(1, 2)).reshape(gates.shape) * jax.nn.silu(gates)
-        return outputs, Changes(keys, updates, decays)
+        return outputs, StateUpdates(keys, updates, decays)
 
 
-def _unit(x: jax.Array) -> jax.Array:
+def _l2_normalise(x: jax.Array) -> jax.Array:
     return x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6)

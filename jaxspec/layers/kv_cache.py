@@ -13,7 +13,7 @@ from jaxspec.ops.kernels import Kernels
 
 
 class AttentionMetadata(NamedTuple):
-    """Where the tokens [batch, width] of one forward pass belong."""
+    """Gives the positions, pages and slots of the tokens [batch, width] in one forward pass."""
 
     slots: jax.Array  # [batch]: the index of each row's per-request state; out of range for a padding row
     page_table: jax.Array  # [batch, table_width]
@@ -28,26 +28,26 @@ class AttentionMetadata(NamedTuple):
         return jnp.arange(width) < self.counts[:, None]
 
     def zero_padding(self, x: jax.Array) -> jax.Array:
-        """Of [batch, width, size]. Zeros stay zeros through the layers, and the CPU kernels and experts skip them."""
+        """Zeroes the padding in x [batch, width, size]. Zeros stay zeros, and the CPU kernels and experts skip them."""
         return jnp.where(self.is_real(x.shape[1])[..., None], x, 0)
 
     def newest(self, x: jax.Array) -> jax.Array:
-        """[batch, width, size] to [batch, 1, size]: each row's last real entry."""
+        """Returns the entry of each row's last real token in x [batch, width, size], as [batch, 1, size]."""
         return jnp.take_along_axis(x, jnp.maximum(self.counts - 1, 0)[:, None, None], axis=1)
 
 
 def holds_history_in_slots(part: Any) -> bool:
-    """Whether a part of a cache keeps a request's past outside its pages. Such a part has `copy_slot`."""
+    """Returns whether this part of a cache keeps a request's history in its slot. Such a part has `copy_slot`."""
     return getattr(part, "holds_history_in_slots", False)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PagedKVCache:
-    """One layer's keys and values: the null page, the pages that page tables name, then each slot's own pages.
+    """Holds one layer's keys and values: the null page, the `shared` pages of the pool, then a ring buffer per slot.
 
-    A slot's own pages are a ring, which takes every position that has no shared page. A sliding layer has only the
-    ring, so it holds its window and no more.
+    A ring buffer has `per_slot` pages, and stores the positions for which the page table has no page. A sliding-window
+    layer uses only ring buffers, so its memory follows the window and not the context length.
     """
 
     pages: jax.Array  # [1 + shared + slots * per_slot, 2, kv_heads, PAGE_SIZE, dim], as `Kernels.write_pages` fills it
@@ -58,14 +58,18 @@ class PagedKVCache:
     def create(
         cls, cache_config: CacheConfig, allocate: Callable[[int], jax.Array], window: int | None, overhang: int
     ) -> "PagedKVCache":
-        """`allocate` takes a page count. A pass may write `overhang` positions for which its request has no pages."""
+        """Allocates the cache by calling `allocate` with a page count.
+
+        `overhang` is how many positions a forward pass may write beyond its request's pages, as a DFlash block does.
+        """
         shared, per_slot = cache_config.pages, pages_for(overhang) + 1 if overhang else 0
-        # The slack keeps a pass from overwriting keys that it still reads, or that a rollback brings back into view.
+        # The ring is longer than the window, so that a forward pass overwrites no key that it still reads, or that is
+        # back inside the window once drafts are rejected.
         if (
             window
-            and (ring := pages_for(window + max(cache_config.longest_write, overhang))) < cache_config.table_width
+            and (ring_pages := pages_for(window + max(cache_config.longest_write, overhang))) < cache_config.table_width
         ):
-            shared, per_slot = 0, ring
+            shared, per_slot = 0, ring_pages
         return cls(allocate(1 + shared + cache_config.slots * per_slot), shared, per_slot)
 
     @property
@@ -78,12 +82,14 @@ class PagedKVCache:
         return dataclasses.replace(self, pages=pages)
 
     def table(self, view: AttentionMetadata) -> jax.Array:
-        """[batch, columns]: the page of every PAGE_SIZE positions."""
+        """Returns this layer's page table [batch, columns], which includes the pages of each row's ring buffer."""
         if not self.per_slot:
             return view.page_table
-        named = jnp.pad(view.page_table, ((0, 0), (0, self.per_slot)), constant_values=NULL_PAGE)
-        own = 1 + self.shared + view.slots[:, None] * self.per_slot + jnp.arange(named.shape[1]) % self.per_slot
-        return jnp.where(named == NULL_PAGE, own, named) if self.shared else own
+        pool_table = jnp.pad(view.page_table, ((0, 0), (0, self.per_slot)), constant_values=NULL_PAGE)
+        ring_table = (
+            1 + self.shared + view.slots[:, None] * self.per_slot + jnp.arange(pool_table.shape[1]) % self.per_slot
+        )
+        return jnp.where(pool_table == NULL_PAGE, ring_table, pool_table) if self.shared else ring_table
 
     def write(self, keys: jax.Array, values: jax.Array, view: AttentionMetadata, kernels: Kernels) -> "PagedKVCache":
         """Stores the real tokens' keys and values, each [batch, width, kv_heads, dim]."""

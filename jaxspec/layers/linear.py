@@ -1,4 +1,4 @@
-"""Projections."""
+"""The linear layer, with tensor parallelism."""
 
 from collections.abc import Sequence
 
@@ -10,21 +10,24 @@ from jaxspec.layers.weights import Compute, Matrix, abstract_weight
 
 
 class Linear(nnx.Module):
-    """Outputs that are given as runs are split between the shards, and so are inputs, whose products are then summed.
+    """A linear layer that is sharded along whichever of its sides is given as segments.
 
-    With plain sizes, every shard holds the whole matrix.
+    Output segments make it column-parallel. Input segments make it row-parallel, with an all-reduce of the results.
+    With two plain sizes, it is replicated.
     """
 
     def __init__(
         self, inputs: int | Sequence[Segment], outputs: int | Sequence[Segment], compute: Compute, *, bias: bool = False
     ):
         shards, self.kernels = compute.shards, compute.kernels
-        input_runs, output_runs = (() if isinstance(side, int) else side for side in (inputs, outputs))
-        self.outputs = outputs if isinstance(outputs, int) else sum(run.each * run.size for run in outputs)
-        self.summed_over = shards if input_runs else UNSHARDED
-        split = shards.split(1, *input_runs) or shards.split(0, *output_runs)
-        self.weight = Matrix(abstract_weight(_length(outputs), _length(inputs)), split=split)
-        self.bias = nnx.Param(abstract_weight(_length(outputs)), split=shards.split(0, *output_runs)) if bias else None
+        input_segments, output_segments = (() if isinstance(side, int) else side for side in (inputs, outputs))
+        self.outputs = outputs if isinstance(outputs, int) else sum(segment.each * segment.size for segment in outputs)
+        self.summed_over = shards if input_segments else UNSHARDED
+        split = shards.split(1, *input_segments) or shards.split(0, *output_segments)
+        self.weight = Matrix(abstract_weight(_full_size(outputs), _full_size(inputs)), split=split)
+        self.bias = (
+            nnx.Param(abstract_weight(_full_size(outputs)), split=shards.split(0, *output_segments)) if bias else None
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         rows = x.reshape(-1, x.shape[-1])
@@ -34,5 +37,5 @@ class Linear(nnx.Module):
         return y.reshape(*x.shape[:-1], self.outputs).astype(x.dtype)
 
 
-def _length(side: int | Sequence[Segment]) -> int:
-    return side if isinstance(side, int) else sum(run.units * run.size for run in side)
+def _full_size(side: int | Sequence[Segment]) -> int:
+    return side if isinstance(side, int) else sum(segment.units * segment.size for segment in side)

@@ -9,7 +9,7 @@ from jaxspec.layers.weights import Compute, abstract_weight
 
 
 class RMSNorm(nnx.Module):
-    """Its gain is `offset` plus the weight."""
+    """Normalises by the root mean square, then multiplies by `offset + weight`."""
 
     def __init__(self, size: int, epsilon: float, compute: Compute, offset: float = 0):
         self.epsilon, self.offset, self.kernels = epsilon, offset, compute.kernels
@@ -20,4 +20,4 @@ class RMSNorm(nnx.Module):
         return self.kernels.normalise(x, self.epsilon, gain).astype(x.dtype)
 
 
-Norm = Callable[[int], RMSNorm]  # A family's kind of norm: from a size to a layer.
+Norm = Callable[[int], RMSNorm]  # This builds a model family's norm layer for a given size.

@@ -16,78 +16,78 @@ Parameters = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Rotary:
-    """Angles are computed from positions, with no table, so a draft can run past its own context limit."""
+    """Computes angles from positions, with no table, so that a draft model can run past its own context limit."""
 
-    frequencies: tuple[float, ...]  # Radians per position, for each pair of dimensions.
-    gain: float
+    frequencies: tuple[float, ...]  # Each pair of dimensions rotates by this many radians per position.
+    gain: float  # This scales the cosines and sines. It is YaRN's attention factor.
     base: float | None = None
 
     @classmethod
     def from_parameters(cls, parameters: Parameters, head_dim: int, *, partial: bool = False) -> "Rotary":
-        """From transformers' `rope_parameters`. Only in a `partial` family may rotation skip the end of a head."""
+        """Reads transformers' `rope_parameters`. `partial` allows a `partial_rotary_factor` below 1."""
         kind = parameters["rope_type"]
         if kind not in SCALINGS:
-            raise CheckpointError(f"RoPE scaling {kind!r} is not supported. The supported are {', '.join(SCALINGS)}.")
+            raise CheckpointError(f"RoPE scaling {kind!r} is not supported. Use one of {', '.join(SCALINGS)}.")
         if not parameters["rope_theta"] > 0:
             raise CheckpointError("rope_theta must be positive.")
-        share = 1 if kind == "proportional" else parameters.get("partial_rotary_factor", 1)
-        if share != 1 and not (partial and 0 < share < 1):
-            raise CheckpointError(f"A partial_rotary_factor of {share} is not supported for this family.")
-        rotated = int(head_dim * share)
-        if rotated == head_dim and head_dim % 2:
-            raise CheckpointError(f"RoPE turns pairs, so the head size must be even, not {head_dim}.")
-        exponents = np.arange(0, rotated, 2, dtype=np.float32) / rotated
+        fraction = 1 if kind == "proportional" else parameters.get("partial_rotary_factor", 1)
+        if fraction != 1 and not (partial and 0 < fraction < 1):
+            raise CheckpointError(f"A partial_rotary_factor of {fraction} is not supported for this family.")
+        rotary_dim = int(head_dim * fraction)
+        if rotary_dim == head_dim and head_dim % 2:
+            raise CheckpointError(f"RoPE rotates pairs of dimensions, so the head size must be even, not {head_dim}.")
+        exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / rotary_dim
         frequencies, gain = SCALINGS[kind](1 / np.float32(parameters["rope_theta"]) ** exponents, parameters)
         return cls(tuple(frequencies.tolist()), gain, float(parameters["rope_theta"]))
 
     def with_base(self, base: float) -> "Rotary":
-        """Each pair keeps its scaling."""
+        """Returns this embedding with another RoPE base. Each frequency keeps its scaling factor."""
         ratios = ((self.base or base) / base) ** (np.arange(len(self.frequencies)) / len(self.frequencies))
         return Rotary(tuple((ratios * self.frequencies).tolist()), self.gain, base)
 
     def at(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """From [batch, width] to cosines and sines [batch, width, 1, pairs]."""
+        """Returns the cosines and sines [batch, width, 1, pairs] for positions [batch, width]."""
         angles = positions[..., None, None] * np.array(self.frequencies, np.float32)
         return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
 
 
-def _slow_down(frequencies: np.ndarray, factor: float, share: np.ndarray) -> np.ndarray:
-    """Blends from the frequencies as they are (share 0) to the frequencies over `factor` (share 1)."""
-    share = np.clip(share, 0, 1)
-    return frequencies * (1 - share) + frequencies / factor * share
+def _interpolate(frequencies: np.ndarray, factor: float, ramp: np.ndarray) -> np.ndarray:
+    """Interpolates between `frequencies`, where the ramp is 0, and `frequencies / factor`, where it is 1."""
+    ramp = np.clip(ramp, 0, 1)
+    return frequencies * (1 - ramp) + frequencies / factor * ramp
 
 
 def _llama3(frequencies: np.ndarray, parameters: Parameters) -> tuple[np.ndarray, float]:
-    turns = frequencies * parameters["original_max_position_embeddings"] / (2 * math.pi)
+    rotations = frequencies * parameters["original_max_position_embeddings"] / (2 * math.pi)
     low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
-    return _slow_down(frequencies, parameters["factor"], (high - turns) / max(high - low, 1e-6)), 1.0
+    return _interpolate(frequencies, parameters["factor"], (high - rotations) / max(high - low, 1e-6)), 1.0
 
 
 def _yarn(frequencies: np.ndarray, parameters: Parameters) -> tuple[np.ndarray, float]:
     factor, pairs = parameters["factor"], len(frequencies)
 
-    def pair_that_turns(times: float) -> float:
-        wavelengths = parameters["original_max_position_embeddings"] / (2 * math.pi * times)
+    def correction_dim(rotations: float) -> float:
+        wavelengths = parameters["original_max_position_embeddings"] / (2 * math.pi * rotations)
         return pairs * math.log(wavelengths, parameters["rope_theta"])
 
-    def magnitude(weight: float) -> float:
+    def mscale(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    first, last = pair_that_turns(parameters.get("beta_fast") or 32), pair_that_turns(parameters.get("beta_slow") or 1)
+    first, last = correction_dim(parameters.get("beta_fast") or 32), correction_dim(parameters.get("beta_slow") or 1)
     if parameters.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     gain = parameters.get("attention_factor")
     if gain is None:
-        above, below = parameters.get("mscale"), parameters.get("mscale_all_dim")
-        gain = magnitude(above) / magnitude(below) if above and below else magnitude(1)
-    return _slow_down(frequencies, factor, (np.arange(pairs) - first) / (last - first or 1e-3)), gain
+        numerator, denominator = parameters.get("mscale"), parameters.get("mscale_all_dim")
+        gain = mscale(numerator) / mscale(denominator) if numerator and denominator else mscale(1)
+    return _interpolate(frequencies, factor, (np.arange(pairs) - first) / (last - first or 1e-3)), gain
 
 
 def _proportional(frequencies: np.ndarray, parameters: Parameters) -> tuple[np.ndarray, float]:
-    """Pairs and frequencies are those of the whole head, and the slowest pairs stand still."""
-    turning = np.arange(len(frequencies)) < int(parameters.get("partial_rotary_factor", 1) * len(frequencies))
-    return turning * frequencies / parameters.get("factor", 1), 1.0
+    """Computes the frequencies for the full head size, then zeroes the lowest so that their pairs do not rotate."""
+    is_rotated = np.arange(len(frequencies)) < int(parameters.get("partial_rotary_factor", 1) * len(frequencies))
+    return is_rotated * frequencies / parameters.get("factor", 1), 1.0
 
 
 SCALINGS: dict[str, Callable[[np.ndarray, Parameters], tuple[np.ndarray, float]]] = {

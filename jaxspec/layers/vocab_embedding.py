@@ -1,4 +1,4 @@
-"""Embeddings and LM heads, split between the shards by vocabulary."""
+"""Embeddings and LM heads, sharded along the vocabulary."""
 
 from typing import Protocol
 
@@ -12,22 +12,22 @@ from jaxspec.ops.argmax import vocabulary_logits
 
 
 class Head(Protocol):
-    """Scores the target's vocabulary."""
+    """An LM head, which scores the tokens of the target's vocabulary."""
 
-    shards: Shards  # Those that each score their own tokens.
+    shards: Shards  # The vocabulary is split between these shards, and each scores its own part.
     trimmed_size: int  # If not 0, a drafter may score only this many of the lowest ids.
 
     def own_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
-        """[..., hidden] to float32 [..., vocab_size], with -inf for the tokens that this shard does not score."""
+        """Returns float32 logits [..., vocab_size], with -inf for the tokens that this shard does not score."""
 
     def argmax(
         self, hidden: jax.Array, vocab_size: int, temperatures: jax.Array, keys: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """`noisy_argmax` of all shards' logits, without storing them."""
+        """Returns `noisy_argmax` of all shards' logits, without storing the logits."""
 
 
 class VocabEmbedding(nnx.Module):
-    """One vector per token: an embedding, a `Head` or both.
+    """Holds one vector per token, and serves as an embedding, an LM head or both.
 
     A head that is `reduced_from` a larger vocabulary has `token_ids` [size], the target's id for each of its rows.
     """
@@ -40,15 +40,15 @@ class VocabEmbedding(nnx.Module):
         split = self.shards.split(0, Segment(self.own_size * self.shards.count, 1, self.own_size))
         self.weight = Matrix(abstract_weight(size, hidden), split=split)
         trim = compute.trimming if not reduced_from and self.shards.count == 1 else None
-        is_trimmed = trim and (min(size, trim.vocab_size) - trim.size) * hidden >= trim.least_saving
+        is_trimmed = trim and (min(size, trim.vocab_size) - trim.size) * hidden >= trim.min_saving
         self.trimmed_size = trim.size if trim and is_trimmed else 0
         self.token_ids = TokenIds.abstract_weight(size, reduced_from) if reduced_from else None
 
     def embed(self, tokens: jax.Array) -> jax.Array:
-        """[...] to [..., hidden]. A draft may meet an id from its target's padding, for which any row will do."""
-        owners, rows = jnp.divmod(jnp.clip(tokens, 0, self.size - 1), self.own_size)
+        """Returns embeddings [..., hidden]. Ids are clipped, as a target's vocabulary may have more padding ids."""
+        shard_indices, rows = jnp.divmod(jnp.clip(tokens, 0, self.size - 1), self.own_size)
         vectors = self.compute.kernels.take_rows(self.weight.get_value(), rows).astype(self.compute.dtype)
-        return self.shards.sum(jnp.where((owners == self.shards.index)[..., None], vectors, 0))
+        return self.shards.sum(jnp.where((shard_indices == self.shards.index)[..., None], vectors, 0))
 
     def own_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
         ids = self._own_ids(vocab_size)
@@ -72,7 +72,10 @@ class VocabEmbedding(nnx.Module):
         return self.shards.best(winners.reshape(shape), scores.reshape(shape))
 
     def _own_ids(self, vocab_size: int) -> jax.Array | None:
-        """Of this shard's rows, with padding past the vocabulary. None if each row's index is its id."""
+        """Returns the token id of each row in this shard, or None if a row's index is its id.
+
+        A padding row gets the id `vocab_size`, so it is never chosen.
+        """
         if self.shards.count == 1:
             return None if self.token_ids is None else self.token_ids[...]
         rows = self.shards.index * self.own_size + jnp.arange(self.own_size)

@@ -1,4 +1,4 @@
-"""How layers declare their weights, and what they compute with."""
+"""The types that layers declare their weights with, and the settings that all layers of a model share."""
 
 import dataclasses
 from typing import Any, NamedTuple, TypeVar
@@ -17,19 +17,21 @@ class Trimming(NamedTuple):
     """Lets a drafter's LM head score only the lowest token ids, where that saves enough memory traffic."""
 
     size: int  # A trimmed head scores this many ids.
-    vocab_size: int  # This is the target's. A head's further rows are padding, which is never read.
-    least_saving: float  # A head is trimmed only if that skips at least this many weights.
+    vocab_size: int  # This is the target's vocabulary size. Any further rows of a head are padding and are never read.
+    min_saving: float  # A head is trimmed only if that skips at least this many weights.
 
 
 @dataclasses.dataclass(frozen=True)
 class Compute:
+    """Says how a model's layers run: with which kernels, activation dtype and tensor parallelism."""
+
     kernels: Kernels
-    dtype: jnp.dtype  # Of activations and the cache. Weights keep their own.
+    dtype: jnp.dtype  # Activations and the KV cache have this dtype. Weights keep their own.
     shards: Shards = UNSHARDED
     trimming: Trimming | None = None
 
 
-SHAPES_ONLY = Compute(XLA, jnp.dtype("float32"))  # For a module that is built to be checked, not run.
+SHAPES_ONLY = Compute(XLA, jnp.dtype("float32"))  # This is for a module that is inspected but never run.
 
 
 class Matrix(nnx.Param):
@@ -40,11 +42,11 @@ class Matrix(nnx.Param):
 
 
 class Unrounded(nnx.Param):
-    """A weight that keeps its stored value under any `dtype`, because rounding it would compound."""
+    """A weight that keeps its stored value under any `dtype`, because its rounding error would accumulate."""
 
 
 class Constant(nnx.Variable):
-    """A stored value that was not trained. It is not rounded either."""
+    """A buffer: a stored value that is not trained. Like `Unrounded`, it keeps its value under any `dtype`."""
 
 
 class TokenIds(nnx.Variable):
@@ -56,7 +58,7 @@ class TokenIds(nnx.Variable):
 
 
 def split_of(weight: Any) -> Split | None:
-    """A variable is declared with its whole shape, and with `split=` if each shard holds only a piece of it."""
+    """Returns how a weight is sharded, or None if it is replicated. A weight's declared shape is its unsharded one."""
     return weight.get_metadata().get("split") if isinstance(weight, nnx.Variable) else None
 
 
@@ -69,5 +71,5 @@ def replace(module: Module, **attributes: Any) -> Module:
 
 
 def abstract_weight(*shape: int) -> Any:
-    """A weight's shape, until loading gives it a value. It takes no memory, so any model builds at full size."""
+    """Returns a placeholder for a weight until it is loaded. It takes no memory, so any size of model can be built."""
     return jax.ShapeDtypeStruct(shape, jnp.float32)

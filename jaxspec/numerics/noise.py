@@ -1,7 +1,7 @@
 """Sampling noise as a pure function of (seed, sample index, predicted position, token id).
 
-The hash is elementwise integer arithmetic, so XLA and the Pallas kernel run these very functions and any vocabulary
-tile can compute its own part. cpu_kernels/argmax.h repeats them in C++.
+The hash is elementwise integer arithmetic, so XLA and the Pallas kernel run these same functions, and each vocabulary
+tile can compute its own noise. cpu_kernels/argmax.h repeats them in C++.
 """
 
 import jax
@@ -10,21 +10,21 @@ import numpy as np
 
 
 def request_key(seed: int, sample_index: int) -> np.ndarray:
-    """The uint32 [2] key of one sample of one request."""
+    """Returns the uint32 [2] key of one sample of one request."""
     return np.random.SeedSequence(seed % 2**64, spawn_key=(sample_index,)).generate_state(2)
 
 
 def position_keys(request_keys: jax.Array, positions: jax.Array) -> jax.Array:
-    """Keys [batch, 2] and positions [batch, width] to keys [batch, width, 2]."""
+    """Returns a key [batch, width, 2] for each position [batch, width], from the requests' keys [batch, 2]."""
     counters = 2 * positions[..., None] + jnp.arange(2)
     return _random_bits(request_keys[:, None, :1], request_keys[:, None, 1:], counters)
 
 
 def gumbel(key_low: jax.Array, key_high: jax.Array, token_ids: jax.Array) -> jax.Array:
-    """Standard Gumbel noise in float32, from the two words of a position's key. The arguments broadcast."""
+    """Returns standard Gumbel noise in float32, from the two words of a position's key. The arguments broadcast."""
     bits = _random_bits(key_low, key_high, token_ids)
     uniform = ((bits >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
-    # Floats are densest near 0. log1p maps that end to the large noise that decides a sample.
+    # Floats are most precise near 0. With log1p, those values become the largest noise, which decides the sample.
     return -jnp.log(-jnp.log1p(-jnp.minimum(uniform, 1 - 2.0**-24)))
 
 
@@ -33,7 +33,7 @@ def _random_bits(key_low: jax.Array, key_high: jax.Array, counter: jax.Array) ->
 
 
 def _mix(x: jax.Array) -> jax.Array:
-    """A bijection of uint32 in which every input bit affects every output bit, with MurmurHash3's constants."""
+    """Applies MurmurHash3's finaliser, a bijection of uint32 in which every input bit affects every output bit."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)

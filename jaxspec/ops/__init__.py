@@ -1,1 +1,1 @@
-"""Each hot operation as its plain XLA definition, and the choice of kernels that stand in for it."""
+"""The XLA reference implementation of each hot operation, and the choice of faster kernels to replace them."""

@@ -1,4 +1,4 @@
-"""Local argmax: from final states to tokens. This definition stores the logits; the kernels never do."""
+"""Local argmax: the LM head fused with sampling. This reference stores the logits, which the kernels never do."""
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +18,16 @@ def local_argmax(
     soft_cap: float | None = None,
     token_ids: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Each row's winning token and its score, as `noisy_argmax` of `vocabulary_logits`.
+    """Returns each row's chosen token and its score, which are `noisy_argmax` of `vocabulary_logits`.
 
     Args:
         x: [rows, hidden].
         weight: [outputs, hidden], the LM head.
         temperatures: [rows], 0 for greedy.
         keys: uint32 [rows, 2], from `noise.position_keys`.
-        vocab_size: Ids from here on are padding and never win. Without `token_ids`, at most `outputs`.
-        soft_cap: c in c * tanh(logit / c).
-        token_ids: [outputs], the distinct ids that the outputs of a reduced head stand for.
+        vocab_size: Ids from this one on are padding and are never chosen. Without `token_ids`, it is at most `outputs`.
+        soft_cap: If given, each logit becomes soft_cap * tanh(logit / soft_cap).
+        token_ids: [outputs], the distinct token id of each output, for a head with a reduced vocabulary.
     """
     products = matmul(x, weight, vocab_size if token_ids is None else len(token_ids))
     return noisy_argmax(vocabulary_logits(products, vocab_size, soft_cap, token_ids), temperatures, keys)
@@ -36,7 +36,7 @@ def local_argmax(
 def vocabulary_logits(
     products: jax.Array, vocab_size: int, soft_cap: float | None, token_ids: jax.Array | None
 ) -> jax.Array:
-    """A head's products [rows, outputs] as logits [rows, vocab_size], with -inf for the tokens that it lacks."""
+    """Turns a head's outputs [rows, outputs] into logits [rows, vocab_size], with -inf for the tokens it lacks."""
     if soft_cap:
         products = soft_cap * jnp.tanh(products / soft_cap)
     if token_ids is None:
@@ -57,7 +57,7 @@ def noisy_argmax(logits: jax.Array, temperatures: jax.Array, keys: jax.Array) ->
 
 
 def top_two(logits: jax.Array, temperatures: jax.Array, keys: jax.Array) -> tuple[jax.Array, ...]:
-    """`noisy_argmax`, and the best score of any other token. That is undefined where the winner's is not finite."""
+    """Returns the results of `noisy_argmax`, and the second-best score. That is undefined if the best is not finite."""
     ids, scores = noisy_argmax(logits, temperatures, keys)
     is_other = jnp.arange(logits.shape[-1]) != ids[..., None]
     return ids, scores, jnp.where(is_other, _add_noise(logits, temperatures, keys), -jnp.inf).max(axis=-1)

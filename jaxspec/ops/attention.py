@@ -1,4 +1,4 @@
-"""Writes to a paged cache, and attention of a few new tokens per sequence over it."""
+"""Writes to the paged KV cache, and paged attention with several new tokens per sequence."""
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,17 @@ PAGES_PER_BLOCK = 8
 def write_pages(
     pages: jax.Array, keys: jax.Array, values: jax.Array, page_ids: jax.Array, offsets: jax.Array
 ) -> jax.Array:
-    """Stores keys and values [batch, width, kv_heads, dim] at places [batch, width]. An id past the pool drops them.
+    """Stores keys and values [batch, width, kv_heads, dim] at the given pages and offsets, each [batch, width].
 
-    A kernel may order a page's contents as its own attention likes.
+    A token whose page id is out of range is dropped. A kernel may use any layout within a page, as long as its own
+    attention reads that layout.
     """
-    # A masked value still meets its zero weight, and 0 * NaN would reach earlier tokens of the same pass.
-    # A masked key is dropped, so the fault moves there and harms only the queries that really see it.
+    # Store a non-finite value as 0 and its key as NaN. Only queries that attend to this position then get NaN.
+    # A NaN value would reach masked queries too, because it is multiplied by their zero weight, and 0 * NaN is NaN.
     finite = jnp.isfinite(values)
     entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2)
     _, _, kv_heads, page_size, dim = pages.shape
-    # XLA scatters in place only along leading axes, so the pool is addressed as rows of one head each.
+    # XLA scatters in place only along leading axes, so the cache is addressed as rows of one head each.
     rows = (page_ids[..., None] * 2 * kv_heads + jnp.arange(2 * kv_heads)) * page_size + offsets[..., None]
     return pages.reshape(-1, dim).at[rows.ravel()].set(entries.reshape(-1, dim), mode="drop").reshape(pages.shape)
 
@@ -38,20 +39,21 @@ def paged_attention(
     anchors: jax.Array | None = None,
     causal: bool = True,
 ) -> jax.Array:
-    """Softmax attention, shaped like `queries`, with zeros for padding.
+    """Returns the attention output, shaped like `queries`, with zeros for padding.
 
-    It runs over blocks of keys, so that its cost follows the longest sequence and not the table's width.
+    It loops over blocks of keys with an online softmax, so that its cost follows the longest sequence and not the page
+    table's width.
 
     Args:
         queries: [batch, width, heads, dim]. Query i of a sequence is at position start + i.
-        pages: [pages, 2, kv_heads, page_size, dim], keys then values, the new tokens' included. A sequence's
-            values are finite; past its end, anything may be stored.
+        pages: [pages, 2, kv_heads, page_size, dim], keys then values, including those of the new tokens. A
+            sequence's values must be finite, but anything may be stored past its end.
         page_table: [batch, table_width], each sequence's pages in order.
         starts: [batch], the position of each sequence's first query.
         counts: [batch], how many of its queries are real. The sequence ends at start + count.
-        scale: Multiplies the scores.
+        scale: The scores are multiplied by this.
         window: A query at position p sees nothing before p - window + 1.
-        anchors: [batch]. A query past its sequence's anchor sees as far back as one at the anchor.
+        anchors: [batch], where each window stops sliding. A later query sees as far back as one at the anchor.
         causal: If false, the new tokens all see one another.
     """
     batch, width, heads, dim = queries.shape
@@ -70,21 +72,21 @@ def paged_attention(
         return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
 
     def add_block(block: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        top, total, blend = carry
+        row_max, row_sum, acc = carry
         ids = jnp.take(page_table, block * PAGES_PER_BLOCK + jnp.arange(PAGES_PER_BLOCK), axis=1, mode="clip")
         keys, values = pages[ids].transpose(2, 0, 3, 1, 4, 5).reshape(2, batch, kv_heads, block_size, dim)
         key_positions = block * block_size + jnp.arange(block_size)
         values = jnp.where((key_positions < ends.max(1, keepdims=True))[:, None, :, None], values, 0)
         visible = (begins[..., None] <= key_positions) & (key_positions < ends[..., None])  # [batch, width, keys]
         scores = jnp.where(visible[:, None, :, None], contract("bwhgd,bhkd->bhwgk", grouped, keys) * scale, -jnp.inf)
-        new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-        blended = contract("bhwgk,bhkd->bhwgd", weights.astype(values.dtype), values)
-        return new_top, decay * total + weights.sum(-1, keepdims=True), decay * blend + blended
+        new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+        weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+        block_output = contract("bhwgk,bhkd->bhwgd", weights.astype(values.dtype), values)
+        return new_max, rescale * row_sum + weights.sum(-1, keepdims=True), rescale * acc + block_output
 
     zeros = jnp.zeros((batch, kv_heads, width, heads // kv_heads, 1))
-    start = (zeros + jnp.finfo(jnp.float32).min, zeros, zeros + jnp.zeros(dim))
+    initial = (zeros + jnp.finfo(jnp.float32).min, zeros, zeros + jnp.zeros(dim))
     first_block = jnp.where(ends > 0, begins, ends.max()).min() // block_size
-    _, total, blend = lax.fori_loop(first_block, -(-ends.max() // block_size), add_block, start)
-    attended = blend / jnp.where(total == 0, 1, total)
+    _, row_sum, acc = lax.fori_loop(first_block, -(-ends.max() // block_size), add_block, initial)
+    attended = acc / jnp.where(row_sum == 0, 1, row_sum)
     return attended.transpose(0, 2, 1, 3, 4).reshape(queries.shape).astype(queries.dtype)

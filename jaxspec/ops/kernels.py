@@ -1,4 +1,4 @@
-"""The choice of kernels: one implementation of each hot operation."""
+"""Chooses an implementation of each hot operation: C++ for a CPU, Pallas for a GPU, or XLA."""
 
 import contextlib
 import dataclasses
@@ -28,11 +28,12 @@ OPERATIONS = ("matmul", "paged_attention", "local_argmax", "expert_matmul")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernels:
-    """The defaults are the XLA definitions, which also document the signatures."""
+    """Holds a kernel for each operation. The defaults are the XLA references, which document the signatures."""
 
-    names: tuple[str, ...] = ("xla",) * len(OPERATIONS)  # Who runs each of OPERATIONS.
-    allocate: Callable[[tuple[int, ...], np.dtype], jax.Array] = jax.lax.empty  # Its contents are undefined.
-    pack: Callable[[np.ndarray], np.ndarray] = np.asarray  # [..., outputs, inputs] to the layout that the rest read.
+    names: tuple[str, ...] = ("xla",) * len(OPERATIONS)  # This names the backend of each of OPERATIONS.
+    allocate: Callable[[tuple[int, ...], np.dtype], jax.Array] = jax.lax.empty  # The result is uninitialised.
+    # This converts a weight [..., outputs, inputs] to the layout that the other kernels read.
+    pack: Callable[[np.ndarray], np.ndarray] = np.asarray
     take_rows: Callable[[Weight, jax.Array], jax.Array] = matmul.take_rows
     expert_matmul: Callable[[jax.Array, Weight, jax.Array, int], jax.Array] = matmul.expert_matmul
     matmul: Callable[[jax.Array, Weight, int], jax.Array] = matmul.matmul
@@ -44,7 +45,8 @@ class Kernels:
     gate: Callable[[jax.Array, rows.Activation], jax.Array] = rows.gate
     rotate: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] = rows.rotate
     top_k: Callable[[jax.Array, int], Any] = jax.lax.top_k
-    unroll_loops: bool = False  # XLA keeps loops out of CUDA graphs, and with them any conditional that holds one.
+    # A GPU needs unrolled loops, because XLA leaves a loop, and any conditional that holds one, out of a CUDA graph.
+    unroll_loops: bool = False
 
     @property
     def are_native(self) -> bool:
@@ -68,13 +70,13 @@ def cpu_kernels(instruction_set: str) -> Kernels:
 def pallas_kernels(interpret: bool, operations: tuple[str, ...] = OPERATIONS[1:]) -> Kernels:
     """Returns the GPU's kernels: Pallas for these operations, and XLA for the others."""
     name = "pallas-interpret" if interpret else "pallas"
-    own: dict[str, Any] = {operation: _pallas_kernel(operation, interpret) for operation in operations}
-    names = tuple(name if operation in own else "xla" for operation in OPERATIONS)
-    return Kernels(names, top_k=top_k_without_sort, unroll_loops=True, **own)
+    functions: dict[str, Any] = {operation: _pallas_kernel(operation, interpret) for operation in operations}
+    names = tuple(name if operation in functions else "xla" for operation in OPERATIONS)
+    return Kernels(names, top_k=top_k_without_sort, unroll_loops=True, **functions)
 
 
 def choose_kernels(choice: str, device: jax.Device) -> Kernels:
-    """`"auto"` gives the fastest kernels that run on the device. Any other choice runs or raises."""
+    """Returns the named kernels, or raises if they cannot run. `"auto"` picks the fastest that run on the device."""
     if choice == "auto":
         if _runs_triton(device):
             return checked_pallas_kernels(device)
@@ -99,39 +101,42 @@ def choose_kernels(choice: str, device: jax.Device) -> Kernels:
 
 def checked_pallas_kernels(device: jax.Device) -> Kernels:
     """Returns the Pallas kernels that pass their self-check on this device. XLA replaces the others, with a warning."""
-    faults = {operation: _find_fault(operation, device) for operation in self_check.CASES}
-    for operation, fault in faults.items():
-        if fault:
+    failures = {operation: _run_self_check(operation, device) for operation in self_check.CASES}
+    for operation, failure in failures.items():
+        if failure:
             message = (
                 f"The Pallas kernel {operation} failed its self-check on {device.device_kind} with JAX "
-                f"{jax.__version__}, so XLA runs that operation, more slowly. The cause: {fault}"
+                f"{jax.__version__}, so XLA runs that operation, more slowly. The cause: {failure}"
             )
             warnings.warn(message, JaxspecWarning, stacklevel=1)
-    return pallas_kernels(device.platform != "gpu", tuple(name for name, fault in faults.items() if not fault))
+    return pallas_kernels(device.platform != "gpu", tuple(name for name, failure in failures.items() if not failure))
 
 
 @functools.cache
-def _find_fault(operation: str, device: jax.Device) -> str | None:
-    """A pass is recorded on disk. A failure is not, because its cause may be a passing one, such as a full card."""
+def _run_self_check(operation: str, device: jax.Device) -> str | None:
+    """Runs a kernel's self-check, and returns the error's text or None.
+
+    A success is recorded on disk. A failure is not, because its cause may be temporary, such as a GPU out of memory.
+    """
     folder = compile_cache.own_folder("checked-kernels")
-    record = folder and folder / f"{operation}-{_kernel_version(device)}"
+    marker = folder and folder / f"{operation}-{_kernel_version(device)}"
     try:
         kernel = _pallas_kernel(operation, interpret=device.platform != "gpu")
-        if record and record.exists():
+        if marker and marker.exists():
             return None
         with notice(f"Checking {operation}"), jax.default_device(device), jax.enable_x64(False):
             for dtype in self_check.TOLERANCES:
                 self_check.compare(self_check.CASES[operation], kernel, getattr(XLA, operation), dtype)
     except Exception as error:  # Pallas and its compilers raise errors of many types.
         return f"{type(error).__name__}: {error}"[:500]
-    if record:
+    if marker:
         with contextlib.suppress(OSError):
-            record.touch()
+            marker.touch()
     return None
 
 
 def _kernel_version(device: jax.Device) -> str:
-    """Returns a digest of all that decides the compiled kernels: the card, CUDA, JAX and the kernels' source."""
+    """Returns a hash of the GPU model, the versions of CUDA and JAX, and the source of `pallas_kernels`."""
     sources = sorted(Path(__file__).parent.parent.glob("pallas_kernels/*.py"))
     versions = device.device_kind, device.client.platform_version, jax.__version__, jaxlib.__version__
     return hashlib.sha256(repr([*versions, *map(Path.read_bytes, sources)]).encode()).hexdigest()[:16]

@@ -1,18 +1,18 @@
-"""Products with, and lookups in, a weight matrix stored as [outputs, inputs]."""
+"""Matmuls and embedding lookups, for weights stored as [outputs, inputs]."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxspec.numerics.expert_tiles import ExpertTiles
-from jaxspec.numerics.quantization import Weight, parts
+from jaxspec.numerics.quantization import Weight, values_and_scales
 
 EXPERT_TILE_ROWS = 8
 
 
 def matmul(x: jax.Array, weight: Weight, outputs: int) -> jax.Array:
-    """x [rows, inputs] times the first `outputs` rows of the weight, as float32 [rows, outputs]."""
-    values, scales = parts(weight)
+    """Multiplies x [rows, inputs] by the weight's first `outputs` rows, and returns float32 [rows, outputs]."""
+    values, scales = values_and_scales(weight)
     products = lax.dot_general(
         x,
         values.astype(x.dtype),
@@ -24,11 +24,11 @@ def matmul(x: jax.Array, weight: Weight, outputs: int) -> jax.Array:
 
 
 def expert_matmul(x: jax.Array, stack: Weight, experts: jax.Array, outputs: int) -> jax.Array:
-    """`matmul` of each row of x [rows, inputs] with its own matrix of the stack [experts, outputs, inputs].
+    """Multiplies each row of x [rows, inputs] by its expert's matrix in the stack [experts, outputs, inputs].
 
-    `experts` [rows] names the matrices; -1 gives a row of zeros. A matrix that no row names is not read.
+    `experts` [rows] gives each row's expert, and -1 gives a row of zeros. The matrix of an unused expert is not read.
     """
-    tiles = ExpertTiles.plan(experts, len(parts(stack)[0]), EXPERT_TILE_ROWS)
+    tiles = ExpertTiles.plan(experts, len(values_and_scales(stack)[0]), EXPERT_TILE_ROWS)
 
     def multiply(tile: jax.Array, products: jax.Array) -> jax.Array:
         weight = jax.tree.map(lambda part: part[tiles.experts[tile]], stack)
@@ -38,11 +38,11 @@ def expert_matmul(x: jax.Array, stack: Weight, experts: jax.Array, outputs: int)
 
 
 def take_rows(weight: Weight, rows: jax.Array) -> jax.Array:
-    """The weight's rows at indices [...], as [..., inputs]."""
-    values, scales = parts(weight)
+    """Returns the weight's rows at indices [...], as [..., inputs]."""
+    values, scales = values_and_scales(weight)
     return values[rows] if scales is None else values[rows] * scales[rows][..., None]
 
 
 def exact_precision(dtype: jnp.dtype) -> lax.Precision:
-    """GPUs round float32 operands to 10 bits unless they are told not to."""
+    """Returns the matmul precision for a dtype. By default a GPU would round float32 operands to TF32."""
     return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT

@@ -1,12 +1,12 @@
-"""A decaying matrix state, a block of tokens at a time. All arrays are float32, and lead with [batch, heads].
+"""The chunked scan of Mamba-2 and Gated DeltaNet. All arrays are float32, and their first axes are [batch, heads].
 
-Token by token, with a state S [key_dim, value_dim]:
+It computes this recurrence on a state S [key_dim, value_dim], for a block of tokens at a time:
 
     S <- exp(decay) S;   S <- S + key^T update;   output = query S
 
-In Mamba-2 the update is the value. In the delta rule it is strength (value - key S), so within a block the updates
-depend on one another, through a triangular system. Either way, keys, updates and decays give the state after any
-number of the tokens, which is how it rolls back.
+In Mamba-2 the update is the value. In the delta rule it is beta (value - key S), so within a block the updates
+depend on one another, through a triangular system. Either way, the keys, updates and decays give the state after any
+prefix of the tokens, which is how rejected drafts are rolled back.
 """
 
 import functools
@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 BLOCK = 64
-_product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def run(
@@ -26,18 +26,18 @@ def run(
     keys: jax.Array,
     values: jax.Array,
     decays: jax.Array,
-    strengths: jax.Array | None = None,
+    betas: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Each token's output and update, both [batch, heads, width, value_dim].
+    """Returns each token's output and update, both [batch, heads, width, value_dim].
 
     Args:
         state: [batch, heads, key_dim, value_dim], before the first token.
         queries, keys: [batch, heads, width, key_dim].
         values: [batch, heads, width, value_dim].
         decays: [batch, heads, width, 1]. They are logarithms, so at most 0.
-        strengths: [batch, heads, width, 1], for the delta rule.
+        betas: [batch, heads, width, 1], the delta rule's update strengths. Mamba-2 passes None.
     """
-    inputs, width = (queries, keys, values, decays, strengths), keys.shape[2]
+    inputs, width = (queries, keys, values, decays, betas), keys.shape[2]
     if width <= BLOCK:
         return _run_block(state, *inputs)
 
@@ -56,10 +56,10 @@ def run(
 
 
 def advance(state: jax.Array, keys: jax.Array, updates: jax.Array, decays: jax.Array) -> jax.Array:
-    """The state after these tokens. One whose update and decay are zero leaves it alone."""
-    later = np.triu(np.ones((keys.shape[2],) * 2, np.float32), 1)
-    faded_keys = keys * jnp.exp(_product(later, decays))
-    return state * jnp.exp(decays.sum(axis=2, keepdims=True)) + _product(faded_keys.mT, updates)
+    """Returns the state after these tokens. A token whose update and decay are zero leaves the state unchanged."""
+    is_later = np.triu(np.ones((keys.shape[2],) * 2, np.float32), 1)
+    decayed_keys = keys * jnp.exp(_matmul(is_later, decays))
+    return state * jnp.exp(decays.sum(axis=2, keepdims=True)) + _matmul(decayed_keys.mT, updates)
 
 
 def _run_block(
@@ -68,31 +68,32 @@ def _run_block(
     keys: jax.Array,
     values: jax.Array,
     decays: jax.Array,
-    strengths: jax.Array | None,
+    betas: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
-    so_far = np.tril(np.ones((keys.shape[2],) * 2, np.float32))
-    # From token j to token t. Summed directly: a difference of running sums loses a small decay behind a large one.
-    fading = so_far * jnp.exp(_product(so_far, decays * np.tril(so_far, -1)))
-    state_fading = jnp.exp(_product(so_far, decays))
+    causal = np.tril(np.ones((keys.shape[2],) * 2, np.float32))
+    # Entry [t, j] is the decay from token j to token t. Each is summed directly, because a difference of cumulative
+    # sums would lose a small decay that follows a large one.
+    pair_decay = causal * jnp.exp(_matmul(causal, decays * np.tril(causal, -1)))
+    state_decay = jnp.exp(_matmul(causal, decays))
     updates = values
-    if strengths is not None:
-        unexpected = strengths * (values - state_fading * _product(keys, state))
-        updates = _product(_invert(strengths * _product(keys, keys.mT) * fading), unexpected)
-    return state_fading * _product(queries, state) + _product(_product(queries, keys.mT) * fading, updates), updates
+    if betas is not None:
+        deltas = betas * (values - state_decay * _matmul(keys, state))
+        updates = _matmul(_invert(betas * _matmul(keys, keys.mT) * pair_decay), deltas)
+    return state_decay * _matmul(queries, state) + _matmul(_matmul(queries, keys.mT) * pair_decay, updates), updates
 
 
 def _invert(lower: jax.Array) -> jax.Array:
-    """The inverse of the identity plus the part of [..., size, size] below the diagonal.
+    """Returns the inverse of I + L, where L is the part of `lower` [..., size, size] below the diagonal.
 
-    The inverses of the diagonal blocks double in size each round. Unlike a power series, this cannot overflow.
+    Each round merges the inverses of neighbouring diagonal blocks. Unlike a power series, this cannot overflow.
     """
     size = lower.shape[-1]
     rows, columns = np.indices((size, size))
 
-    def joining(half: int) -> jax.Array:
+    def off_diagonal_blocks(half: int) -> jax.Array:
         return jnp.where((rows // half % 2 == 1) & (rows // half - columns // half == 1), lower, 0)
 
-    inverse = jnp.eye(size) - joining(1)
+    inverse = jnp.eye(size) - off_diagonal_blocks(1)
     for level in range(1, (size - 1).bit_length()):
-        inverse -= _product(_product(inverse, joining(2**level)), inverse)
+        inverse -= _matmul(_matmul(inverse, off_diagonal_blocks(2**level)), inverse)
     return inverse

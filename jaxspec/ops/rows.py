@@ -1,4 +1,4 @@
-"""The operations between the products. Each row's result depends on that row alone."""
+"""RMSNorm, gated activations and RoPE. Each row's result depends on that row alone."""
 
 from collections.abc import Callable
 
@@ -10,20 +10,20 @@ Activation = Callable[[jax.Array], jax.Array]
 
 
 def normalise(x: jax.Array, epsilon: float, gain: jax.Array | None = None) -> jax.Array:
-    """x over the root mean square of its last axis, in float32."""
-    wide = x.astype(jnp.float32)
-    normalised = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
+    """Divides x by the root mean square of its last axis, in float32, and multiplies it by `gain` if that is given."""
+    x32 = x.astype(jnp.float32)
+    normalised = x32 * lax.rsqrt(jnp.mean(x32 * x32, axis=-1, keepdims=True) + epsilon)
     return normalised if gain is None else normalised * gain
 
 
 def gate(gate_up: jax.Array, activation: Activation) -> jax.Array:
-    """[..., 2 * size] to [..., size]. The activation is `jax.nn.silu` or `jax.nn.gelu`."""
+    """Returns activation(gate) * up for the halves of [..., 2 * size]. It takes `jax.nn.silu` or `jax.nn.gelu`."""
     gates, up = jnp.split(gate_up, 2, axis=-1)
     return activation(gates) * up
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Turns the first 2 * pairs dimensions of [batch, width, heads, dim], by angles [batch, width, 1, pairs]."""
+    """Rotates the first 2 * pairs dimensions of x [batch, width, heads, dim] by angles [batch, width, 1, pairs]."""
     pairs = cos.shape[-1]
     first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)

@@ -1,4 +1,4 @@
-"""Compares a GPU kernel with its XLA definition on a small input, which catches a compiler or driver that breaks it."""
+"""Compares a GPU kernel with its XLA reference on a small input, to catch a compiler or driver that breaks it."""
 
 import functools
 from collections.abc import Callable
@@ -10,18 +10,18 @@ import numpy as np
 
 from jaxspec.errors import KernelError
 
-# A case takes a kernel or its definition, and the type of the activations. It returns the operation's results.
+# A case takes a kernel or its reference, and the dtype of the activations. It returns the operation's results.
 Case = Callable[[Callable[..., Any], str], Any]
-TOLERANCES = {"bfloat16": 2e-2, "float32": 1e-4}  # The two types take different instructions, so both are checked.
+TOLERANCES = {"bfloat16": 2e-2, "float32": 1e-4}  # The two dtypes use different instructions, so both are checked.
 
 
-def compare(case: Case, kernel: Callable[..., Any], definition: Callable[..., Any], dtype: str) -> float:
+def compare(case: Case, kernel: Callable[..., Any], reference: Callable[..., Any], dtype: str) -> float:
     """Returns the largest difference between the results, and raises `KernelError` if it is more than rounding."""
-    actual, expected = (jax.tree.leaves(case(function, dtype)) for function in (kernel, definition))
+    actual, expected = (jax.tree.leaves(case(function, dtype)) for function in (kernel, reference))
     pairs = zip(actual, expected, strict=True)
     difference = float(np.max([np.abs(np.asarray(a, float) - np.asarray(b, float)).max() for a, b in pairs]))
     if not difference <= TOLERANCES[dtype]:  # A NaN fails too.
-        raise KernelError(f"its {dtype} result differs from the definition's by {difference:.3g}")
+        raise KernelError(f"its {dtype} result differs from the XLA reference by {difference:.3g}")
     return difference
 
 
@@ -51,7 +51,7 @@ def attention_case(
 def argmax_case(
     choose: Callable[..., Any], dtype: str, *, rows: int = 5, hidden: int = 256, vocab_size: int = 1000, **options: Any
 ) -> tuple[jax.Array, jax.Array]:
-    """Chooses tokens for greedy and sampling rows."""
+    """Chooses tokens for a mix of greedy and sampled rows."""
     rng = np.random.default_rng(0)
     x, weight = _normal(rng, dtype, rows, hidden, scale=hidden**-0.5), _normal(rng, dtype, vocab_size, hidden)
     temperatures, keys = np.resize(np.array([0, 0.7], np.float32), rows), rng.integers(0, 2**32, (rows, 2), np.uint32)

@@ -1,19 +1,20 @@
-"""The largest entries of each row, for GPUs. There `lax.top_k` sorts the whole row once k is above 16."""
+"""A top-k for GPUs, where `lax.top_k` sorts the whole row once k is above 16."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 GROUP = 16
-LARGEST_K = 64  # Ranking takes (GROUP * k) ** 2 comparisons, so a larger k is left to `lax.top_k`.
+MAX_K = 64  # Ranking takes (GROUP * k) ** 2 comparisons, so a larger k is left to `lax.top_k`.
 
 
 def top_k_without_sort(x: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    """Returns `lax.top_k` of x [rows, size], with no sort and no loop. A row with a NaN gives some indices in range.
+    """Returns `lax.top_k` of x [rows, size], with no sort and no loop.
 
-    The k largest entries lie in the k groups with the largest maxima, and those groups are found in the same way.
+    The k largest entries lie in the k groups with the largest maxima, and those groups are found recursively.
+    For a row with a NaN, the indices are arbitrary but in range.
     """
-    if k > LARGEST_K:
+    if k > MAX_K:
         return tuple(lax.top_k(x, k))  # type: ignore[return-value]
     rows, size = x.shape
     if size <= GROUP * k:

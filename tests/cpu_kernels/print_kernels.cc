@@ -25,7 +25,7 @@ void Print(const char* name, const std::vector<Number>& values) {
   std::printf("\n");
 }
 
-// `encode` turns random bits into a weight of size below 2.
+// `encode` turns random bits into a weight whose magnitude is below 2.
 template <typename Weight, typename Encode>
 void Products(const char* name, Encode encode) {
   constexpr int kOutputs = 203, kInputs = 37;

@@ -1,4 +1,4 @@
-"""The NEON build, under emulation, against the portable build, which test_kernels holds to the definitions."""
+"""Compares the NEON build, under emulation, with the portable build, which tests/ops/test_kernels.py checks."""
 
 import importlib.util
 import shutil
@@ -18,14 +18,14 @@ pytestmark = [
 ]
 
 
-def results(program, compiler, *launcher):
+def build_and_run(program, compiler, *launcher):
     subprocess.check_call([compiler, *FLAGS, "-static", HERE / "print_kernels.cc", "-o", program])
     lines = map(str.split, subprocess.check_output([*launcher, program], text=True).splitlines())
     return [(name, np.array(values, float)) for name, *values in lines]
 
 
 def test_neon_gives_the_results_of_the_portable_build(tmp_path):
-    neon, portable = results(tmp_path / "neon", COMPILER, EMULATOR), results(tmp_path / "portable", "g++")
+    neon, portable = build_and_run(tmp_path / "neon", COMPILER, EMULATOR), build_and_run(tmp_path / "portable", "g++")
     assert portable[-1][0] == "rotate"
     for (name, actual), (_, expected) in zip(neon, portable, strict=True):
         assert expected.any(), name

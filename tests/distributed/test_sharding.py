@@ -1,4 +1,7 @@
-"""Tensor parallelism, on simulated devices and across processes. test_draft_logits.py has each family and drafter."""
+"""Tests tensor parallelism on simulated devices and across processes.
+
+tests/drafters/test_draft_logits.py covers it for each family and drafter.
+"""
 
 import json
 import os
@@ -25,23 +28,24 @@ from tests.support import tiny
 from tests.support.collectives import exchanged_sizes
 from tests.support.contract import FULL, FUSED, PROMPTS, check_against_solo_plain
 
-ALONE = {"chunk_tokens": 16, "max_batch": 1, "depth": 4}
+BATCH_OF_ONE = {"chunk_tokens": 16, "max_batch": 1, "depth": 4}
 
 
 @pytest.mark.parametrize("devices", cases([2, 4], [4]))
 @pytest.mark.parametrize("kernels", cases(["auto", "xla", "pallas-interpret"], ["auto"]))
-def test_tokens_logprobs_and_acceptance_are_those_of_one_device(engine, devices, kernels):
-    """Four devices hold copies of the two KV heads, and the last has padding after its part of the vocabulary."""
+def test_tokens_logprobs_and_acceptance_match_one_device(engine, devices, kernels):
+    """With four devices, the two KV heads are replicated, and the last shard of the vocabulary is padded."""
     sharded = engine("model", tensor_parallel=devices, kernels=kernels, max_batch=1)
-    prompts = PROMPTS[::-1]  # In their own order, two drafts come within 2e-6, and rounding chooses between them.
+    # In the original order, two draft tokens score within 2e-6 of each other, so rounding would decide between them.
+    prompts = PROMPTS[::-1]
     for params in FUSED, FULL:
         outs = check_against_solo_plain(sharded, engine(max_batch=1), prompts, params, max_tokens=40)
-        alone = engine("model", max_batch=1).generate(prompts, params, max_tokens=40)
-        assert [out.stats.accepted for out in outs] == [out.stats.accepted for out in alone]
+        unsharded = engine("model", max_batch=1).generate(prompts, params, max_tokens=40)
+        assert [out.stats.accepted for out in outs] == [out.stats.accepted for out in unsharded]
 
 
 @pytest.mark.exhaustive
-def test_the_pallas_kernels_run_on_a_batch_in_a_tight_pool(engine):
+def test_sharded_pallas_kernels_match_one_device_on_a_batch_in_a_small_kv_cache(engine):
     sharded = engine("ngram", tensor_parallel=2, kernels="pallas-interpret", max_batch=2, cache_tokens=80)
     check_against_solo_plain(sharded, engine(max_batch=1), PROMPTS, FUSED, max_tokens=30)
 
@@ -55,22 +59,22 @@ def test_the_pallas_kernels_run_on_a_batch_in_a_tight_pool(engine):
         ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}),
     ],
 )
-def test_other_families_against_transformers(tmp_path, family, fields):
+def test_other_sharded_families_match_transformers(tmp_path, family, fields):
     folder, prompt = tiny.save(tiny.model(family, **fields), tmp_path), tiny.prompt(20)
-    out = jaxspec.generate(folder, prompt, tensor_parallel=4, max_tokens=12, logprobs=3, **ALONE)
+    out = jaxspec.generate(folder, prompt, tensor_parallel=4, max_tokens=12, logprobs=3, **BATCH_OF_ONE)
     tiny.assert_matches_reference(folder, prompt, out)
 
 
 @pytest.mark.exhaustive
-def test_four_devices_hold_copies_of_two_mamba_groups(tmp_path):
+def test_two_mamba_groups_replicated_over_four_devices_match_transformers(tmp_path):
     folder, prompt = nemotron_h.save_nemotron_h(tmp_path, mamba_num_heads=8), tiny.prompt(20)
-    out = jaxspec.generate(folder, prompt, tensor_parallel=4, max_tokens=12, logprobs=3, **ALONE)
+    out = jaxspec.generate(folder, prompt, tensor_parallel=4, max_tokens=12, logprobs=3, **BATCH_OF_ONE)
     tiny.assert_matches_reference(folder, prompt, out)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["mtp", "assistant"])
-def test_a_snapshot_is_reused_on_every_device(pair, name):
+def test_a_prefix_cache_snapshot_is_reused_on_every_device(pair, name):
     engine = pair(name).engine(tensor_parallel=2, chunk_tokens=16, max_batch=2)
     engine.warmup()
     cold, warm = (engine.generate(tiny.prompt(50), max_tokens=20, logprobs=1) for _ in range(2))
@@ -78,25 +82,25 @@ def test_a_snapshot_is_reused_on_every_device(pair, name):
     assert warm.stats.reused_tokens == 32
 
 
-def test_each_device_holds_only_its_piece(target):
+def test_each_device_holds_only_its_shard(target):
     def bytes_by_device(devices):
         engine = jaxspec.Engine(target, None, tensor_parallel=devices, kernels="xla", chunk_tokens=16)
         engine.generate([1], max_tokens=1)
         arrays = jax.tree.leaves((nnx.state(engine.core.runner.models), engine.core.runner.state.cache))
         return [sum(array.addressable_shards[index].data.nbytes for array in arrays) for index in range(devices)]
 
-    (whole,), (first, second) = bytes_by_device(1), bytes_by_device(2)
-    assert whole / 2 <= first == second < 0.51 * whole
+    (unsharded,), (first, second) = bytes_by_device(1), bytes_by_device(2)
+    assert unsharded / 2 <= first == second < 0.51 * unsharded
 
 
 @pytest.fixture(scope="module")
-def wide(tmp_path_factory):
-    """A model whose vocabulary is far larger than anything else in it."""
+def wide_vocab_model(tmp_path_factory):
+    """Returns a model whose vocabulary is far larger than any of its other sizes."""
     return tiny.save(tiny.model(vocab_size=8002), tmp_path_factory.mktemp("wide"), with_tokenizer=False)
 
 
-def largest_exchange(folder, **options):
-    engine = jaxspec.Engine(folder, folder, tensor_parallel=4, **ALONE | {"depth": 2})
+def largest_collective(folder, **options):
+    engine = jaxspec.Engine(folder, folder, tensor_parallel=4, **BATCH_OF_ONE | {"depth": 2})
     compile_, compiled = jax.stages.Lowered.compile, []
     engine.generate([1], max_tokens=1, **options)  # After this, only the decode step is left to compile.
     with mock.patch.object(jax.stages.Lowered, "compile", lambda one: compiled.append(compile_(one)) or compiled[-1]):
@@ -105,20 +109,21 @@ def largest_exchange(folder, **options):
     return max(exchanged_sizes(decode))
 
 
-def test_no_collective_carries_a_vocabulary_wide_array(wide):
-    assert largest_exchange(wide) == 3 * 48  # The residual stream of three tokens.
-    assert largest_exchange(wide, logprobs=5, top_p=0.5, top_k=9) == 4 * 3 * 64  # Each shard's largest logits.
+def test_no_collective_carries_a_vocabulary_wide_array(wide_vocab_model):
+    assert largest_collective(wide_vocab_model) == 3 * 48  # This is the residual stream of three tokens.
+    # With filters, each of the 4 shards sends its 64 largest logits for each of the 3 tokens.
+    assert largest_collective(wide_vocab_model, logprobs=5, top_p=0.5, top_k=9) == 4 * 3 * 64
 
 
 @pytest.mark.exhaustive
-def test_that_reading_finds_a_planted_one(wide, monkeypatch):
+def test_a_deliberate_vocabulary_wide_collective_is_detected(wide_vocab_model, monkeypatch):
     def gather_logits(head, hidden, vocab_size, temperatures, keys):
         return noisy_argmax(head.shards.max(head.own_logits(hidden, vocab_size)), temperatures, keys)
 
     monkeypatch.setattr(VocabEmbedding, "argmax", gather_logits)
     programs.jitted.cache_clear()
     try:
-        assert largest_exchange(wide) > 8002
+        assert largest_collective(wide_vocab_model) > 8002
     finally:
         programs.jitted.cache_clear()
 
@@ -133,21 +138,21 @@ def test_that_reading_finds_a_planted_one(wide, monkeypatch):
     ],
     ids=["tie", "negative", "nothing", "nan"],
 )
-def test_the_best_of_the_shards(ids, scores, expected):
+def test_every_shard_gets_the_best_token_of_all_shards(ids, scores, expected):
     best = jax.shard_map(Shards(4).best, mesh=Devices(4).mesh, in_specs=jax.P(AXIS), out_specs=jax.P(AXIS))
     winners, values = jax.jit(best)(jnp.array(ids), jnp.array(scores, jnp.float32))
     np.testing.assert_array_equal([winners, values], np.transpose([expected] * 4))
 
 
-def test_a_draft_model_that_the_devices_do_not_divide_runs_whole_on_each(tmp_path, engine, target):
-    odd = tiny.save(tiny.model(num_attention_heads=3, num_key_value_heads=3), tmp_path)
-    sharded = jaxspec.Engine(target, odd, tensor_parallel=2, **ALONE)
+def test_a_draft_model_that_cannot_be_sharded_is_replicated(tmp_path, engine, target):
+    indivisible = tiny.save(tiny.model(num_attention_heads=3, num_key_value_heads=3), tmp_path)
+    sharded = jaxspec.Engine(target, indivisible, tensor_parallel=2, **BATCH_OF_ONE)
     outs = check_against_solo_plain(sharded, engine(max_batch=1), PROMPTS[1:], FUSED[1:], max_tokens=40)
     assert sum(out.stats.accepted[0] for out in outs) > 0
 
 
-def test_a_drafter_that_disagrees_with_itself_between_devices_changes_nothing(engine, target):
-    class Fickle(jaxspec.Drafter):
+def test_drafts_that_differ_between_devices_do_not_change_the_output(engine, target):
+    class DeviceDependentDrafter(jaxspec.Drafter):
         def init_state(self, layout):
             return jnp.int32(0)
 
@@ -155,7 +160,7 @@ def test_a_drafter_that_disagrees_with_itself_between_devices_changes_nothing(en
             tokens = jnp.full((len(context.slots), depth), 7 + jax.lax.axis_index(AXIS))
             return jaxspec.Proposal(tokens, jnp.full_like(context.slots, depth)), state + 1
 
-    sharded = jaxspec.Engine(target, Fickle(), tensor_parallel=2, **ALONE)
+    sharded = jaxspec.Engine(target, DeviceDependentDrafter(), tensor_parallel=2, **BATCH_OF_ONE)
     options = {"max_tokens": 30, "logit_bias": {7: 5, 8: 5}}
     outs = check_against_solo_plain(sharded, engine(max_batch=1), PROMPTS[:1], FULL[1:2], **options)
     assert outs[0].stats.accepted[0] > 0
@@ -163,13 +168,13 @@ def test_a_drafter_that_disagrees_with_itself_between_devices_changes_nothing(en
 
 def test_an_engine_runs_on_the_default_device(target):
     with jax.default_device(jax.devices()[2]):
-        engine = jaxspec.Engine(target, None, **ALONE)
+        engine = jaxspec.Engine(target, None, **BATCH_OF_ONE)
     engine.generate([1], max_tokens=1)
     arrays = jax.tree.leaves((nnx.state(engine.core.runner.models), engine.core.runner.state))
     assert {array.device for array in arrays} == {jax.devices()[2]}
 
 
-HOST = """
+HOST_SCRIPT = """
 import json, sys, jax, jaxspec
 target, draft, address, index, prompts = sys.argv[1:]
 jax.distributed.initialize(address, 2, int(index), None, "deactivate", coordinator_bind_address=address)
@@ -181,11 +186,13 @@ print(json.dumps([[out.token_ids, out.logprobs] for out in outs]))
 
 
 @pytest.mark.exhaustive
-def test_two_processes_on_loopback(engine, target, draft):
+def test_two_processes_agree_with_each_other_and_with_one_device(engine, target, draft):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    commands = [[sys.executable, "-c", HOST, target, draft, address, index, json.dumps(PROMPTS)] for index in "01"]
+    commands = [
+        [sys.executable, "-c", HOST_SCRIPT, target, draft, address, index, json.dumps(PROMPTS)] for index in "01"
+    ]
     env |= {"JAX_PLATFORMS": "cpu"}
     hosts = [subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) for command in commands]
     try:
@@ -193,7 +200,7 @@ def test_two_processes_on_loopback(engine, target, draft):
     finally:
         for host in hosts:
             host.kill()
-    assert first == second  # The samples without a seed too.
+    assert first == second  # This includes the samples without a seed.
     expected = engine(max_batch=1).generate(PROMPTS, max_tokens=20, seed=1, logprobs=0)
     for (tokens, logprobs), out in zip(first[:-2], expected, strict=True):
         assert tokens == out.token_ids

@@ -1,4 +1,4 @@
-"""With the CPU kernels, a token's logits do not depend on depth, batch or chunking, to the last bit."""
+"""With the CPU kernels, a token's logits are bit-identical at any depth, batch size and chunk size."""
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ MODELS = {
     "qwen3": lambda folder: tiny.save(tiny.model("qwen3", hidden_size=52, head_dim=22), folder),
     "gemma4": lambda folder: gemma4.save_gemma4(folder, "e2b"),
 }
-SHAPES = [{"depth": 1, "chunk_tokens": 7, "max_batch": 1}, {"depth": 6, "chunk_tokens": 64, "max_batch": 3}]
+ENGINE_OPTIONS = [{"depth": 1, "chunk_tokens": 7, "max_batch": 1}, {"depth": 6, "chunk_tokens": 64, "max_batch": 3}]
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def _report_logits_in_place_of_logprobs(monkeypatch):
 
 
 @pytest.mark.parametrize("name", cases(MODELS, ["llama"]))
-def test_logits_are_the_same_bits(tmp_path, name):
+def test_logits_are_bit_identical_across_depths_batch_sizes_and_chunk_sizes(tmp_path, name):
     folder, prompts = MODELS[name](tmp_path), [tiny.prompt(length, length) for length in (1, 37, 70)]
 
     def run(draft, **options):
@@ -42,5 +42,5 @@ def test_logits_are_the_same_bits(tmp_path, name):
         return [(out.token_ids, out.top_logprobs, out.prompt_logprobs) for out in outs]
 
     expected = run(None, chunk_tokens=16, max_batch=1)
-    for shape in SHAPES:
-        assert run(folder, **shape) == expected
+    for engine_options in ENGINE_OPTIONS:
+        assert run(folder, **engine_options) == expected

@@ -1,4 +1,4 @@
-"""The Pallas kernels, and the whole step at a real model's size, compile for real cards. Nothing here runs."""
+"""Compiles the Pallas kernels, and the whole step at real models' sizes, for real GPUs. Nothing is executed."""
 
 import functools
 import math
@@ -88,12 +88,12 @@ def test_expert_matmul_compiles_without_spills(tmp_path, card, dtype, rows, stac
 
 @pytest.mark.parametrize("card", CARDS)
 def test_int8_weights_compile_without_spills(tmp_path, card):
-    def both(x, table, temperatures, keys, stack, experts):
-        chosen = KERNELS.local_argmax(x, table, temperatures, keys, vocab_size=32000)
+    def both(x, lm_head, temperatures, keys, stack, experts):
+        chosen = KERNELS.local_argmax(x, lm_head, temperatures, keys, vocab_size=32000)
         return chosen, KERNELS.expert_matmul(x, stack, experts, 512)
 
-    table, stack = (Int8(array("int8", *shape, 2048), array("float32", *shape)) for shape in [(32000,), (8, 512)])
-    args = array("bfloat16", 5, 2048), table, array("float32", 5), array("uint32", 5, 2), stack, array("int32", 5)
+    lm_head, stack = (Int8(array("int8", *shape, 2048), array("float32", *shape)) for shape in [(32000,), (8, 512)])
+    args = array("bfloat16", 5, 2048), lm_head, array("float32", 5), array("uint32", 5, 2), stack, array("int32", 5)
     assert list(build(card, jax.jit(both), args, tmp_path).spilled_bytes.values()) == [0, 0]
 
 
@@ -118,7 +118,7 @@ def abstract_models(target, draft, shards=UNSHARDED):
 
 
 def pending_bytes(target, cache, rows, width):
-    """What recurrent layers hold between the forward pass and `commit`."""
+    """Returns the bytes that recurrent layers hold between the forward pass and `commit`."""
     per_row = array("int32", rows)
     view = AttentionMetadata(per_row, array("int32", rows, 8), per_row, per_row)
     pending = jax.eval_shape(lambda model, *args: model(*args)[2], target, array("int32", rows, width), cache, view)
@@ -141,17 +141,17 @@ PROGRAMS = ["decode", "decode with full logits", "prefill"]
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("target", "draft", "depth", "program"), [(*one, name) for one in STEPS for name in PROGRAMS])
 def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_path, target, draft, depth, program):
-    models, layout = (
+    models, cache_config = (
         abstract_models(target, draft),
         CacheConfig(pages=8192, slots=8, max_context=40960, longest_write=512),
     )
     rows, mode = (8 if draft in shapes.TARGETS else 2, FULL) if "full logits" in program else (1, FUSED)
     structure, weights = programs.flatten(models)
-    state = jax.eval_shape(lambda: step.init_state(models, layout))
+    state = jax.eval_shape(lambda: step.init_state(models, cache_config))
     args = [
         weights,
         programs.FlatState.of(state),
-        step.Batch(array("int32", rows), array("int32", rows, layout.table_width)),
+        step.Batch(array("int32", rows), array("int32", rows, cache_config.table_width)),
     ]
     if program == "prefill":
         jitted = programs.jitted(step.prefill, structure, None, bucket=step.Bucket(512))
@@ -161,7 +161,8 @@ def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_
         jitted = programs.jitted(step.decode, structure, None, bucket=step.Bucket(depth + 1, mode, 32))
     compiled, spilled_bytes = build("NVIDIA H100", jitted, args, tmp_path)
 
-    has_experts = "-A" in target or (draft == "assistant" and program != "prefill")  # Its head's clusters.
+    # The assistant's clustered LM head uses the expert matmul too.
+    has_experts = "-A" in target or (draft == "assistant" and program != "prefill")
     assert set(spilled_bytes.values()) == {0}
     assert any("paged_attention" in name for name in spilled_bytes)
     assert any("local_argmax" in name for name in spilled_bytes) == (mode == FUSED)
@@ -172,25 +173,31 @@ def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_
     pending = pending_bytes(models.target, state.cache, rows, 512 if program == "prefill" else depth + 1)
     assert memory.temp_size_in_bytes < max(sizes) / 2 + 1.5 * pending
     for pages in {leaf.shape for leaf in caches if leaf.ndim == 5}:
-        pool_shapes = f"{','.join(map(str, pages))}|{math.prod(pages[:-1])},{pages[-1]}"
-        assert not re.search(rf"bf16\[({pool_shapes})\]\S* (copy|transpose)\(", compiled.as_text())
+        cache_shapes = f"{','.join(map(str, pages))}|{math.prod(pages[:-1])},{pages[-1]}"
+        assert not re.search(rf"bf16\[({cache_shapes})\]\S* (copy|transpose)\(", compiled.as_text())
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
 @pytest.mark.exhaustive
-def test_qwen3_5_27b_with_its_head_compiles_for_four_h100s(tmp_path, program):
+def test_qwen3_5_27b_with_its_mtp_head_compiles_for_four_h100s(tmp_path, program):
     mesh = jax.sharding.Mesh(absent_devices("NVIDIA H100", 4), (AXIS,))
 
-    def joined(piece, spec):
-        shape = (4 * piece.shape[0], *piece.shape[1:]) if spec else piece.shape
-        return jax.ShapeDtypeStruct(shape, piece.dtype, sharding=jax.NamedSharding(mesh, spec))
+    def global_array(shard, spec):
+        shape = (4 * shard.shape[0], *shard.shape[1:]) if spec else shard.shape
+        return jax.ShapeDtypeStruct(shape, shard.dtype, sharding=jax.NamedSharding(mesh, spec))
 
-    models, layout = abstract_models("Qwen3.5-27B", "mtp", Shards(4)), CacheConfig(8192, 8, 40960, longest_write=512)
+    models, cache_config = (
+        abstract_models("Qwen3.5-27B", "mtp", Shards(4)),
+        CacheConfig(8192, 8, 40960, longest_write=512),
+    )
     structure, weights = programs.flatten(models)
-    state = jax.eval_shape(lambda: step.init_state(models, layout))
+    state = jax.eval_shape(lambda: step.init_state(models, cache_config))
     flat = programs.FlatState.of(state)
-    args = [[*map(joined, weights, structure.specs)], jax.tree.map(lambda part: joined(part, jax.P(AXIS)), flat)]
-    args += [step.Batch(array("int32", 1), array("int32", 1, layout.table_width))]
+    args = [
+        [*map(global_array, weights, structure.specs)],
+        jax.tree.map(lambda part: global_array(part, jax.P(AXIS)), flat),
+    ]
+    args += [step.Batch(array("int32", 1), array("int32", 1, cache_config.table_width))]
     bucket = step.Bucket(512 if program == "prefill" else 4, FULL if "full logits" in program else FUSED, 32)
     jitted = programs.jitted(step.prefill if program == "prefill" else step.decode, structure, mesh, bucket=bucket)
     args += [array("int32", 1)] * (program == "prefill")
@@ -199,13 +206,13 @@ def test_qwen3_5_27b_with_its_head_compiles_for_four_h100s(tmp_path, program):
     assert set(spilled_bytes.values()) == {0}
     assert any("paged_attention" in name for name in spilled_bytes)
     assert any("local_argmax" in name for name in spilled_bytes) == (bucket.mode == FUSED)
-    assert max(exchanged_sizes(compiled)) == bucket.width * 5120  # The residual stream.
+    assert max(exchanged_sizes(compiled)) == bucket.width * 5120  # The largest collective carries the residual stream.
     memory, state_bytes = compiled.memory_analysis(), sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
     assert memory.alias_size_in_bytes >= state_bytes
-    assert 13e9 < memory.argument_size_in_bytes - state_bytes < 14e9  # A quarter of 55 GB.
+    assert 13e9 < memory.argument_size_in_bytes - state_bytes < 14e9  # Each GPU holds a quarter of the 55 GB.
 
 
-ONE_LAYER = shapes.TARGETS["Qwen3-8B"] | {"num_hidden_layers": 1}  # Further layers only repeat its launches.
+ONE_LAYER = shapes.TARGETS["Qwen3-8B"] | {"num_hidden_layers": 1}  # More layers would repeat the same launches.
 ONE_GRAPH = {"command_buffers": 1, "outside_them": 0, "loops": 0, "sorts": 0}
 
 
@@ -226,13 +233,13 @@ def test_the_step_with_every_sampling_option_is_one_cuda_graph_too():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("make_drafter", [DraftModel, lambda target: NGram()], ids=["a draft model", "n-grams"])
-def test_other_drafters_stay_inside_the_graph(make_drafter):
+def test_the_step_is_one_cuda_graph_with_a_draft_model_or_ngrams(make_drafter):
     target = audit.abstract_models(ONE_LAYER, None).target
     figures = audit.audit(step.Models(target, make_drafter(target)), audit.OPTIONS["greedy"])
     assert figures.items() >= ONE_GRAPH.items()
 
 
-def test_the_audit_sees_a_planted_sort_and_loop(tmp_path):
+def test_the_audit_detects_a_deliberate_sort_and_loop(tmp_path):
     def sample(logits):
         largest, _ = jax.lax.top_k(logits, 64)
         return jax.lax.fori_loop(0, 31, lambda _, x: jnp.sin(x) - x.sum(), largest)

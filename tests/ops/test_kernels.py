@@ -1,4 +1,4 @@
-"""Every implementation of each hot operation, against float64 NumPy and against the XLA definition."""
+"""Compares every implementation of each hot operation with float64 NumPy and with the XLA reference."""
 
 import functools
 import os
@@ -28,7 +28,7 @@ SEEDS = st.integers(0, 2**32 - 1)
 
 
 def each(*kernels):
-    """Of the CPU kernels, CI runs only those that an engine would choose."""
+    """Runs a test with each of these kernels. CI skips every CPU build but the one that an engine would choose."""
     marked = [pytest.param(one, marks=[pytest.mark.exhaustive] * (one in NATIVE[:-1])) for one in kernels]
     return pytest.mark.parametrize("kernels", marked, ids=lambda one: one.names[1])
 
@@ -51,10 +51,11 @@ def test_matmul_and_lookup(kernels, seed, rows, outputs, inputs, dtype):
 
 
 def expert_case(seed, rows, count, outputs, inputs, dtype):
-    """The matrices that no row names are NaN."""
+    """Returns inputs for the expert matmul. The matrices of unused experts are NaN, so reading one fails the test."""
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(rows, inputs)) * (rng.random((rows, 1)) < 0.9)
-    experts = np.minimum(rng.integers(-1, 2 * count, rows, np.int32), count - 1)  # The last takes several tiles.
+    # The last expert gets about half of the rows, so that it spans several tiles.
+    experts = np.minimum(rng.integers(-1, 2 * count, rows, np.int32), count - 1)
     stack = rng.normal(size=(count, outputs, inputs))
     stack[np.setdiff1d(np.arange(count), experts)] = np.nan
     return x, rounded(stack, dtype), experts
@@ -76,20 +77,20 @@ def test_expert_matmul(kernels, seed, rows, count, outputs, inputs, half):
 
 
 @pytest.mark.parametrize("rows", [8, 300])
-def test_pallas_expert_matmul_in_bfloat16(rows):
+def test_pallas_expert_matmul_matches_numpy_in_bfloat16(rows):
     x, stack, experts = expert_case(0, rows, 6, 100, 200, "bfloat16")
     check_expert_matmul(PALLAS, rounded(x, "bfloat16"), stack, experts)
 
 
 @each(*NATIVE)
-def test_every_float16_value_widens_exactly(kernels):
+def test_every_float16_value_converts_exactly_to_float32(kernels):
     weight = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(256, 256)
     widened = kernels.take_rows(kernels.pack(weight), np.arange(256, dtype=np.int32))
     np.testing.assert_array_equal(widened, weight.astype(np.float32))
 
 
 @each(*NATIVE)
-def test_a_native_product_does_not_depend_on_the_other_rows(kernels):
+def test_a_row_of_a_native_matmul_does_not_depend_on_the_other_rows(kernels):
     rng = np.random.default_rng(0)
     x, packed = rng.normal(size=(31, 96)).astype("f4"), kernels.pack(rounded(rng.normal(size=(333, 96)), "bfloat16"))
     together = kernels.matmul(x, packed, 333)
@@ -98,7 +99,7 @@ def test_a_native_product_does_not_depend_on_the_other_rows(kernels):
 
 
 def attention_case(seed, width, kv_heads, group, dim, dtype="f4", longest=150):
-    """Three sequences in shuffled pages. Whatever they do not own is NaN."""
+    """Returns attention inputs for three sequences in shuffled pages. The rest of the cache is NaN."""
     rng = np.random.default_rng(seed)
     starts, counts = rng.integers(0, longest, 3, np.int32), rng.integers(0, width + 1, 3, np.int32)
     counts[0] = width
@@ -132,8 +133,8 @@ def dense_attention(queries, pages, table, starts, counts, scale, window, causal
     return out
 
 
-def as_stored(attend, pages):
-    """The native kernels keep each page's keys transposed."""
+def in_kernel_layout(attend, pages):
+    """Returns the pages in the layout that `attend` reads. The native kernels keep each page's keys transposed."""
     if not any(attend is kernels.paged_attention for kernels in NATIVE):
         return pages
     return np.stack([pages[:, 0].swapaxes(2, 3).reshape(pages[:, 0].shape), pages[:, 1]], axis=1)
@@ -141,7 +142,7 @@ def as_stored(attend, pages):
 
 def check_attention(attend, case, window=None, causal=True, anchors=None):
     options = {"scale": case[0].shape[-1] ** -0.5, "window": window, "causal": causal, "anchors": anchors}
-    actual = jax.jit(functools.partial(attend, **options))(case[0], as_stored(attend, case[1]), *case[2:])
+    actual = jax.jit(functools.partial(attend, **options))(case[0], in_kernel_layout(attend, case[1]), *case[2:])
     assert actual.dtype == case[0].dtype
     for expected in (
         dense_attention(*case, **options),
@@ -170,7 +171,7 @@ def test_attention(kernels, seed, width, kv_heads, group, dim, window, causal):
 
 @each(XLA, PALLAS, *NATIVE)
 @pytest.mark.parametrize("causal", [True, False])
-def test_attention_with_a_window_that_stops_moving(kernels, causal):
+def test_a_sliding_window_stops_moving_at_its_anchor(kernels, causal):
     case = attention_case(3, 19, 2, 2, 16)
     check_attention(kernels.paged_attention, case, 8, causal, anchors=case[3] + np.array([-1, -20, 4], np.int32))
 
@@ -178,13 +179,13 @@ def test_attention_with_a_window_that_stops_moving(kernels, causal):
 @pytest.mark.parametrize("dim", cases([64, 80, 128, 256, 512], [80]))
 @pytest.mark.parametrize("dtype", ["f4", "bfloat16"])
 @pytest.mark.parametrize("width", [5, 48])
-def test_pallas_attention_at_each_head_size(dim, dtype, width):
+def test_pallas_attention_matches_the_reference_at_each_head_size(dim, dtype, width):
     check_attention(PALLAS.paged_attention, attention_case(dim, width, 2, 2, dim, dtype))
 
 
 @pytest.mark.parametrize("splits", [1, 3, 32])
 @pytest.mark.parametrize("window", [None, 100])
-def test_pallas_attention_at_any_number_of_splits(splits, window):
+def test_pallas_attention_matches_the_reference_with_any_number_of_kv_splits(splits, window):
     case = attention_case(1, 5, 1, 2, 16, longest=600)
     check_attention(functools.partial(PALLAS.paged_attention, splits=splits), case, window)
 
@@ -194,7 +195,7 @@ def test_a_nan_key_reaches_only_the_queries_that_see_it(kernels):
     queries, pages, table, starts, counts = attention_case(0, 5, 1, 2, 16)
     position = starts[0] + 3
     pages[table[0, position // PAGE_SIZE], 0, :, position % PAGE_SIZE, 0] = np.nan
-    pages = jnp.asarray(as_stored(kernels.paged_attention, pages))
+    pages = jnp.asarray(in_kernel_layout(kernels.paged_attention, pages))
     out = np.asarray(kernels.paged_attention(queries, pages, table, starts, counts, scale=1.0))
     assert np.isnan(out[0, 3:]).all()
     assert np.isfinite(out[0, :3]).all()
@@ -206,7 +207,7 @@ def test_a_nan_key_reaches_only_the_queries_that_see_it(kernels):
 def test_native_attention_does_not_depend_on_the_other_queries(kernels, dim, window):
     queries, pages, table, starts, counts = attention_case(2, 19, 2, 3, dim)
     attend = functools.partial(kernels.paged_attention, scale=0.3, window=window)
-    pages = as_stored(kernels.paged_attention, pages)
+    pages = in_kernel_layout(kernels.paged_attention, pages)
     together = attend(queries, pages, table, starts, counts)[0]
     for first, width in [(0, 1), (18, 1), (3, 2), (7, 9)]:
         alone = attend(queries[:1, first : first + width], pages, table[:1], starts[:1] + first, np.int32([width]))
@@ -214,7 +215,7 @@ def test_native_attention_does_not_depend_on_the_other_queries(kernels, dim, win
 
 
 @each(XLA, *NATIVE)
-def test_writing_pages(kernels):
+def test_write_pages_stores_tokens_drops_padding_and_marks_non_finite_values(kernels):
     rng = np.random.default_rng(0)
     pages, keys, values = (rng.normal(size=shape).astype("f4") for shape in [(4, 2, 3, 16, 6), *[(2, 2, 3, 6)] * 2])
     values[1, 0, 2, 5] = np.inf
@@ -222,14 +223,14 @@ def test_writing_pages(kernels):
     for place in [(0, 0), (0, 1), (1, 0)]:
         expected[ids[place], :, :, offsets[place]] = keys[place], values[place]
     expected[1, :, 2, 7, 5] = np.nan, 0
-    stored = functools.partial(as_stored, kernels.paged_attention)
+    stored = functools.partial(in_kernel_layout, kernels.paged_attention)
     written = kernels.write_pages(jnp.asarray(stored(pages)), keys, values, ids, offsets)
     np.testing.assert_array_equal(written, stored(expected))
 
 
 @each(XLA, *NATIVE)
 @pytest.mark.parametrize("shape", [(1, 1, 1, 2), (2, 3, 2, 38), (3, 50, 4, 128)])
-def test_the_operations_between_products(kernels, shape):
+def test_norm_gate_and_rope_match_numpy(kernels, shape):
     rng, size = np.random.default_rng(0), shape[-1]
     x, gain = (rng.normal(size=shape) * 5).astype("f4"), rng.normal(size=size).astype("f4")
     wide = x.astype(float)
@@ -249,7 +250,7 @@ def test_the_operations_between_products(kernels, shape):
 
 @each(XLA, PALLAS, *NATIVE)
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 333, 48), (17, 70, 101)])
-def test_int8_weights_in_each_operation(kernels, rows, outputs, inputs):
+def test_each_operation_matches_numpy_with_int8_weights(kernels, rows, outputs, inputs):
     rng = np.random.default_rng(0)
     x, original = rng.normal(size=(rows, inputs)).astype("f4"), rng.normal(size=(3, outputs, inputs)).astype("f4")
     original *= rng.uniform(0, 2, (3, outputs, 1)) * (np.arange(outputs) != 5)[:, None]
@@ -302,7 +303,7 @@ def test_local_argmax(kernels, seed, rows, outputs, hidden, capped, mapped, half
 
 
 @pytest.mark.parametrize(("rows", "hidden"), [(1, 64), (5, 576), (70, 200)])
-def test_pallas_local_argmax_in_bfloat16(rows, hidden):
+def test_pallas_local_argmax_matches_xla_in_bfloat16(rows, hidden):
     rng = np.random.default_rng(0)
     x, weight = (rounded(rng.normal(size=(count, hidden)), "bfloat16") for count in (rows, 333))
     sampling = np.full(rows, 5, "f4"), rng.integers(0, 2**32, (rows, 2), np.uint32)
@@ -313,10 +314,10 @@ def test_pallas_local_argmax_in_bfloat16(rows, hidden):
 
 @each(XLA, *NATIVE)
 @pytest.mark.parametrize("size", [1, 1003])
-def test_top_two(kernels, size):
+def test_top_two_returns_the_best_token_and_the_two_best_scores(kernels, size):
     rng, temperatures = np.random.default_rng(0), np.float32([0, 0, 0.7, 3, 0, 0.7, 1, 1])
     logits, keys = rng.normal(size=(8, size)).astype("f4"), rng.integers(0, 2**32, (8, 2), np.uint32)
-    logits[1] = logits[1].round()  # Ties.
+    logits[1] = logits[1].round()  # Rounding creates ties.
     logits[4:6, :-1], logits[6], logits[7, size // 2] = -np.inf, -np.inf, np.nan
     scores = logits + temperatures[:, None] * np.asarray(noise.gumbel(keys[:, :1], keys[:, 1:], np.arange(size)))
     ranked = np.sort(np.pad(scores[:6], ((0, 0), (1, 0)), constant_values=-np.inf))
@@ -327,15 +328,15 @@ def test_top_two(kernels, size):
 
 
 def argmax_of(kernels, logits, **options):
-    """The winner among given logits, and its score."""
+    """Returns the token and the score that `local_argmax` gives for a head that produces these logits."""
     weight = np.pad(np.asarray(logits, np.float32)[:, None], ((0, 0), (0, 15)))
     (winner,), (score,) = local_argmax(kernels, np.eye(1, 16, dtype=np.float32), weight, **options)
     return winner, score
 
 
 @each(XLA, PALLAS, *NATIVE)
-class TestArgmaxEdges:
-    SIZE = 1001  # No multiple of any tile.
+class TestArgmaxEdgeCases:
+    SIZE = 1001  # This is not a multiple of any tile size.
 
     def logits(self, fill, **values):
         logits = np.full(self.SIZE, fill, np.float32)
@@ -355,11 +356,11 @@ class TestArgmaxEdges:
         logits = self.logits(0, at3=1, at4=1, at500=1, at999=1)
         assert argmax_of(kernels, logits, vocab_size=3000, token_ids=ids) == (ids[logits == 1].min(), 1)
 
-    def test_a_row_of_minus_infinity_stays_in_range(self, kernels):
+    def test_a_row_of_minus_infinity_gives_token_0(self, kernels):
         assert argmax_of(kernels, self.logits(-np.inf)) == (0, -np.inf)
 
     @pytest.mark.parametrize("place", ["at0", "at500", "at1000"])
-    def test_a_nan_is_reported_and_stays_in_range(self, kernels, place):
+    def test_a_nan_logit_gives_token_0_and_a_nan_score(self, kernels, place):
         winner, score = argmax_of(kernels, self.logits(0, at200=1, at800=2, **{place: np.nan}))
         assert winner == 0
         assert np.isnan(score)
