@@ -1,4 +1,4 @@
-"""Audio encoding on mid-sized random towers: time against transformers', and time and memory against the length."""
+"""Measures mid-sized random audio encoders: their time against transformers', and their time and memory by length."""
 
 import argparse
 import json
@@ -30,7 +30,7 @@ from jaxspec.layers.weights import Compute
 from jaxspec.ops.kernels import choose_kernels
 
 HIDDEN, BINS = 1024, 128
-# The published windows, caches and chunks, with narrower and fewer layers.
+# These have the published window, cache and chunk sizes, with narrower and fewer layers.
 TRANSCRIBE = {
     "asr_encoder_cfg": {"d_model": 640, "n_heads": 5, "n_layers": 8, "ff_expansion": 4},
     "diarization_model_cfg": {
@@ -62,7 +62,7 @@ def timed(work: Callable[[], Any]) -> float:
 
 
 def compare(ours: AudioEncoder, theirs: Callable, clip: np.ndarray, rounds: int) -> str:
-    """The two take turns, after a run each that compiles and warms up."""
+    """Returns a table row. Each encoder runs once to compile and warm up, and then the two alternate."""
     difference = np.abs(ours(clip) - theirs(clip)).max()
     times = [[timed(partial(encode, clip)) for encode in (ours, theirs)] for _ in range(rounds)]
     own, other = map(statistics.median, zip(*times, strict=True))
@@ -70,7 +70,7 @@ def compare(ours: AudioEncoder, theirs: Callable, clip: np.ndarray, rounds: int)
 
 
 def seconds_and_peak_bytes(work: Callable[[], Any]) -> tuple[float, int]:
-    """The peak is sampled, since the system's own record would be that of loading."""
+    """Returns the time and peak memory of `work`. It polls, because the OS's own peak would be that of loading."""
     process, done, sizes = psutil.Process(), threading.Event(), []
 
     def watch() -> None:
@@ -83,11 +83,13 @@ def seconds_and_peak_bytes(work: Callable[[], Any]) -> tuple[float, int]:
     return seconds, max([*sizes, process.memory_info().rss])
 
 
-def growth(folder: Path, kernels: str, minute: np.ndarray, lengths: list[int]) -> list[str]:
+def scaling_rows(folder: Path, kernels: str, minute: np.ndarray, lengths: list[int]) -> list[str]:
+    """Returns table rows of time and peak memory, for clips that last each of `lengths` minutes."""
     encoder, rows = load(folder, kernels), []
     for count in lengths:
         clip = np.tile(minute, count)
-        # A minute is half a window more than a whole number of them, so one or two minutes compile every bucket.
+        # A minute is a whole number of windows plus half of one. So a clip of one minute, or of two for an even count,
+        # compiles every bucket that the full clip needs.
         encoder(clip[: (2 - count % 2) * len(minute)])
         seconds, peak = seconds_and_peak_bytes(partial(encoder, clip))
         rows.append(f"{count} | {seconds:.2f} | {seconds / count:.2f} | {peak / 1e6:.0f}")
@@ -102,10 +104,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernels", default="auto")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, nargs="*", default=[5, 30, 60], help="the clips to compare on")
-    parser.add_argument("--minutes", type=int, nargs="*", default=[1, 2, 5, 10], help="the lengths to grow through")
+    parser.add_argument("--seconds", type=float, nargs="*", default=[5, 30, 60], help="clip lengths to compare on")
+    parser.add_argument(
+        "--minutes", type=int, nargs="*", default=[1, 2, 5, 10], help="clip lengths for the memory table"
+    )
     args = parser.parse_args()
-    # Imported here, so that the process whose memory is measured holds no PyTorch.
+    # These are imported here, so that the process whose memory is measured does not load PyTorch.
     sys.path.insert(0, str(Path(__file__).parents[1]))
     from tests.oracles import checkpoints, perception
 
@@ -113,7 +117,7 @@ def main() -> None:
         "Transcribe": partial(perception.transcribe, HIDDEN, bins=BINS, **TRANSCRIBE),
         "FastConformer": partial(perception.conformer, HIDDEN, bins=BINS, encoder_chunk_size_seconds=30, **CONFORMER),
     }
-    comparisons, growths = [], []
+    comparisons, scaling = [], []
     for kind, build in towers.items():
         fields, tensors = build()
         name = f"{kind}, {sum(tensor.numel() for tensor in tensors.values()) / 1e6:.0f}M"
@@ -125,10 +129,10 @@ def main() -> None:
                 f"{name} | {compare(ours, theirs, perception.speech(s), args.rounds)}" for s in args.seconds
             ]
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                rows = fresh.submit(growth, folder, args.kernels, perception.speech(60), args.minutes).result()
-            growths += [f"{name} | {row}" for row in rows]
+                rows = fresh.submit(scaling_rows, folder, args.kernels, perception.speech(60), args.minutes).result()
+            scaling += [f"{name} | {row}" for row in rows]
     print_table("Tower | Audio, s | jaxspec, ms | transformers, ms | Speed-up | Largest difference", comparisons)
-    print_table("Tower | Audio, min | Time, s | Time per minute, s | Peak memory of the process, MB", growths)
+    print_table("Tower | Audio, min | Time, s | Time per minute, s | Peak memory of the process, MB", scaling)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""jaxspec, llama.cpp and transformers behind one signature, for decoding at batch 1."""
+"""Wraps jaxspec, llama.cpp and transformers in one function signature, for decoding at batch 1."""
 
 import contextlib
 import time
@@ -14,8 +14,8 @@ from jaxspec.cpu_kernels.library import thread_count
 from jaxspec.sampling_params import UNFILTERED
 
 
-class Turn(NamedTuple):
-    """What comes with the prompt pass is not among the tokens or steps."""
+class Timing(NamedTuple):
+    """The timing of one generation. `tokens`, `steps` and `seconds` exclude prefill and the tokens that it gives."""
 
     tokens: int
     steps: int
@@ -23,7 +23,7 @@ class Turn(NamedTuple):
     prompt_seconds: float
 
 
-Contestant = Callable[[list[int], int], Turn]  # Takes a prompt and a limit on new tokens.
+Backend = Callable[[list[int], int], Timing]  # A backend takes a prompt and a limit on new tokens.
 DRAFT = "--spec-type draft-simple --spec-draft-n-max {} --spec-draft-p-min {}"
 LLAMA_CPP_SETTINGS = {
     "plain": "",
@@ -38,31 +38,31 @@ TRANSFORMERS_SETTINGS: dict[str, Callable[[Any], dict[str, Any]]] = {
 }
 
 
-def ours(engine: jaxspec.Engine, temperature: float) -> Contestant:
-    def run(prompt: list[int], tokens: int) -> Turn:
+def jaxspec_backend(engine: jaxspec.Engine, temperature: float) -> Backend:
+    def run(prompt: list[int], tokens: int) -> Timing:
         params = jaxspec.SamplingParams(max_tokens=tokens, temperature=temperature, seed=0, **UNFILTERED)
         stats = timed_round(engine, [prompt], params).completions[0].stats
-        return Turn(sum(stats.tokens_by_step), len(stats.tokens_by_step), stats.decode_seconds, stats.prompt_seconds)
+        return Timing(sum(stats.tokens_by_step), len(stats.tokens_by_step), stats.decode_seconds, stats.prompt_seconds)
 
     return run
 
 
 @contextlib.contextmanager
-def llama_cpp(server: Path, model: Path, draft: Path, setting: str) -> Iterator[Contestant]:
+def llama_cpp_backend(server: Path, model: Path, draft: Path, setting: str) -> Iterator[Backend]:
     options = [*LLAMA_CPP_SETTINGS[setting].split(), *(["-md", draft] if "draft" in setting else [])]
     with llama_server.serve(server, model, "-c", 2048, "-np", 1, "--cache-ram", 0, *options) as complete:
 
-        def run(prompt: list[int], tokens: int) -> Turn:
+        def run(prompt: list[int], tokens: int) -> Timing:
             timings = complete(prompt, tokens)
             decoded = timings["predicted_n"] - 1
             steps = decoded - timings.get("draft_n_accepted", 0)
-            return Turn(decoded, steps, timings["predicted_ms"] / 1e3, timings["prompt_ms"] / 1e3)
+            return Timing(decoded, steps, timings["predicted_ms"] / 1e3, timings["prompt_ms"] / 1e3)
 
         yield run
 
 
-class Arrivals:
-    """A transformers streamer. The prompt arrives first, and then what each pass of the target gives."""
+class TimingStreamer:
+    """A transformers streamer that records when tokens arrive: first the prompt, and then those of each step."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -76,16 +76,16 @@ class Arrivals:
         pass
 
 
-def transformers(model: Any, draft: Any, setting: str) -> Contestant:
+def transformers_backend(model: Any, draft: Any, setting: str) -> Backend:
     import torch
 
     torch.set_num_threads(thread_count())
 
-    def run(prompt: list[int], tokens: int) -> Turn:
-        seen, ids, options = Arrivals(), torch.tensor([prompt]), TRANSFORMERS_SETTINGS[setting](draft)
+    def run(prompt: list[int], tokens: int) -> Timing:
+        streamer, ids, options = TimingStreamer(), torch.tensor([prompt]), TRANSFORMERS_SETTINGS[setting](draft)
         mask = torch.ones_like(ids)
-        model.generate(ids, attention_mask=mask, max_new_tokens=tokens, do_sample=False, streamer=seen, **options)
-        began, first, last = *seen.times[:2], seen.times[-1]
-        return Turn(sum(seen.counts[2:]), len(seen.counts[2:]), last - first, first - began)
+        model.generate(ids, attention_mask=mask, max_new_tokens=tokens, do_sample=False, streamer=streamer, **options)
+        began, first, last = *streamer.times[:2], streamer.times[-1]
+        return Timing(sum(streamer.counts[2:]), len(streamer.counts[2:]), last - first, first - began)
 
     return run

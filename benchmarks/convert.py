@@ -1,7 +1,8 @@
-"""Conversion's time and private memory against copying the weight files, and loading the result against its source.
+"""Times conversion against copying the weight files, and loading the converted folder against loading its source.
 
-Each measurement is a new process, so that start-up and memory count as users meet them. The source is in the page
-cache throughout. It needs Linux, and disk space for one more copy of the model.
+It also reports conversion's peak private memory. Each measurement is a new process, so it includes start-up as users
+see it. The source is in the page cache throughout. The script needs Linux, and disk space for one more copy of the
+model.
 """
 
 import argparse
@@ -21,7 +22,7 @@ LOAD = """
 import sys, time, jaxspec
 from jaxspec.convert.checkpoints.opening import open_model
 from jaxspec.convert.files.source import Source
-open_model(Source(sys.argv[1], None, "model")).tokenizer  # The imports that both would wait for.
+open_model(Source(sys.argv[1], None, "model")).tokenizer  # This keeps slow imports out of the timing.
 began = time.perf_counter()
 jaxspec.Engine(sys.argv[1], None)
 print(time.perf_counter() - began)
@@ -29,13 +30,13 @@ print(time.perf_counter() - began)
 
 
 def private_bytes(pid: int) -> int:
-    """Mapped files are left out: the system takes their pages back when it needs them."""
+    """Returns a process's anonymous memory. Mapped files are left out, because the OS can reclaim their pages."""
     fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     return 1024 * int(fields.get("RssAnon", "0").split()[0])
 
 
 def run(*command: object) -> tuple[float, int]:
-    """Seconds, and the peak of private memory."""
+    """Runs a command, and returns its seconds and its peak private memory."""
     os.sync()
     began, peak = time.perf_counter(), 0
     with subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL) as process:
@@ -68,8 +69,8 @@ def main() -> None:
         out = Path(folder) / "out"
         convert = sys.executable, "-m", "jaxspec.convert", source, out
         for _ in range(args.rounds):
-            # A virtual machine may hand free memory back within seconds, and is slow to use it again. The converter
-            # starts writing only after its start-up, so the first copy waits as long.
+            # A virtual machine may return free memory to its host within seconds, and is slow to get it back. The
+            # converter writes only after its start-up, so the dry run gives the first copy the same delay.
             times["Start-up (--dry-run)"].append(run(*convert, "--dry-run")[0])
             times["Copy"].append(copy(source, out))
             times["Copy again, into memory that was just freed"].append(copy(source, out))

@@ -1,6 +1,6 @@
-"""Decoding speed at batch 1, beside llama.cpp and transformers in each of their speculative settings.
+"""Compares decoding speed at batch 1 with llama.cpp and transformers, in each of their speculative settings.
 
-The contestants take turns on each prompt, so a machine whose speed drifts treats them alike.
+The backends alternate on each prompt, so any drift in the machine's speed affects them equally.
 """
 
 import argparse
@@ -15,51 +15,53 @@ from pathlib import Path
 
 import contestants
 import transformers
-from contestants import Contestant, Turn
+from contestants import Backend, Timing
 
 import jaxspec
 from jaxspec.bench.questions import BUILT_IN
-from jaxspec.bench.timing import as_if_warm
+from jaxspec.bench.timing import ignore_compile_time
 
 
 def read_questions(path: Path | None) -> list[str]:
-    """The first question of each category in a Spec-Bench file."""
+    """Returns the first question of each category in a Spec-Bench file, or the built-in prompts."""
     if path is None:
         return list(BUILT_IN)
     rows = [json.loads(line) for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
     return [*{row["category"]: row["turns"][0] for row in reversed(rows)}.values()][::-1]
 
 
-def entrants(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Callable[[], Contestant]]:
-    """Each loads its weights only if it is chosen."""
+def backend_factories(args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Callable[[], Backend]]:
+    """Returns a function that builds each backend, by name, so that only the chosen ones load their weights."""
 
     @functools.cache
     def engine(draft: str) -> jaxspec.Engine:
         options = {"quantize": args.quantize, "max_batch": 1, "max_context": 2048, "reuse_prefixes": False}
-        return as_if_warm(jaxspec.Engine(args.model, draft, **options))
+        return ignore_compile_time(jaxspec.Engine(args.model, draft, **options))
 
-    def ours(draft: str, depth: int | None = None) -> Contestant:
-        return contestants.ours(engine(draft) if depth is None else engine(draft).with_depth(depth), args.temperature)
+    def ours(draft: str, depth: int | None = None) -> Backend:
+        return contestants.jaxspec_backend(
+            engine(draft) if depth is None else engine(draft).with_depth(depth), args.temperature
+        )
 
-    def llama_cpp(setting: str) -> Contestant:
-        return stack.enter_context(contestants.llama_cpp(*args.llama_cpp, setting))
+    def llama_cpp(setting: str) -> Backend:
+        return stack.enter_context(contestants.llama_cpp_backend(*args.llama_cpp, setting))
 
     load = functools.cache(transformers.AutoModelForCausalLM.from_pretrained)
 
-    def theirs(dtype: str, setting: str) -> Contestant:
-        return contestants.transformers(load(args.model, dtype=dtype), load(args.draft, dtype=dtype), setting)
+    def theirs(dtype: str, setting: str) -> Backend:
+        return contestants.transformers_backend(load(args.model, dtype=dtype), load(args.draft, dtype=dtype), setting)
 
     bind = functools.partial
-    found = {"jaxspec, plain": bind(ours, args.draft, 0), "jaxspec, n-gram": bind(ours, "ngram")}
-    found |= {f"jaxspec, draft, depth {depth}": bind(ours, args.draft, depth) for depth in args.depths}
-    found["jaxspec, draft, depth auto"] = bind(ours, args.draft)
+    factories = {"jaxspec, plain": bind(ours, args.draft, 0), "jaxspec, n-gram": bind(ours, "ngram")}
+    factories |= {f"jaxspec, draft, depth {depth}": bind(ours, args.draft, depth) for depth in args.depths}
+    factories["jaxspec, draft, depth auto"] = bind(ours, args.draft)
     if args.llama_cpp:
-        found |= {f"llama.cpp, {setting}": bind(llama_cpp, setting) for setting in contestants.LLAMA_CPP_SETTINGS}
+        factories |= {f"llama.cpp, {setting}": bind(llama_cpp, setting) for setting in contestants.LLAMA_CPP_SETTINGS}
     for dtype in args.transformers:
-        found |= {
+        factories |= {
             f"transformers, {dtype}, {one}": bind(theirs, dtype, one) for one in contestants.TRANSFORMERS_SETTINGS
         }
-    return found
+    return factories
 
 
 def main() -> None:
@@ -70,34 +72,38 @@ def main() -> None:
     parser.add_argument("--quantize", default="auto")
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--questions", type=Path, help="Spec-Bench's question.jsonl; by default, the built-in prompts")
-    parser.add_argument("--prompt-tokens", type=int, default=0, help="keep only so many at the end of each prompt")
+    parser.add_argument("--prompt-tokens", type=int, default=0, help="keep only this many at the end of each prompt")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--llama-cpp", type=Path, nargs=3, metavar=("SERVER", "MODEL_GGUF", "DRAFT_GGUF"))
     parser.add_argument("--transformers", nargs="+", default=[], metavar="DTYPE")
-    parser.add_argument("--only", nargs="+", default=[""], help="parts of the names of the contestants to run")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the names of the backends to run")
     args = parser.parse_args()
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch gets huge pages, as the others do.
     if args.temperature and (args.llama_cpp or args.transformers):
-        parser.error("The peers run only greedily.")
+        parser.error("llama.cpp and transformers run only with temperature 0.")
 
     chats = [[{"role": "user", "content": question}] for question in read_questions(args.questions)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
     prompts = [prompt[-args.prompt_tokens :] for prompt in prompts]
-    turns = collections.defaultdict(list)
+    timings = collections.defaultdict(list)
     with contextlib.ExitStack() as stack:
-        chosen = {name: new() for name, new in entrants(args, stack).items() if any(part in name for part in args.only)}
+        chosen = {
+            name: build()
+            for name, build in backend_factories(args, stack).items()
+            if any(part in name for part in args.only)
+        }
         if not chosen:
-            parser.error(f"No contestant's name holds any of {args.only}.")
+            parser.error(f"No backend's name contains any of {args.only}.")
         for run in chosen.values():
             run(prompts[0][-16:], 4)
         for prompt in prompts * args.rounds:
             for name, run in chosen.items():
-                turns[name].append(run(prompt, args.tokens))
-                print(f"{name}: {turns[name][-1]}", file=sys.stderr)
+                timings[name].append(run(prompt, args.tokens))
+                print(f"{name}: {timings[name][-1]}", file=sys.stderr)
 
-    totals = {name: Turn(*map(sum, zip(*own, strict=True))) for name, own in turns.items()}
+    totals = {name: Timing(*map(sum, zip(*samples, strict=True))) for name, samples in timings.items()}
     speeds, prompt_tokens = {name: one.tokens / one.seconds for name, one in totals.items()}, sum(map(len, prompts))
     print(f"{len(prompts)} prompts of {min(map(len, prompts))} to {max(map(len, prompts))} tokens\n")
     print(

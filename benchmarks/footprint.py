@@ -1,4 +1,4 @@
-"""Peak memory against weights plus cache, and a step's time against the context's length and the pool's size."""
+"""Measures peak memory against weights plus KV cache, and step time against context length and KV cache size."""
 
 import argparse
 import functools
@@ -16,7 +16,7 @@ def peak_bytes() -> int:
 
 
 def report_memory(model: str, draft: str) -> None:
-    """Fills the whole pool, since a page that is never used takes no memory."""
+    """Prints the memory in use with a full KV cache. A page that was never written would take no memory."""
     engine = jaxspec.Engine(model, draft, cache_tokens=1024)
     weights = sum(array.nbytes for array in jax.live_arrays())
     engine.generate(list(range(100, 1092)), max_tokens=32, ignore_eos=True, logprobs=5)

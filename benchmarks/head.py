@@ -1,6 +1,6 @@
-"""Acceptance and speed of trained heads, in greedy decoding of Spec-Bench questions at batch 1.
+"""Measures the acceptance and speed of trained heads, in greedy decoding of Spec-Bench questions at batch 1.
 
-The contestants take turns on each question, so a machine whose speed drifts treats them alike.
+The engines alternate on each question, so any drift in the machine's speed affects them equally.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 import jaxspec
 from jaxspec.bench.questions import encode, read_questions
 from jaxspec.bench.result import Figures
-from jaxspec.bench.timing import as_if_warm, timed_round
+from jaxspec.bench.timing import ignore_compile_time, timed_round
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
     load = functools.partial(jaxspec.Engine, args.model, reuse_prefixes=False, max_batch=1, max_context=4096)
     engines = {"Plain": load(None)}
     for head in args.heads:
-        auto = as_if_warm(load(head))
+        auto = ignore_compile_time(load(head))
         engines |= {f"{head}, depth {depth}": auto.with_depth(depth) for depth in args.depths}
         engines[f"{head}, depth auto"] = auto
     params, rounds = jaxspec.SamplingParams(max_tokens=args.tokens, temperature=0), collections.defaultdict(list)
@@ -35,16 +35,16 @@ def main() -> None:
         for name, engine in engines.items():
             rounds[name].append(timed_round(engine, [encode(engine, question, params)], params))
 
-    outputs = {name: [one.completions[0].token_ids for one in own] for name, own in rounds.items()}
+    outputs = {name: [one.completions[0].token_ids for one in timed] for name, timed in rounds.items()}
     print("| | Acceptance by position | Tokens per step | Tokens/s | Against plain | Outputs equal to plain's |")
     print("|---" * 6 + "|")
-    for name, own in rounds.items():
-        figures, plain = Figures.of(own), Figures.of(rounds["Plain"])
+    for name, timed in rounds.items():
+        figures, plain = Figures.of(timed), Figures.of(rounds["Plain"])
         equal = sum(ours == theirs for ours, theirs in zip(outputs[name], outputs["Plain"], strict=True))
         print(
             f"| {name} | {', '.join(f'{share:.3f}' for share in figures.acceptance)} | {figures.tokens_per_step:.2f} "
             f"| {figures.tokens_per_second:.1f} | {figures.tokens_per_second / plain.tokens_per_second:.2f} "
-            f"| {equal} of {len(own)} |"
+            f"| {equal} of {len(timed)} |"
         )
 
 

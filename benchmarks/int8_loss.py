@@ -1,4 +1,4 @@
-"""What `quantize="int8"` changes: both models score answers that the stored weights sampled at temperature 1."""
+"""Measures what `quantize="int8"` changes, by scoring answers that the unquantised model sampled at temperature 1."""
 
 import argparse
 
@@ -22,7 +22,7 @@ def main() -> None:
     answers = [out.token_ids for out in stored.generate(prompts, params, max_tokens=args.tokens)]
 
     def score(engine: jaxspec.Engine) -> tuple[np.ndarray, np.ndarray]:
-        """For each token of the answers, its logprob and the likeliest id."""
+        """Returns, for each token of the answers, its logprob and the id of the likeliest token."""
         texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
         outs, rows = engine.generate(texts, max_tokens=1, prompt_logprobs=1), []
         for answer, out in zip(answers, outs, strict=True):

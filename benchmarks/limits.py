@@ -1,4 +1,4 @@
-"""A plain step against the measured memory bandwidth, and a pass over several tokens against a plain step."""
+"""Compares a plain step with the memory bandwidth limit, and a verification pass with a plain step."""
 
 import argparse
 import collections
@@ -9,21 +9,24 @@ import statistics
 import numpy as np
 
 import jaxspec
-from jaxspec.bench.bandwidth import Probe, plain_step_bytes
+from jaxspec.bench.bandwidth import BandwidthProbe, plain_step_bytes
 from jaxspec.drafters.scripted import Scripted
 
 STEPS = 12
 
 
 def report(model: str, contexts: list[int], widths: list[int], rounds: int) -> None:
-    """Drafts that are all wrong cost nothing to make, and keep the context the same at every width."""
+    """Prints a row for each context length.
+
+    The drafts are scripted and all wrong, so they cost nothing, and the context grows equally at every width.
+    """
     room = STEPS + 2 + max(widths)
     plain = jaxspec.Engine(model, None, max_batch=1, max_context=max(contexts) + room)
     engines = {1: plain} | {width: plain.with_depth(width - 1, Scripted([[0]], right_for=0)) for width in widths}
-    probe = Probe(plain.loaded.devices.local[0], native=plain.loaded.kernels.are_native)
+    probe = BandwidthProbe(plain.loaded.devices.local[0], native=plain.loaded.kernels.are_native)
 
     def step_seconds(engine: jaxspec.Engine, prompt: list[int]) -> float:
-        """It stops short of the length limit, which would narrow the last steps."""
+        """Returns the mean step time. It stops before the length limit, where steps would verify fewer tokens."""
         with contextlib.closing(engine.stream(prompt, temperature=0, ignore_eos=True, max_tokens=room)) as pieces:
             arrivals = [engine.core.runner.clock() for _ in itertools.islice(pieces, STEPS + 2)]
         engine.core.runner.synchronize()
@@ -52,7 +55,7 @@ def main() -> None:
         "--models", nargs="+", default=[f"HuggingFaceTB/SmolLM2-{n}-Instruct" for n in ("1.7B", "135M")]
     )
     parser.add_argument("--contexts", type=int, nargs="+", default=[64, 1000])
-    parser.add_argument("--widths", type=int, nargs="+", default=[5], help="tokens in a verifying pass")
+    parser.add_argument("--widths", type=int, nargs="+", default=[5], help="tokens in a verification pass")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     columns = ["Model", "Context", "Plain step, ms", "Bandwidth, GB/s", "Share of it"]

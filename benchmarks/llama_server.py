@@ -1,4 +1,4 @@
-"""llama.cpp's server on loopback, as a peer."""
+"""Runs llama.cpp's server on the loopback interface, for comparisons with jaxspec."""
 
 import contextlib
 import json
@@ -13,7 +13,8 @@ from typing import Any
 
 from jaxspec.cpu_kernels.library import thread_count
 
-# Weights in huge pages, as jaxspec's are. A mapped file has small ones, and llama.cpp then decodes a fifth more slowly.
+# These put the weights in huge pages, as jaxspec does. A mapped file has small pages, with which llama.cpp decodes
+# about 20% more slowly.
 UNMAPPED, HUGE_PAGES = ("--load-mode", "none"), {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 

@@ -1,11 +1,11 @@
-"""How far rounding moves logprobs from those of plain decoding, over drafters, depths, batches and chunk sizes."""
+"""Measures how far rounding moves logprobs from plain decoding's, over drafters, depths, batches and chunk sizes."""
 
 import argparse
 
 import numpy as np
-from decode import QUESTIONS
 
 import jaxspec
+from jaxspec.bench.questions import BUILT_IN
 
 
 def main() -> None:
@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64)
     args = parser.parse_args()
 
-    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    chats = [[{"role": "user", "content": question}] for question in BUILT_IN[:3]]
     options = {"max_tokens": args.tokens, "temperature": 0.7, "seed": 0, "logprobs": 0, "ignore_eos": True}
     options |= {"kernels": args.kernels, "max_context": 512}
     plain = jaxspec.generate(args.model, chats, draft=None, max_batch=1, **options)

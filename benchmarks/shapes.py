@@ -1,4 +1,4 @@
-"""The sizes of published models, to build them at full size without their weights."""
+"""The configs of published models, for building them at full size without their weights."""
 
 import json
 import tempfile
@@ -88,7 +88,7 @@ DRAFTS = {
 
 
 def plans(target: Fields, draft: Fields | str | None, compute: Compute) -> tuple[Plan, Plan | None]:
-    """A target and its drafter with unfilled weights, as the loader plans them. The draft is a config or "mtp"."""
+    """Returns the loader's plans for a target and its drafter, with abstract weights. `draft` is a config or "mtp"."""
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = Checkpoint(_weightless(Path(folder, "target"), target))
         if not isinstance(draft, dict):
@@ -98,7 +98,7 @@ def plans(target: Fields, draft: Fields | str | None, compute: Compute) -> tuple
 
 
 def _weightless(folder: Path, fields: Fields) -> Source:
-    """A checkpoint with only the tensor names that announce an MTP head."""
+    """Writes a checkpoint that has no weights, only the tensor names from which an MTP head is detected."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(fields))
     save_file({name: np.zeros(1) for name in ("mtp.", "model.mtp_layers.")}, folder / "model.safetensors")

@@ -1,4 +1,4 @@
-"""Seconds from a process's start to its first token, with warm caches, beside transformers."""
+"""Measures the time from a process's start to its first token, with warm caches, against transformers."""
 
 import argparse
 import collections

@@ -1,7 +1,7 @@
-"""What a depth-3 step costs in plain steps, on random bfloat16 weights of real shape; and what idle experts cost.
+"""Measures a depth-3 step against a plain step, and the cost of idle experts, on random bfloat16 weights.
 
-The contestants take turns, so a machine whose speed drifts treats them alike. A second run counts the weight bytes that
-each step reads, including the experts that its tokens really chose.
+The models have real shapes. The engines alternate, so any drift in the machine's speed affects them equally. A second
+run counts the weight bytes that each step reads, including the experts that its tokens were routed to.
 """
 
 import argparse
@@ -47,20 +47,21 @@ CASES: dict[str, tuple[Any, Any]] = {
 
 
 class RandomWeights:
-    """Modules with the same paths and shapes get the same arrays."""
+    """Fills modules with random weights. Modules with the same paths and shapes share their arrays."""
 
     def __init__(self, kernels: Kernels, busy_experts: int | None = None):
-        self._kernels, self._busy_experts, self._made = kernels, busy_experts, {}
+        self._kernels, self._busy_experts, self._arrays = kernels, busy_experts, {}
         self._random = np.random.default_rng(0)
-        self._noise = self._random.standard_normal(2**24 + 1, np.float32)  # Odd, so that no two rows are alike.
+        # The length is odd, so that no two rows of a matrix are equal.
+        self._noise = self._random.standard_normal(2**24 + 1, np.float32)
 
     def fill(self, module: Any) -> Any:
         for path, variable in nnx.iter_graph(module):
             if isinstance(variable, nnx.Variable):
                 key = type(module), path, variable.shape
-                if key not in self._made:
-                    self._made[key] = jax.device_put(self._draw(path, variable))
-                variable.set_value(self._made[key])
+                if key not in self._arrays:
+                    self._arrays[key] = jax.device_put(self._draw(path, variable))
+                variable.set_value(self._arrays[key])
         return module
 
     def _draw(self, path: tuple, variable: nnx.Variable) -> np.ndarray:
@@ -76,8 +77,8 @@ class RandomWeights:
         return self._kernels.pack(values)
 
 
-def counting(kernels: Kernels, read: list[int]) -> Kernels:
-    """Adds to `read` the weight bytes of each product that has a row to compute."""
+def byte_counting_kernels(kernels: Kernels, read: list[int]) -> Kernels:
+    """Returns kernels that append to `read` the weight bytes of each matmul whose input is not all padding."""
 
     def counted(run: Callable, matrices: Callable[..., int]) -> Callable:
         def counted_run(x: jax.Array, weight: jax.Array, *args: Any, **options: Any) -> Any:
@@ -123,7 +124,7 @@ def start(core: EngineCore, prompt_tokens: int) -> Request:
 
 
 def run_steps(core: EngineCore, request: Request, steps: int) -> float:
-    """Returns seconds per step. The first step is left out: it was dispatched before the other contestant's turn."""
+    """Returns seconds per step. The first step is left out: it was dispatched before the other engine ran."""
     for _ in range(1 + steps):
         core.step()
     core.runner.synchronize()
@@ -131,7 +132,7 @@ def run_steps(core: EngineCore, request: Request, steps: int) -> float:
     return statistics.mean(output.seconds for output in request.outputs[-steps:])
 
 
-def take_turns(cores: dict[Any, EngineCore], args: argparse.Namespace) -> dict[Any, list[float]]:
+def time_alternately(cores: dict[Any, EngineCore], args: argparse.Namespace) -> dict[Any, list[float]]:
     requests = {name: start(core, args.prompt_tokens) for name, core in cores.items()}
     rounds = [{name: run_steps(cores[name], requests[name], 4) for name in cores} for _ in range(args.rounds + 1)]
     return {name: [times[name] for times in rounds[1:]] for name in cores}
@@ -143,8 +144,8 @@ def median_ratio(times: list[float], baseline: list[float]) -> float:
 
 def step_costs(target: Any, draft: Any, kernels: Kernels, args: argparse.Namespace) -> str:
     weights, read, bytes_per_step = RandomWeights(kernels), [], {}
-    times = take_turns(build(target, draft, kernels, weights), args)
-    for depth, core in build(target, draft, counting(kernels, read), weights).items():
+    times = time_alternately(build(target, draft, kernels, weights), args)
+    for depth, core in build(target, draft, byte_counting_kernels(kernels, read), weights).items():
         request = start(core, args.prompt_tokens)
         run_steps(core, request, 1)
         jax.effects_barrier()
@@ -158,14 +159,14 @@ def step_costs(target: Any, draft: Any, kernels: Kernels, args: argparse.Namespa
 
 
 def idle_experts(kernels: Kernels, args: argparse.Namespace) -> None:
-    """The routers choose among the first 32 experts only, however many there are."""
+    """Prints step times with 32 and with 256 experts. The routers choose only among the first 32 in both cases."""
     weights, counts = RandomWeights(kernels, BUSY_EXPERTS), (32, 256)
     cores = {
         (count, depth): core
         for count in counts
         for depth, core in build(shapes.qwen3_5_moe(4, count), "mtp", kernels, weights).items()
     }
-    times = take_turns(cores, args)
+    times = time_alternately(cores, args)
     print("| Depth | 32 experts, ms | 256 experts, ms | Ratio |\n" + "|---" * 4 + "|")
     for depth in (0, DEPTH):
         few, many = (times[count, depth] for count in counts)
@@ -175,7 +176,7 @@ def idle_experts(kernels: Kernels, args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help='run the cases whose name holds this text; the last is "idle"')
+    parser.add_argument("--only", default="", help='run the cases whose name contains this text; the last is "idle"')
     parser.add_argument("--prompt-tokens", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()

@@ -1,6 +1,6 @@
-"""The host's share of a step, a second chat turn, a long batch and a long prompt.
+"""Measures the host's share of a step, a second chat turn, a long batch and a long prompt.
 
-Each runs in a process of its own, because a process has only one peak of memory.
+Each runs in its own process, because the OS records only one memory peak for a process.
 """
 
 import argparse
@@ -18,11 +18,11 @@ SHARED_TOKENS = 2000
 
 
 def host_share(model: str) -> None:
-    """The device works on other threads, so the caller's processor time is the host's."""
+    """Prints the host's share of a step. The model runs on other threads, so this thread's CPU time is the host's."""
     print("| Draft | Step, ms | Host, ms | Share |\n|---|---|---|---|")
     for draft in None, "ngram":
         engine = jaxspec.Engine(model, draft, depth=4)
-        for _ in range(2):  # The first compiles.
+        for _ in range(2):  # The first run compiles.
             pieces = engine.stream("The history of the city of Rome", max_tokens=200, ignore_eos=True)
             wall, host = np.diff([(time.perf_counter(), time.thread_time()) for _ in pieces], axis=0).mean(axis=0)
         print(f"| {draft} | {1e3 * wall:.1f} | {1e3 * host:.2f} | {host / wall:.1%} |")
@@ -51,7 +51,7 @@ def second_turn(model: str) -> None:
 
 
 def long_batch(model: str) -> None:
-    """On random weights so small that the host's work shows."""
+    """Times thousands of requests, on a random model that is so small that the host's work dominates."""
     import transformers
 
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -20,7 +20,7 @@ def measure(report: Report, setup: Setup) -> None:
     target = random_models(setup).target
 
     def decode(models: step.Models, depth: int, batch: int) -> tuple[list[list[int]], Figures]:
-        """Returns prompts with their outputs. Half are greedy, and half are sampled."""
+        """Returns each prompt joined with its output, and the compile figures. Every other request is sampled."""
         with contextlib.closing(RandomEngine(setup, models, depth, batch)) as engine:
             requests = []
             for index in range(setup.batch):
@@ -36,13 +36,19 @@ def measure(report: Report, setup: Setup) -> None:
         return decode(step.Models(target, NoDrafter()), 0, 1)[0]
 
     def compare(depth: int, batch: int) -> Figures:
-        # The drafts are plain decoding's own tokens, so every position of the verifying pass gets to choose one.
-        outputs, compiling = decode(step.Models(target, Scripted(plain()) if depth else NoDrafter()), depth, batch)
+        # The drafts are plain decoding's own tokens, so every position of the verification pass produces output.
+        outputs, compile_figures = decode(
+            step.Models(target, Scripted(plain()) if depth else NoDrafter()), depth, batch
+        )
         matching = [_matching_tokens(ours, theirs) for ours, theirs in zip(outputs, plain(), strict=True)]
         differing = sum(count < setup.steps for count in matching)
-        # Tokens after an output's first difference have another context, and are not counted.
+        # Tokens after an output's first difference have a different context, and are not counted.
         share = sum(matching) / (sum(matching) + differing)
-        return {"outputs": len(outputs), "outputs_equal": len(outputs) - differing, "tokens_equal": share} | compiling
+        return {
+            "outputs": len(outputs),
+            "outputs_equal": len(outputs) - differing,
+            "tokens_equal": share,
+        } | compile_figures
 
     for depth, batch in (0, 1), (DEPTH, 1), (0, setup.batch), (DEPTH, setup.batch):
         report.run(f"depth {depth} at batch {batch}, against plain decoding at batch 1", compare, depth, batch)

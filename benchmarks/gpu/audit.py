@@ -1,4 +1,4 @@
-"""Reads what XLA makes of a Qwen3-8B step for an H100 from the compiled program. It needs no device."""
+"""Compiles a Qwen3-8B step for an H100, and counts its launches and memory traffic. It needs no GPU."""
 
 import collections
 import importlib.util
@@ -24,13 +24,13 @@ from jaxspec.sampling_params import sampler_mode
 from jaxspec.scheduler.buckets import FEWEST_TOP_LOGPROBS
 
 CONTEXT = 1024
-LAYOUT = CacheConfig(pages=8192, slots=32, max_context=40960, longest_write=512)
+CACHE_CONFIG = CacheConfig(pages=8192, slots=32, max_context=40960, longest_write=512)
 OPTIONS = {
     "greedy": SamplingParams(temperature=0),
     "top-k 20 and top-p 0.95": SamplingParams(temperature=0.6, top_k=20, top_p=0.95),
     "top-p with logprobs": SamplingParams(temperature=0.6, top_p=0.9, logprobs=5),
 }
-FREE = {"parameter", "constant", "bitcast", "get-tuple-element", "tuple"}
+FREE_OPERATIONS = {"parameter", "constant", "bitcast", "get-tuple-element", "tuple"}
 INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.+?) ([\w-]+)\((.*?)\)(?:, |$)", re.MULTILINE)
 
 
@@ -60,8 +60,11 @@ def audit(models: step.Models, params: SamplingParams) -> Figures:
     if not importlib.util.find_spec("jax_plugins"):
         raise Skipped("JAX's CUDA plugin is not installed; `make gpu-check` installs it")
     width = 1 if isinstance(models.drafter, NoDrafter) else DEPTH + 1
-    (structure, weights), state = programs.flatten(models), jax.eval_shape(lambda: step.init_state(models, LAYOUT))
-    batch = step.Batch(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(1,), (1, LAYOUT.table_width)]))
+    (structure, weights), state = (
+        programs.flatten(models),
+        jax.eval_shape(lambda: step.init_state(models, CACHE_CONFIG)),
+    )
+    batch = step.Batch(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(1,), (1, CACHE_CONFIG.table_width)]))
     bucket = step.Bucket(width, sampler_mode(params), FEWEST_TOP_LOGPROBS)
     with tempfile.TemporaryDirectory() as dump:
         jitted, args = (
@@ -73,13 +76,18 @@ def audit(models: step.Models, params: SamplingParams) -> Figures:
     if figures["conditionals"]:  # The bytes then depend on the branches taken.
         return figures
 
-    pools, table = jax.tree.leaves(state.cache), 2 * math.prod(models.target.head.weight.shape)
+    pools, table_bytes = jax.tree.leaves(state.cache), 2 * math.prod(models.target.head.weight.shape)
     cache = sum(2 * pool.size // len(pool) for pool in pools) * CONTEXT // PAGE_SIZE
-    # Of the two tables of one size, the LM head is read whole and the embedding is not.
-    least = sum(weight.size * weight.dtype.itemsize for weight in jax.tree.leaves(models.target)) - table + cache
-    sparsely_read = {table, *(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state) if leaf.size > 2**20)}
-    moved = traffic(compiled.as_text(), sparsely_read) + table + cache
-    return figures | {"gigabytes_moved": moved / 1e9, "against_the_least_of_a_plain_step": moved / least}
+    # The LM head and the embedding have the same size, but only the LM head is read in full.
+    min_bytes = (
+        sum(weight.size * weight.dtype.itemsize for weight in jax.tree.leaves(models.target)) - table_bytes + cache
+    )
+    sparsely_read = {
+        table_bytes,
+        *(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state) if leaf.size > 2**20),
+    }
+    moved = traffic(compiled.as_text(), sparsely_read) + table_bytes + cache
+    return figures | {"gigabytes_moved": moved / 1e9, "against_the_least_of_a_plain_step": moved / min_bytes}
 
 
 def structure_of(compiled: jax.stages.Compiled, dump: Path) -> Figures:
@@ -98,11 +106,11 @@ def structure_of(compiled: jax.stages.Compiled, dump: Path) -> Figures:
 
 
 def traffic(hlo: str, sparsely_read: set[int]) -> int:
-    """Adds up the operands and results of every launch. Arrays of the given sizes count only if they are copied."""
+    """Returns the bytes of all launches' operands and results. Sizes in `sparsely_read` count only in a copy."""
     sizes, moved = {}, 0
     for name, types, operation, operands in INSTRUCTION.findall(hlo[hlo.index("\nENTRY") :]):
         sizes[name] = count_bytes(types)
-        if operation not in FREE:
+        if operation not in FREE_OPERATIONS:
             touched = [sizes[name], *(sizes[operand] for operand in re.findall(r"%([\w.-]+)", operands))]
             is_copy = bool(re.search("copy|transpose", f"{operation} {name}"))
             moved += sum(size for size in touched if is_copy or size not in sparsely_read)

@@ -14,17 +14,17 @@ from jax.experimental import topologies
 
 from jaxspec.layers.weights import Matrix, split_of
 
-# Compute capability, multiprocessors, and the most shared memory that a block may have.
+# Each card has its compute capability, its number of SMs, and the most shared memory that a block may use.
 CARDS = {"NVIDIA A100": (8, 108, 166912), "NVIDIA H100": (9, 132, 232448)}
 
 
 class Build(NamedTuple):
     compiled: jax.stages.Compiled
-    spilled_bytes: dict[str, int]  # By kernel.
+    spilled_bytes: dict[str, int]  # The keys are kernel names.
 
 
 def abstract(plan):
-    """The plan's module, with the shapes of one device's bfloat16 weights in place of arrays."""
+    """Returns the plan's module, with the shapes of one device's bfloat16 weights in place of arrays."""
     for _, variable in nnx.iter_graph(plan.module):
         if isinstance(variable, nnx.Variable):
             shape = split.shard_shape(variable.shape) if (split := split_of(variable)) else variable.shape
@@ -44,8 +44,9 @@ def find_ptxas():
 
 
 def absent_devices(card, count=1):
+    """Returns compile-only devices that describe this card, which need not be installed."""
     major, cores, shared = CARDS[card]
-    figures = {
+    properties = {
         "core_count": cores,
         "shared_memory_per_block": 48 * 1024,
         "shared_memory_per_block_optin": shared,
@@ -64,23 +65,23 @@ def absent_devices(card, count=1):
         "memory_bandwidth": 2 * 10**12,
         "device_memory_size": 80 * 10**9,
     }
-    info = " ".join(f"{name}: {value}" for name, value in figures.items())
+    info = " ".join(f"{name}: {value}" for name, value in properties.items())
     info += ' driver_version: "13.0.0" runtime_version: "13.0.0"'  # Below 12.3, XLA keeps cuBLAS out of CUDA graphs.
     info += f" cuda_compute_capability {{ major: {major} }}"
     config = f'platform_name: "CUDA" device_description_str: "{card}" gpu_device_info {{ {info} }}'
-    jax.devices()  # Loads the plugin.
+    jax.devices()  # This loads the CUDA plugin.
     return topologies.get_topology_desc("", "cuda", target_config=config, topology=f"1x1x{count}").devices
 
 
 def build(card, jitted, args, dump, mesh=None):
-    """An argument with no sharding is whole on every device of the mesh."""
-    whole = jax.NamedSharding(mesh or jax.sharding.Mesh(absent_devices(card), ("x",)), jax.P())
-    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or whole), args)
+    """Compiles for the card, and counts the Pallas kernels' register spills. Unsharded arguments are replicated."""
+    replicated = jax.NamedSharding(mesh or jax.sharding.Mesh(absent_devices(card), ("x",)), jax.P())
+    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or replicated), args)
     device = jax.sharding.AbstractDevice(device_kind=card, num_cores=None, platform="cuda")
     abstract_mesh = mesh.abstract_mesh if mesh else jax.sharding.AbstractMesh((), (), abstract_device=device)
     with jax.sharding.use_abstract_mesh(abstract_mesh):
         lowered = jitted.trace(*args).lower(lowering_platforms=("cuda",))
-    with mock.patch("jax._src.compilation_cache.is_cache_used", return_value=False):  # A hit would dump nothing.
+    with mock.patch("jax._src.compilation_cache.is_cache_used", return_value=False):  # A cache hit would dump no PTX.
         compiled = lowered.compile({"xla_dump_to": str(dump), "xla_dump_emitter_re": "ptx"})
 
     spilled = {}

@@ -1,7 +1,8 @@
-"""Runs a whole bfloat16 engine for each kind of drafter, from a pool full of NaN, and compares it with transformers.
+"""Runs a whole bfloat16 engine for each kind of drafter, and compares it with transformers.
 
-The checkpoints are the test suite's tiny ones, and the oracles run in float32. Medians are bounded and not maxima,
-because rounding may tip a router to another expert.
+The KV cache starts full of NaN, which exposes any read of an unwritten entry. The checkpoints are the test suite's tiny
+ones, and the oracles run in float32. The limits apply to the median error and not the maximum, because rounding may
+send a token to another expert.
 """
 
 import contextlib
@@ -34,7 +35,7 @@ KINDS = {
 }
 TOKENS = 19
 LIMITS = {"max_tokens": TOKENS, "ignore_eos": True}
-MEDIAN_ERROR = 0.1  # In logits. Rounding gives up to 0.05, and the logits of another position differ by more than 1.
+MEDIAN_ERROR = 0.1  # This is in logits. Rounding gives up to 0.05, and a wrong position gives more than 1.
 SAMPLING = {"temperature": 3, "top_k": 100, "top_p": 0.99, "seed": 0, "logprobs": 3}
 
 
@@ -86,7 +87,10 @@ def _compare_output(pair: pairs.Pair, prompt: list[int], options: dict[str, Any]
 
 
 def _compare_drafts(pair: pairs.Pair, prompt: list[int], options: dict[str, Any]) -> Figures:
-    """The drafts are overruled with transformers' greedy tokens, so that some are accepted and some are rejected."""
+    """Compares the drafter's logits with its oracle's.
+
+    The drafts are replaced according to transformers' greedy tokens, so that some are accepted and some are rejected.
+    """
     script = pair.script or [*pair.spoken(prompt)]
     while len(script) < len(prompt) + TOKENS:
         script = [*script, int(pair.target_logprobs(script)[-1].argmax())]

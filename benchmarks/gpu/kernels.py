@@ -75,7 +75,7 @@ def _difference(setup: Setup, operation: str, **options: Any) -> Figures:
 
 
 def _top_k(setup: Setup) -> Figures:
-    """The logits are rounded, so that many tie."""
+    """Compares top-k with a stable sort. The logits are rounded, so that many of them tie."""
     logits = np.random.default_rng(0).standard_normal((setup.batch, setup.model["vocab_size"]), np.float32).round(2)
     values, indices = jax.jit(setup.kernels.top_k, static_argnums=1)(logits, 64)
     expected = np.argsort(-logits, axis=1, kind="stable")[:, :64]

@@ -20,9 +20,9 @@ def measure(report: Report, setup: Setup) -> None:
         config = transformers.AutoConfig.for_model(**setup.model)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     # transformers compiles by itself only on a GPU. The rehearsal traces the model too, but generates no C++.
-    compiling = transformers.CompileConfig(**{"backend": "eager", "mode": None} if setup.is_rehearsal else {})
-    compiling._compile_all_devices = True
-    static = {"cache_implementation": "static", "compile_config": compiling}
+    compile_config = transformers.CompileConfig(**{"backend": "eager", "mode": None} if setup.is_rehearsal else {})
+    compile_config._compile_all_devices = True
+    static = {"cache_implementation": "static", "compile_config": compile_config}
     for batch in 1, setup.batch:
         report.run(f"compiled, greedy, at batch {batch}", _time_step, setup, model, batch, static)
         report.run(
@@ -32,10 +32,10 @@ def measure(report: Report, setup: Setup) -> None:
 
 
 def _time_step(setup: Setup, model: Any, batch: int, options: dict[str, Any]) -> Figures:
-    """A stopping criterion notes the time of each token, which leaves the prompt out of the figure."""
+    """Times a decode step. A stopping criterion records when each token arrives, so prefill is not counted."""
     prompts, times = torch.randint(model.config.vocab_size, (batch, setup.context), device=model.device), []
 
-    def note_time(tokens: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+    def record_time(tokens: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
         tokens[0, -1].item()  # This waits for the device, as `generate` does after each token anyway.
         times.append(time.perf_counter())
         return torch.zeros(batch, dtype=torch.bool, device=tokens.device)
@@ -44,7 +44,7 @@ def _time_step(setup: Setup, model: Any, batch: int, options: dict[str, Any]) ->
         times.clear()
         began, mask = time.perf_counter(), torch.ones_like(prompts)
         model.generate(
-            prompts, attention_mask=mask, max_new_tokens=setup.steps + 1, stopping_criteria=[note_time], **options
+            prompts, attention_mask=mask, max_new_tokens=setup.steps + 1, stopping_criteria=[record_time], **options
         )
         assert len(times) == setup.steps + 1
         return time.perf_counter() - began

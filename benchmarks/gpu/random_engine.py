@@ -26,7 +26,7 @@ jax.monitoring.register_event_listener(lambda name, **_: cache_hits.append(name)
 
 def random_models(setup: Setup) -> step.Models:
     """Returns the target with an EAGLE-3 drafter."""
-    compile_cache.enable()  # The parts share several programs, and so does a second attempt.
+    compile_cache.enable()  # The parts share several programs, and a second run reuses them all.
     plans = shapes.plans(setup.model, setup.draft, Compute(setup.kernels, jnp.dtype("bfloat16")))
     models = step.Models(*(plan.module for plan in plans))
     variables = [node for _, node in nnx.iter_graph(models) if isinstance(node, nnx.Variable)]
@@ -46,7 +46,7 @@ def normal(seed: int, shape: tuple[int, ...], scale: float = 1) -> jax.Array:
 
 
 class RandomEngine:
-    """Every step is padded to `batch` rows, so that a batch that fills or drains compiles no further programs."""
+    """Drives an engine core. Every step is padded to `batch` rows, so a batch that fills or drains compiles nothing."""
 
     def __init__(self, setup: Setup, models: step.Models, depth: int, batch: int):
         # All engines have the same sizes, so that those of different batch sizes share their prefill programs.

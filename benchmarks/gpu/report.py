@@ -21,13 +21,13 @@ class Report:
     path: Path
     only: Sequence[str] = ()
     skip: Sequence[str] = ()
-    worker: int = 0  # Where several processes share a part, they take its cases in turn.
+    worker: int = 0  # Where several processes share a part, they divide its cases round-robin.
     workers: int = 1
     has_failed: bool = False
     cases_seen: int = 0
 
     def run(self, case: str, measure: Callable[..., Figures], *args: Any, **options: Any) -> None:
-        """Records the figures that `measure` returns, or why it failed. Either way, the next case goes on."""
+        """Records the figures that `measure` returns, or why it failed. A failure does not stop later cases."""
         if not any(text in case for text in self.only or [case]) or any(text in case for text in self.skip):
             return
         self.cases_seen += 1

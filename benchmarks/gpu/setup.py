@@ -1,4 +1,4 @@
-"""The sizes and kernels of the real check, and those of its rehearsal."""
+"""Chooses the sizes and kernels for the check on a GPU, or for its rehearsal on a CPU."""
 
 import platform
 from importlib import metadata
@@ -15,7 +15,7 @@ DEPTH = 4
 class Setup(NamedTuple):
     is_rehearsal: bool
     model: shapes.Fields
-    batch: int  # The large batch. The small one is 1.
+    batch: int  # Cases run at batch 1 and at this batch size.
     context: int  # Each request's prompt has this many tokens when a step is timed.
     chunk_tokens: int
     steps: int  # A timing covers this many steps, and an output has this many tokens.

@@ -14,7 +14,7 @@ import jax
 from benchmarks.gpu.random_engine import RandomEngine, random_models
 from benchmarks.gpu.report import Figures, Report
 from benchmarks.gpu.setup import DEPTH, Setup
-from jaxspec.bench.bandwidth import Probe, plain_step_bytes
+from jaxspec.bench.bandwidth import BandwidthProbe, plain_step_bytes
 from jaxspec.decoding import step
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.scheduler.buckets import NARROW_CHUNK
@@ -35,7 +35,7 @@ def sampling(report: Report, setup: Setup) -> None:
 
 @functools.cache
 def bandwidth() -> float:
-    return Probe(jax.devices()[0]).bytes_per_second()
+    return BandwidthProbe(jax.devices()[0]).bytes_per_second()
 
 
 def _time_steps(report: Report, setup: Setup, models: step.Models, **options: Any) -> None:
@@ -61,10 +61,14 @@ def _time_step(setup: Setup, models: step.Models, depth: int, batch: int, option
             times.append((time.perf_counter() - began) / setup.steps)
         assert not any(request.finish_reason for request in requests), requests[0].outputs[-1].error
         context = sum(len(request.tokens) - ROUNDS * setup.steps / 2 for request in requests)
-        least = plain_step_bytes(models.target, engine.core.cache_config, context) / bandwidth()
+        min_seconds = plain_step_bytes(models.target, engine.core.cache_config, context) / bandwidth()
         seconds = statistics.median(times)
         figures = {"step_ms": 1e3 * seconds, "spread_ms": 1e3 * (max(times) - min(times))}
-        return figures | {"plain_limit_ms": 1e3 * least, "share_of_limit": least / seconds} | engine.compile_figures()
+        return (
+            figures
+            | {"plain_limit_ms": 1e3 * min_seconds, "share_of_limit": min_seconds / seconds}
+            | engine.compile_figures()
+        )
 
 
 def _time_chunk(setup: Setup, models: step.Models, width: int) -> Figures:

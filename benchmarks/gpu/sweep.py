@@ -42,11 +42,14 @@ def measure(report: Report, setup: Setup) -> None:
 
 
 def _attention(setup: Setup, batch: int, context: int) -> tuple:
-    """Each call has pages of its own, as each layer of a model has."""
+    """Returns a chain of attention calls, its arguments, the number of calls, and the bytes that each reads.
+
+    Each call has its own pages, as each layer of a model does.
+    """
     heads, kv_heads, dim = (setup.model[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim"))
     columns, page = pages_for(context + WIDTH), (2, kv_heads, PAGE_SIZE, dim)
-    read = batch * columns * 2 * int(np.prod(page))
-    calls = 2 if setup.is_rehearsal else max(SWEPT_BYTES // read, 16)
+    bytes_per_call = batch * columns * 2 * int(np.prod(page))
+    calls = 2 if setup.is_rehearsal else max(SWEPT_BYTES // bytes_per_call, 16)
     tables = np.random.default_rng(0).permutation(calls * batch * columns).reshape(calls, batch, columns)
     # The tables have the width of a long-context engine's, since the kernel chooses its splits by that width.
     tables = np.pad(tables, ((0, 0), (0, 0), (0, pages_for(setup.model["max_position_embeddings"]) - columns)))
@@ -62,10 +65,11 @@ def _attention(setup: Setup, batch: int, context: int) -> tuple:
         normal(1, (calls * batch * columns, *page)),
         [*map(jnp.asarray, tables)],
     )
-    return chain, arrays, calls, read
+    return chain, arrays, calls, bytes_per_call
 
 
 def _argmax(setup: Setup, rows: int) -> tuple:
+    """Returns the same four values as `_attention`, for a chain of argmax calls over the LM head."""
     hidden, vocab_size, calls = setup.model["hidden_size"], setup.model["vocab_size"], 2 if setup.is_rehearsal else 16
 
     def chain(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -79,12 +83,12 @@ def _argmax(setup: Setup, rows: int) -> tuple:
 
 
 def _time(module: Any, change: dict[str, int], inputs: Callable[[], tuple]) -> Figures:
-    """The calls are chained in one program, so that dispatching them does not count."""
-    chain, arrays, calls, read = inputs()
-    usual = module.choose_tiling
+    """Times one call with a changed tiling. The calls are chained in one program, so dispatch time does not count."""
+    chain, arrays, calls, bytes_per_call = inputs()
+    default_tiling = module.choose_tiling
     jax.clear_caches()
     try:
-        with mock.patch.object(module, "choose_tiling", lambda *args: usual(*args)._replace(**change)):
+        with mock.patch.object(module, "choose_tiling", lambda *args: default_tiling(*args)._replace(**change)):
             run = jax.jit(chain).lower(*arrays).compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error) or not change:
@@ -95,4 +99,4 @@ def _time(module: Any, change: dict[str, int], inputs: Callable[[], tuple]) -> F
         began = time.perf_counter()
         jax.block_until_ready([run(*arrays) for _ in range(4)])
         times.append((time.perf_counter() - began) / (4 * calls))
-    return {"microseconds": 1e6 * min(times), "gigabytes_per_second": read / min(times) / 1e9}
+    return {"microseconds": 1e6 * min(times), "gigabytes_per_second": bytes_per_call / min(times) / 1e9}

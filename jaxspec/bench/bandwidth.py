@@ -1,4 +1,4 @@
-"""The limit of plain decoding: how fast a device reads its memory, and how much a step must read."""
+"""Measures a device's memory bandwidth and counts the bytes that a step reads. Together they bound plain decoding."""
 
 import functools
 import time
@@ -16,11 +16,11 @@ from jaxspec.layers.experts import Experts
 from jaxspec.layers.kv_cache import PagedKVCache
 from jaxspec.layers.vocab_embedding import VocabEmbedding
 
-PROBE_BYTES = 2**30  # More than any processor's caches.
+PROBE_BYTES = 2**30  # This is larger than any processor's caches.
 
 
-class Probe:
-    """Reads a block of memory and does nothing else."""
+class BandwidthProbe:
+    """Measures memory bandwidth by reading a large block. With `native`, the CPU kernels' library does the reading."""
 
     def __init__(self, device: Any, *, native: bool = False):
         self._reads: list[Callable[[], Any]]
@@ -28,7 +28,7 @@ class Probe:
         self._passes = 1 if device.platform == "cpu" else 32
         if native:
             self._block = np.frombuffer(calls.map_memory(PROBE_BYTES), np.uint8)
-            self._block[:] = 1  # Untouched pages are all one page of zeros.
+            self._block[:] = 1  # Pages that were never written all map to one page of zeros, which would stay in cache.
             read, start = library.load(library.usable_instruction_sets()[-1]).read_memory, self._block.ctypes.data
             self._reads = [functools.partial(read, start, PROBE_BYTES, streams) for streams in (1, 2, 4, 8)]
         else:
@@ -36,32 +36,37 @@ class Probe:
             self._reads = [lambda: jax.block_until_ready([total(block) for _ in range(self._passes)])]
 
     def bytes_per_second(self) -> float:
-        """Of the best way to read. Each takes the median of three."""
+        """Returns the bandwidth of the fastest way to read the block, taking the median of three runs of each."""
         seconds = min(float(np.median([_seconds(read) for _ in range(3)])) for read in self._reads)
         return self._passes * PROBE_BYTES / seconds
 
 
-def plain_step_bytes(target: Any, layout: CacheConfig, context: float) -> float:
-    """On one device, for one row: the weights that a token meets, and the cache of a context."""
-    shares: dict[int, float] = {}
+def plain_step_bytes(target: Any, cache_config: CacheConfig, context: float) -> float:
+    """Returns the bytes that a plain decode step reads on one device, for one request with `context` tokens.
+
+    It counts the weights and the KV cache, but not an untied embedding table or the experts that are not routed to.
+    """
+    read_fractions: dict[int, float] = {}
     for _, module in nnx.iter_graph(target):
         if isinstance(module, VocabEmbedding) and module is not target.head:
-            shares[id(module.weight)] = 0
+            read_fractions[id(module.weight)] = 0
         elif isinstance(module, Experts):
-            shares |= dict.fromkeys(map(id, (module.up_proj, module.down_proj)), module.per_token / module.count)
+            read_fractions |= dict.fromkeys(
+                map(id, (module.up_proj, module.down_proj)), module.per_token / module.count
+            )
     total = sum(
-        shares.get(id(weight), 1) * array.addressable_shards[0].data.nbytes
+        read_fractions.get(id(weight), 1) * array.addressable_shards[0].data.nbytes
         for _, weight in nnx.iter_graph(target)
         if isinstance(weight, nnx.Variable)
         for array in jax.tree.leaves(weight.get_value())
     )
-    cache = jax.eval_shape(lambda: target.init_cache(layout))
+    cache = jax.eval_shape(lambda: target.init_cache(cache_config))
     for part in jax.tree.leaves(cache, is_leaf=lambda node: isinstance(node, PagedKVCache)):
         if isinstance(part, PagedKVCache):
             pages = context / PAGE_SIZE if part.shared else min(context / PAGE_SIZE, part.per_slot)
             total += pages * part.pages.size * part.pages.dtype.itemsize / part.pages.shape[0]
         else:
-            total += part.size * part.dtype.itemsize / layout.slots
+            total += part.size * part.dtype.itemsize / cache_config.slots
     return total
 
 

@@ -1,4 +1,4 @@
-"""The prompts of a measurement: the user's, or a built-in set."""
+"""Reads the prompts for `benchmark` and `check`, and holds the built-in ones."""
 
 import itertools
 import os
@@ -19,7 +19,7 @@ NOTICE = (
     "reserved. No fines will be charged for late returns in that time. The homework club moves to the primary school, "
     "and the local history archive can be seen by appointment at the town hall."
 )
-# Acceptance depends on the kind of text, so each is of another kind.
+# Acceptance depends on the kind of text, so each prompt is of a different kind.
 BUILT_IN = (
     "Why is the sky blue?",
     "Write a Python function that merges two sorted lists.",
@@ -31,8 +31,8 @@ BUILT_IN = (
 
 
 class Question(NamedTuple):
-    content: Any  # Text to continue, token ids or messages.
-    place: str
+    content: Any  # This is text to continue, token ids or chat messages.
+    place: str  # This says where the prompt came from, for error messages.
 
     @property
     def is_chat(self) -> bool:
@@ -40,30 +40,35 @@ class Question(NamedTuple):
 
 
 def read_questions(given: Any, limit: int | None, *, strings_are_text: bool = False) -> list[Question]:
-    """As training reads its data, but a text file holds a prompt on each line, and a chat loses its last answer."""
+    """Returns up to `limit` prompts, or the built-in ones if `given` is None.
+
+    The formats are those of training data, except that a text file holds one prompt on each line, and that a chat's
+    final assistant message is dropped. With `strings_are_text`, a string in a list is text to continue and not a user's
+    message.
+    """
     if strings_are_text and isinstance(given, list | tuple) and not are_paths(given):
         given = [{"text": one} if isinstance(one, str) else one for one in given]
     questions = [*itertools.islice(_questions(BUILT_IN if given is None else given), limit)]
     if not questions:
-        raise PromptError("There are no prompts. Give some, or none for the built-in ones.")
+        raise PromptError("There are no prompts. Give at least one, or leave the option out to use the built-in ones.")
     return questions
 
 
 def encode(engine: Engine, question: Question, params: SamplingParams) -> list[int]:
-    """So that all prompts are checked before any is timed."""
+    """Returns a prompt's token ids. It raises for a bad prompt, so callers can check them all before timing any."""
     try:
         ((request,),) = engine.input_processor.make_requests(as_prompt(question.content, engine.tokenizer), params)
         if request.audio:
-            raise PromptError("A measurement takes no audio.")
+            raise PromptError("benchmark and check do not accept audio.")
     except PromptError as error:
         raise PromptError(f"{question.place} cannot be used. {error}") from None
     return request.tokens
 
 
 def _questions(given: Any) -> Iterator[Question]:
-    has_lines = isinstance(given, str | os.PathLike) and Path(given).suffix.lower() in TEXT_SUFFIXES
+    is_text_file = isinstance(given, str | os.PathLike) and Path(given).suffix.lower() in TEXT_SUFFIXES
     for content, _, place in Data(given):
-        if has_lines:
+        if is_text_file:
             lines = filter(str.strip, str(content).split("\n"))
             yield from (Question([{"role": "user", "content": line}], f"A prompt in {given}") for line in lines)
         else:

@@ -1,4 +1,4 @@
-"""What a benchmark found, as fields, a table and JSON."""
+"""A benchmark's result, which can be read as fields, printed as a table or written as JSON."""
 
 import dataclasses
 import json
@@ -12,22 +12,22 @@ from jaxspec.outputs.plots import Bars, Plottable, acceptance_bars
 
 
 class Round(NamedTuple):
-    """One engine's turn on one batch."""
+    """One timed run of one engine on one batch."""
 
     completions: list[Completion]
     prompt_tokens: int
-    seconds: float  # Without compilation.
+    seconds: float  # This excludes compilation.
 
 
 @dataclasses.dataclass(frozen=True)
 class Figures:
-    """One engine's. No time includes compilation."""
+    """One engine's measurements. None of the times includes compilation."""
 
-    tokens_per_second: float  # Of the whole batch, without the prompt passes.
-    first_token_seconds: float  # The mean, without any wait for other prompts of a batch.
+    tokens_per_second: float  # This is the decode throughput of the whole batch, without prefill.
+    first_token_seconds: float  # This is the mean prefill time, without any wait for the batch's other prompts.
     prompt_tokens_per_second: float
     tokens_per_step: float
-    acceptance: list[float]  # By draft position, as far as any step drafted.
+    acceptance: list[float]  # This has an entry for each draft position that any step reached.
 
     @classmethod
     def of(cls, rounds: Sequence[Round]) -> Self:
@@ -55,7 +55,7 @@ ROWS: dict[str, Callable[[Figures], str]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Benchmark(Plottable):
-    """`str` gives a table."""
+    """The result of `benchmark`. `str` formats it as a table."""
 
     model: str
     drafter: str
@@ -64,12 +64,12 @@ class Benchmark(Plottable):
     device: str
     kernels: dict[str, str]
     prompts: int
-    equal_outputs: int  # The prompts for which both engines gave the same tokens.
+    equal_outputs: int  # Both engines gave the same tokens for this many prompts.
     plain: Figures
     speculative: Figures
     speed_up: float
-    bandwidth: float  # Bytes a second that a device read between the turns.
-    bandwidth_share: float | None  # How much of that plain decoding used. For a batch of 1 only.
+    bandwidth: float  # This is the device's memory bandwidth in bytes per second, measured before each batch.
+    bandwidth_share: float | None  # Plain decoding used this share of it. This is None unless the batch size is 1.
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -1,4 +1,4 @@
-"""One engine's timed turn."""
+"""Times an engine on one batch of prompts."""
 
 from collections.abc import Sequence
 
@@ -9,8 +9,8 @@ from jaxspec.outputs.completion import Completion
 from jaxspec.sampling_params import SamplingParams
 
 
-def as_if_warm(engine: Engine) -> Engine:
-    """It then chooses its depths as after a long run, with no thought of what compiling them costs."""
+def ignore_compile_time(engine: Engine) -> Engine:
+    """Makes the engine choose depths without regard to compile time, as it does after a warm-up, and returns it."""
     engine.core.depths.ignores_compile_time = True
     return engine
 
@@ -19,7 +19,7 @@ def timed_round(engine: Engine, batch: list[list[int]], params: SamplingParams) 
     began = engine.core.runner.clock()
     completions = engine.generate(batch, params, progress=False)
     seconds = engine.core.runner.clock() - began
-    engine.core.runner.synchronize()  # A step that was dispatched ahead must not run in another engine's turn.
+    engine.core.runner.synchronize()  # A step that is still in flight must not run while another engine is timed.
     if error := next(filter(None, (out.error for out in completions)), None):
         raise PromptError(f"A request failed, so the figures would mislead. {error}")
     return Round(completions, sum(map(len, batch)), seconds)

@@ -10,7 +10,7 @@ from jaxspec.cli import bench, check, convert, generate, train
 from jaxspec.errors import JaxspecError
 from jaxspec.outputs.terminal import inert
 
-# Each has add_arguments(parser) and run(args).
+# Each module has add_arguments(parser) and run(args), and its docstring is the command's help.
 COMMANDS = {"generate": generate, "convert": convert, "train": train, "bench": bench, "check": check}
 
 
@@ -18,9 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jaxspec", description="Speculative decoding in JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for name, module in COMMANDS.items():
-        about = module.__doc__
+        summary = module.__doc__
         module.add_arguments(
-            commands.add_parser(name, help=about, description=about, argument_default=argparse.SUPPRESS)
+            commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
         )
     args = vars(parser.parse_args(argv))
     if args.get("draft", "").lower() == "none":
@@ -34,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # The reader left, as `head` does. Python must not flush to it again on exit.
+    # The reader closed the pipe, as `head` does. Redirect stdout, so that the flush on exit does not fail too.
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -9,7 +9,7 @@ from jaxspec.outputs.terminal import inert
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
-    command.epilog = "By default it decodes 64 tokens greedily, a prompt at a time, and reuses no prefix."
+    command.epilog = "By default it decodes 64 tokens greedily, one prompt at a time, and reuses no prefix."
     add_measurement_options(command)
     add_engine_options(command)
     add_sampling_options(command)

@@ -1,4 +1,4 @@
-"""Confirm that the output is plain decoding's, and explain a poor drafter."""
+"""Confirm that the output equals plain decoding's, and explain poor acceptance."""
 
 import argparse
 from typing import Any
@@ -13,9 +13,9 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     add_measurement_options(command)
     add = command.add_argument
     add("--raw", action="store_true", help="continue the prompts as they are, without the chat template")
-    add("--max-tokens", type=int, help="for each prompt (default: 48)")
+    add("--max-tokens", type=int, help="tokens to generate for each prompt (default: 48)")
     add("--temperature", type=float, help="default: 0, which is greedy")
-    add("--seed", type=int, help="fixes the sample")
+    add("--seed", type=int, help="the seed for sampling")
     add_engine_options(command)
 
 

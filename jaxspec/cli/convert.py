@@ -13,13 +13,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", help="a hub id, a folder, or a weight file beside its config; it may be a LoRA adapter")
     add("out", help="the folder to write")
     add("--draft", help="the default draft: none, mtp, ngram, or a hub id or folder to bundle")
-    add("--dtype", choices=DTYPES, help="of the weights (default: as stored)")
-    add("--verify", action="store_true", help="compare the result with transformers, layer by layer; takes PyTorch")
-    add("--dry-run", action="store_true", help="only print the report, from the headers")
+    add("--dtype", choices=DTYPES, help="the type of the weights (default: as stored)")
+    add("--verify", action="store_true", help="compare the result with transformers, layer by layer; needs PyTorch")
+    add("--dry-run", action="store_true", help="only print the report, without reading the weights")
     add("--overwrite", action="store_true", help="replace an earlier converted folder")
     add("--base", help="for an adapter, the model to merge it into (default: the one that it names)")
     add("--revision", help="the source's branch, tag or commit on the hub")
-    add("--progress", action=argparse.BooleanOptionalAction, help="default: in a terminal")
+    add("--progress", action=argparse.BooleanOptionalAction, help="show progress (default: in a terminal)")
 
 
 def run(args: dict[str, Any]) -> int:

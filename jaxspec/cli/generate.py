@@ -33,7 +33,7 @@ def run(args: dict[str, Any]) -> int:
     prompt = args["prompt"]
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape")
-    audio = [read_clip(path) for path in args.get("audio", [])]  # A bad file should not wait for the weights.
+    audio = [read_clip(path) for path in args.get("audio", [])]  # A bad file fails before the weights load.
     if not prompt and not audio:
         raise PromptError("The prompt is empty. Give some text.")
 

@@ -16,9 +16,9 @@ def add_sampling_options(command: argparse.ArgumentParser) -> None:
     _add_options(command, SamplingParams, "sampling (defaults come from the checkpoint)")
 
 
-def _add_options(command: argparse.ArgumentParser, declared: type, title: str) -> None:
+def _add_options(command: argparse.ArgumentParser, options_class: type, title: str) -> None:
     group = command.add_argument_group(title)
-    for name, option in options_of(declared).items():
+    for name, option in options_of(options_class).items():
         flags = [f"--{name.replace('_', '-')}", *[f"-{name}"] * (len(name) == 1)]
         group.add_argument(*flags, help=option.help, **option.kind.flag)
 
@@ -26,7 +26,7 @@ def _add_options(command: argparse.ArgumentParser, declared: type, title: str) -
 def add_measurement_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("model", help="a hub id or a folder")
-    add("--prompts", type=Path, metavar="FILE", help="JSONL, JSON, or text with one a line (default: built-in ones)")
+    add("--prompts", type=Path, metavar="FILE", help="JSONL, JSON, or text with one per line (default: built in)")
     add("--limit", type=int, help="take only this many of the prompts")
     add("--json", action="store_true", help="print JSON in place of the report")
-    add("--progress", action=argparse.BooleanOptionalAction, help="default: on in a terminal")
+    add("--progress", action=argparse.BooleanOptionalAction, help="show progress (default: in a terminal)")

@@ -1,1 +1,1 @@
-"""Training an MTP head against a frozen target."""
+"""Trains an MTP head against a frozen target."""

@@ -1,4 +1,4 @@
-"""`train_head`: checks what it is given, and starts or resumes a run."""
+"""The public entry point for training. It validates the options, and then starts or resumes a run."""
 
 import dataclasses
 import math
@@ -19,18 +19,18 @@ from jaxspec.errors import OptionError, OutputError, TrainingError
 from jaxspec.inputs.records import Data
 from jaxspec.train import initial, tasks
 from jaxspec.train.checkpoints import Checkpoints
-from jaxspec.train.progress import Ledger, Point
+from jaxspec.train.progress import Point, TrainProgress
 from jaxspec.train.run import Run
 from jaxspec.train.teacher import Teacher, engine_sizes
 from jaxspec.utils import validation
 from jaxspec.utils.progress import progress_bar
 
-USUAL_MINUTES = 30
+DEFAULT_MINUTES = 30
 
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """A finished run. `out` is the head's folder, and `curve` its measurements, of which the last is the head's."""
+    """A finished run. `out` is the head's folder, and `curve` lists the evaluations. The last is of the saved head."""
 
     out: Path
     curve: list[Point]
@@ -63,18 +63,19 @@ def train_head(
     """Trains an MTP head for a frozen model. Use it as `Engine(model, draft=out)`.
 
     Args:
-        model: The target, as `Engine` takes it.
-        out: The head's folder. It also holds the run's state, and from the first measurement on, a usable head.
-        data: Prompts, chats or text: a file, a folder, a list of paths or an iterable of records. With none, the
-            target writes its own.
-        minutes, steps: The budget, over all resumptions. The first to run out ends the run. By default 30 minutes.
-        init: "mtp" starts from the checkpoint's own head, and a folder from a head that was trained before.
-        resume: Go on from the checkpoint in `out`, if there is one. Only the budget may differ.
-        depth: How many drafts in a row are trained. The head runs at any depth.
+        model: The target model, in any form that `Engine` accepts.
+        out: The head's folder. It holds the training state, and after the first evaluation also a usable head.
+        data: Prompts, chats or text: a file, a folder, a list of paths or an iterable of records. By default the
+            target generates its own data.
+        minutes, steps: The total budget, including earlier parts of a resumed run. The run ends when either is used
+            up. The default is 30 minutes.
+        init: The head to start from: "mtp" for the checkpoint's own, or the folder of a trained head.
+        resume: Continue from the checkpoint in `out`, if there is one. Only the budget may differ.
+        depth: How many consecutive draft tokens are trained. The head runs at any depth.
         draft_vocab_size: How many of the most frequent tokens the head can draft.
-        batch_size: Rows of 256 tokens in a step, over all devices. By default 4 on a CPU, else 16 for each device.
-        feature_gb: The most disk space that the target's stored states take.
-        seed: Fixes the data that the target writes, the first weights and the order of the rows.
+        batch_size: Rows of 256 tokens in a step, over all devices. The default is 4 on a CPU, else 16 per device.
+        feature_gb: The most disk space that the target's stored hidden states may take.
+        seed: Fixes the generated data, the initial weights and the order of the rows.
         revision: The model's branch, tag or commit on the hub.
         progress: Show or hide progress. By default it shows in a terminal or a notebook.
     """
@@ -82,7 +83,7 @@ def train_head(
     minutes = None if minutes is None else validation.real("minutes", minutes, 0, 1e7, above=True)
     steps = None if steps is None else validation.integer("steps", steps, 1)
     progress = validation.boolean_or_none("progress", progress)
-    usual_batch = 4 if jax.default_backend() == "cpu" else 16 * jax.local_device_count()
+    default_batch = 4 if jax.default_backend() == "cpu" else 16 * jax.local_device_count()
     settings: dict[str, Any] = {
         "depth": validation.integer("depth", depth, 1, 8),
         "draft_vocab_size": validation.integer("draft_vocab_size", draft_vocab_size, 1),
@@ -97,9 +98,9 @@ def train_head(
 
     checkpoint = open_model(Source(model, revision, "model"))
     tokenizer, config = checkpoint.tokenizer, checkpoint.config
-    if settings["feature_gb"] < (least := 4 * initial.ROUNDS * (2 * config.hidden_size + 5) * 2 / 1e9):
+    if settings["feature_gb"] < (min_gb := 4 * initial.ROW_TOKENS * (2 * config.hidden_size + 5) * 2 / 1e9):
         raise OptionError(
-            f"feature_gb must be at least {math.ceil(least * 1e4) / 1e4} for this model, not {feature_gb}."
+            f"feature_gb must be at least {math.ceil(min_gb * 1e4) / 1e4} for this model, not {feature_gb}."
         )
     if records and records.can_be_reread:
         tasks.check(records, tokenizer, config.vocab_size)
@@ -109,30 +110,37 @@ def train_head(
     with staging.writing(path), quiet_orbax(), jax.enable_x64(False):
         (folder := path / STATE_FOLDER / "checkpoints").mkdir(parents=True, exist_ok=True)
         checkpoints = Checkpoints(folder)
-        ledger = checkpoints.ledger() or Ledger(settings | {"batch_size": batch_size or usual_batch}, USUAL_MINUTES)
-        _check_same(ledger.settings, settings | {"batch_size": batch_size or ledger.settings["batch_size"]}, path)
+        new_settings = settings | {"batch_size": batch_size or default_batch}
+        train_progress = checkpoints.load_progress() or TrainProgress(new_settings, DEFAULT_MINUTES)
+        saved = train_progress.settings
+        _check_same_settings(saved, settings | {"batch_size": batch_size or saved["batch_size"]}, path)
         if minutes or steps:
-            ledger.minutes, ledger.steps = minutes, steps
-        teacher = Teacher(model, revision=revision, **engine_sizes(checkpoint, tasks.WRITTEN_TOKENS))
-        reader = tokenizer, config.vocab_size, teacher.max_context
-        work = tasks.from_records(records, *reader) if records else tasks.self_written(seed, *reader)
+            train_progress.minutes, train_progress.steps = minutes, steps
+        teacher = Teacher(model, revision=revision, **engine_sizes(checkpoint, tasks.GENERATED_TOKENS))
+        encoding_args = tokenizer, config.vocab_size, teacher.max_context
+        teacher_tasks = (
+            tasks.from_records(records, *encoding_args) if records else tasks.from_seed_prompts(seed, *encoding_args)
+        )
         with progress_bar(100, "%", progress, bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}") as bar:
-            Run(checkpoint, teacher, start, ledger, path, began).finish(work, checkpoints, _Display(bar, ledger))
-    return Training(path, ledger.curve)
+            run = Run(checkpoint, teacher, start, train_progress, path, began)
+            run.finish(teacher_tasks, checkpoints, _Display(bar, train_progress))
+    return Training(path, train_progress.curve)
 
 
 class _Display:
-    """A bar for the budget, and above it a line for each measurement."""
+    """Shows a progress bar for the budget, and prints a line above it for each evaluation."""
 
-    def __init__(self, bar: tqdm, ledger: Ledger):
-        self._bar, self._shown = bar, len(ledger.curve)
+    def __init__(self, bar: tqdm, train_progress: TrainProgress):
+        self._bar, self._shown = bar, len(train_progress.curve)
 
-    def __call__(self, ledger: Ledger, activity: str) -> None:
-        for point in ledger.curve[self._shown :] if not self._bar.disable else ():
+    def __call__(self, train_progress: TrainProgress, activity: str) -> None:
+        for point in train_progress.curve[self._shown :] if not self._bar.disable else ():
             self._bar.write(_describe(point), file=self._bar.fp)
-        self._shown = len(ledger.curve)
-        self._bar.set_description_str(f"{activity}: {ledger.written:,} tokens, step {ledger.step}", refresh=False)
-        self._bar.update(100 * ledger.spent - self._bar.n)
+        self._shown = len(train_progress.curve)
+        self._bar.set_description_str(
+            f"{activity}: {train_progress.written:,} tokens, step {train_progress.step}", refresh=False
+        )
+        self._bar.update(100 * train_progress.budget_fraction - self._bar.n)
 
 
 def _describe(point: Point) -> str:
@@ -143,17 +151,17 @@ def _describe(point: Point) -> str:
 
 
 def _check_output(out: Path, resume: bool) -> None:
-    """A run that stopped before its first checkpoint holds nothing worth keeping."""
+    """Refuses a folder that is in use. A run that stopped before its first checkpoint may be overwritten."""
     names = set(os.listdir(out)) if os.path.isdir(out) and os.access(out, os.R_OK) else set()
     has_checkpoint = any(out.glob(f"{STATE_FOLDER}/checkpoints/*[0-9]"))
     if names and not has_checkpoint and (names != {STATE_FOLDER} or not (out / STATE_FOLDER / "checkpoints").is_dir()):
         raise OutputError(f"{out} exists, and holds no run to resume. Name a new folder; --init starts from a head.")
     if not resume and has_checkpoint:
-        raise OutputError(f"{out} holds a run. Go on with it with --resume, or name a new folder.")
+        raise OutputError(f"{out} holds a run. Continue it with --resume, or name a new folder.")
 
 
-def _check_same(saved: dict[str, Any], given: dict[str, Any], out: Path) -> None:
+def _check_same_settings(saved: dict[str, Any], given: dict[str, Any], out: Path) -> None:
     for name, value in given.items():
         if saved[name] != value:
             change = "with other weights" if name == "model" else f"of {saved[name]!r}, not {value!r}"
-            raise TrainingError(f"The run in {out} began with a {name} {change}. Give the same, or name a new folder.")
+            raise TrainingError(f"The run in {out} began with a {name} {change}. Use the same, or name a new folder.")

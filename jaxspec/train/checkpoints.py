@@ -1,4 +1,4 @@
-"""A run's state on disk: its ledger and its arrays, in one Orbax checkpoint that is replaced as a whole."""
+"""Stores a run's progress and arrays in one Orbax checkpoint, which each save replaces as a whole."""
 
 import dataclasses
 from pathlib import Path
@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxspec.convert.files.store import import_orbax
 from jaxspec.errors import TrainingError
-from jaxspec.train.progress import Ledger, Point
+from jaxspec.train.progress import Point, TrainProgress
 
-VERSION = 1
+VERSION = 1  # The item names "ledger" and "arrays" are part of this format.
 
 
 class Checkpoints:
@@ -21,19 +21,19 @@ class Checkpoints:
         )
         self._manager = self._ocp.CheckpointManager(folder, options=options)
 
-    def save(self, ledger: Ledger, arrays: list[Any]) -> None:
-        """The arrays are a flat list, so that the format does not follow a library's classes."""
+    def save(self, progress: TrainProgress, arrays: list[Any]) -> None:
+        """Writes a checkpoint. The arrays are a flat list, so the format does not depend on any library's classes."""
         args = self._ocp.args
-        items = {"ledger": args.JsonSave({"format_version": VERSION, **dataclasses.asdict(ledger)})}
+        items = {"ledger": args.JsonSave({"format_version": VERSION, **dataclasses.asdict(progress)})}
         if arrays:
             items["arrays"] = args.PyTreeSave([np.asarray(array) for array in arrays])
         try:
             self._manager.save((self._manager.latest_step() or 0) + 1, args=args.Composite(**items))
-        except ValueError as error:  # TensorStore's word for a full disk.
+        except ValueError as error:  # TensorStore raises this when the disk is full.
             raise OSError(str(error).partition(" [")[0]) from error
 
-    def ledger(self) -> Ledger | None:
-        """None if nothing was saved."""
+    def load_progress(self) -> TrainProgress | None:
+        """Returns the saved progress, or None if there is no checkpoint."""
         if self._manager.latest_step() is None:
             return None
         fields = self._restore("ledger", self._ocp.args.JsonRestore())
@@ -41,13 +41,13 @@ class Checkpoints:
             raise TrainingError(
                 f"{self._folder} is in format version {version}, and this jaxspec reads {VERSION}. Upgrade jaxspec."
             )
-        return Ledger(**fields | {"curve": [Point(*point) for point in fields["curve"]]})
+        return TrainProgress(**fields | {"curve": [Point(*point) for point in fields["curve"]]})
 
-    def arrays(self) -> list[np.ndarray]:
+    def load_arrays(self) -> list[np.ndarray]:
         return self._restore("arrays", self._ocp.args.PyTreeRestore())
 
-    def _restore(self, item: str, how: Any) -> Any:
-        args = self._ocp.args.Composite(**{item: how})
+    def _restore(self, item: str, restore_args: Any) -> Any:
+        args = self._ocp.args.Composite(**{item: restore_args})
         try:
             return self._manager.restore(self._manager.latest_step(), args=args)[item]
         except (OSError, ValueError, KeyError) as error:

@@ -1,4 +1,4 @@
-"""Puts a head into its run's folder, in the converted format."""
+"""Writes a head to its run's folder, in the converted format."""
 
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,10 @@ from jaxspec.layers.weights import Matrix
 
 
 def export(head: MTP, config: dict[str, Any], matrix_dtype: np.dtype, out: Path, stage: Path) -> None:
-    """The folder has no manifest while its files are swapped, so it never loads as a mix of two heads."""
+    """Writes the head to `stage`, and then moves its files to `out`.
+
+    `out` has no manifest while the files are swapped, so it can never be loaded as a mix of two heads.
+    """
     headers = {
         ".".join(map(str, path)): Header.of(
             np.asarray(weight[...], matrix_dtype if isinstance(weight, Matrix) else None)

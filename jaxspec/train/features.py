@@ -1,4 +1,4 @@
-"""The target's tokens and states, in one file of bounded size."""
+"""Stores the training features, which are the target's tokens and hidden states, in one file of bounded size."""
 
 import os
 from collections.abc import Iterable
@@ -11,44 +11,45 @@ from jaxspec.train.teacher import Trace
 
 
 class Features:
-    """One stream of entries. Its beginning is held out. The rest is a ring, in which new entries replace the oldest.
+    """A file with one entry for each token: its id, whether it begins a text, and the target's hidden state.
 
-    The caller keeps the counts, so that entries which were written after its last checkpoint do not count.
+    The first entries are held out for evaluation. The rest form a ring buffer, in which new entries replace the oldest.
+    The caller counts the entries, so any that were written after its last checkpoint are ignored.
     """
 
-    def __init__(self, path: Path, hidden: int, most_bytes: int):
+    def __init__(self, path: Path, hidden: int, max_bytes: int):
         self._path = path
         self._entry = np.dtype([("token", "<i4"), ("begins", "?"), ("state", "<f2", hidden)])
-        self.capacity = most_bytes // self._entry.itemsize
+        self.capacity = max_bytes // self._entry.itemsize
         path.touch()
 
-    def require(self, count: int) -> None:
-        """A write past the end of a cut file would leave zeros in place of the lost entries."""
+    def check_size(self, count: int) -> None:
+        """Raises if the file is too short for `count` entries. Writing past its end would fill the gap with zeros."""
         if self._path.stat().st_size < min(count, self.capacity) * self._entry.itemsize:
             raise TrainingError(f"{self._path} is missing or cut short. Start a new run from this head, with --init.")
 
-    def entries(self, traces: Iterable[Trace]) -> np.ndarray:
+    def to_entries(self, traces: Iterable[Trace]) -> np.ndarray:
         parts = [np.zeros(0, self._entry)]
         for tokens, states in (trace for trace in traces if len(trace.tokens)):
             parts.append(part := np.zeros(len(tokens), self._entry))
             part["token"], part["state"], part["begins"][0] = tokens, states, True
             if not np.isfinite(part["state"]).all():
-                raise TrainingError("The target's final states hold a NaN, or are too large for float16.")
+                raise TrainingError("The target's final hidden states hold a NaN, or are too large for float16.")
         return np.concatenate(parts)
 
     def write(self, entries: np.ndarray, first: int, ring: range) -> None:
-        """From the `first`th place of a range, and round it."""
+        """Writes entries to the file positions in `ring`, starting at its index `first` and wrapping around."""
         with self._path.open("rb+") as file:
-            for start, part in _runs(first, len(entries), ring):
+            for start, part in _contiguous_parts(first, len(entries), ring):
                 file.seek(start * self._entry.itemsize)
                 file.write(entries[part].tobytes())
             file.flush()
             os.fsync(file.fileno())
 
     def read(self, first: int, count: int, ring: range) -> np.ndarray:
-        """Not mapped, so the process does not grow with the file."""
+        """Reads `count` entries, wrapping around. The file is not mapped, so memory use does not grow with it."""
         entries = np.zeros(count, self._entry)
-        for start, part in _runs(first, count, ring):
+        for start, part in _contiguous_parts(first, count, ring):
             offset = start * self._entry.itemsize
             entries[part] = np.fromfile(self._path, self._entry, part.stop - part.start, offset=offset)
             entries["begins"][part.start] = True
@@ -61,11 +62,11 @@ class Features:
         return counts
 
 
-def _runs(first: int, count: int, ring: range) -> Iterable[tuple[int, slice]]:
-    """The stretches that do not wrap: where each is in the file, and among the entries."""
+def _contiguous_parts(first: int, count: int, ring: range) -> Iterable[tuple[int, slice]]:
+    """Splits a span of the ring where it wraps. Yields each part's position in the file and its slice of the span."""
     done = 0
     while done < count:
-        place = (first + done) % len(ring)
-        size = min(count - done, len(ring) - place)
-        yield ring[place], slice(done, done + size)
+        index = (first + done) % len(ring)
+        size = min(count - done, len(ring) - index)
+        yield ring[index], slice(done, done + size)
         done += size

@@ -1,4 +1,4 @@
-"""A head before training: new, or taken from a checkpoint."""
+"""Provides the head that training starts from: a new one, or one that is loaded from a checkpoint."""
 
 from typing import Any, NamedTuple
 
@@ -18,16 +18,19 @@ from jaxspec.layers.weights import Matrix
 from jaxspec.models.base import Target
 from jaxspec.train.unroll import TRAINING
 
-ROUNDS = 256  # In a row of training text. A new head's window is as long, so no context is longer than it has seen.
-RIDGE = 0.1
+# A training row has this many tokens. A new head's attention window has the same length, so at inference it never
+# attends over more positions than in training.
+ROW_TOKENS = 256
+RIDGE = 0.1  # This is the L2 penalty of the regression in `initialise`.
 
 
 class Start(NamedTuple):
-    """What a run starts from."""
+    """The architecture that a run starts from, and its weights unless the head is new."""
 
     name: str | None
-    layer: dict[str, Any] | None  # As `trained_head.describe` takes it.
-    head: MTP | None = None  # With its weights, unless it is new.
+    # These are a layer's settings. None means that the head is built like the checkpoint's own.
+    layer: dict[str, Any] | None
+    head: MTP | None = None  # This is None for a new head.
 
     @classmethod
     def of(cls, init: Any, model: Checkpoint) -> "Start":
@@ -51,21 +54,24 @@ class Start(NamedTuple):
 
 
 def copy_vocabulary(head: MTP, target: Target, token_ids: np.ndarray) -> None:
-    """The LM head is the target's rows for these tokens, and is not trained."""
+    """Copies the target's LM head rows for these tokens into the head's own LM head, which is not trained."""
     table: Any = head.vocabulary.lm_head
     table.token_ids.set_value(token_ids)
     table.weight.set_value(np.asarray(target.head.embed(jnp.asarray(token_ids)), np.float32))
 
 
 def new_layer(hidden: int) -> dict[str, Any]:
-    """The same kind for every family. Head counts divide between 2, 4 or 8 devices as far as the width allows."""
+    """Returns the settings of a new head's layer, whose architecture is the same for every model family.
+
+    The attention heads divide evenly between 2 or 4 devices, and between 8 for a wide model.
+    """
     heads = max(4, hidden // 512 * 8)
     return {
         "num_attention_heads": heads,
         "num_key_value_heads": 4 if heads <= 16 else 8,
         "head_dim": 64 if hidden >= 256 else 16,
         "intermediate_size": -(-2 * hidden // 64) * 64,
-        "sliding_window": ROUNDS,
+        "sliding_window": ROW_TOKENS,
         "rope_theta": 10000.0,
         "partial_rotary_factor": 0.5,
         "rms_norm_eps": 1e-6,
@@ -73,29 +79,33 @@ def new_layer(hidden: int) -> dict[str, Any]:
 
 
 def initialise(head: MTP, embeddings: np.ndarray, states: np.ndarray, seed: int) -> None:
-    """Makes a new head the best linear guess of the next state, from a stretch of text [positions, hidden]."""
+    """Initialises a new head as a ridge regression that predicts the next hidden state.
+
+    `embeddings` and `states` [positions, hidden] come from consecutive tokens of the training data.
+    """
     (step,), generator = head.steps, np.random.default_rng(seed)
     for path, weight in nnx.iter_graph(step):
         if isinstance(weight, Matrix):
-            size = 0.1 if path[-2] in ("o_proj", "down_proj") else 1  # The layer starts close to doing nothing.
-            weight.set_value(generator.standard_normal(weight.shape, np.float32) * (size / weight.shape[1] ** 0.5))
+            scale = 0.1 if path[-2] in ("o_proj", "down_proj") else 1  # The layer starts close to the identity.
+            weight.set_value(generator.standard_normal(weight.shape, np.float32) * (scale / weight.shape[1] ** 0.5))
         elif isinstance(weight, nnx.Param):
             weight.set_value(np.ones(weight.shape, np.float32))
-    # A few dimensions of the states are far larger than the rest. The gains even them out, and restore them.
+    # A few dimensions of the hidden states are far larger than the rest. The input norms' weights equalise the
+    # dimensions, and the output norm's weights restore their scale.
     halves = _normalised(embeddings[1:]), _normalised(states[:-1])
     for norm, half in zip((step.embedding_norm, step.state_norm), halves, strict=True):
-        norm.weight.set_value(1 / _size(half))
-    step.output_norm.weight.set_value(_size(states))
-    inputs = np.concatenate([half / _size(half) for half in halves], axis=1)
-    moments = inputs.T @ inputs + RIDGE * len(inputs) * np.eye(inputs.shape[1], dtype=np.float32)
-    step.join.weight.set_value(np.linalg.solve(moments, inputs.T @ (states[1:] / _size(states))).T.copy())
+        norm.weight.set_value(1 / _dimension_rms(half))
+    step.output_norm.weight.set_value(_dimension_rms(states))
+    inputs = np.concatenate([half / _dimension_rms(half) for half in halves], axis=1)
+    gram_matrix = inputs.T @ inputs + RIDGE * len(inputs) * np.eye(inputs.shape[1], dtype=np.float32)
+    step.join.weight.set_value(np.linalg.solve(gram_matrix, inputs.T @ (states[1:] / _dimension_rms(states))).T.copy())
 
 
 def _normalised(x: np.ndarray) -> np.ndarray:
     return x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + 1e-12)
 
 
-def _size(x: np.ndarray) -> np.ndarray:
-    """Each dimension's root mean square, with a floor for those that never move."""
-    sizes = np.sqrt(np.mean(x * x, axis=0))
-    return np.maximum(sizes, 0.1 * sizes.mean() + 1e-12)
+def _dimension_rms(x: np.ndarray) -> np.ndarray:
+    """Returns each dimension's root mean square, with a floor for dimensions that are always near zero."""
+    rms = np.sqrt(np.mean(x * x, axis=0))
+    return np.maximum(rms, 0.1 * rms.mean() + 1e-12)

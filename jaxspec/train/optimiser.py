@@ -1,19 +1,30 @@
-"""The optimiser and its schedule."""
+"""Defines the optimiser and its learning rate schedule."""
 
 import optax
 
-MATRIX_RATE, VECTOR_RATE = 3e-3, 1e-2
-WARM_UP = 8  # Steps.
+MATRIX_LEARNING_RATE, VECTOR_LEARNING_RATE = 3e-3, 1e-2
+WARMUP_STEPS = 8
 
 
 def optimiser() -> optax.GradientTransformation:
-    """Muon for the matrices and Adam for the gains, at their peak rates. The caller scales the updates by `rate`."""
+    """Returns Muon for matrices and Adam for vectors, at their peak learning rates.
+
+    The caller multiplies the updates by `learning_rate_scale`.
+    """
     muon = optax.contrib.muon(
-        MATRIX_RATE, ns_steps=4, beta=0.9, consistent_rms=0.2, adam_learning_rate=VECTOR_RATE, adam_b2=0.99
+        MATRIX_LEARNING_RATE,
+        ns_steps=4,
+        beta=0.9,
+        consistent_rms=0.2,
+        adam_learning_rate=VECTOR_LEARNING_RATE,
+        adam_b2=0.99,
     )
     return optax.chain(optax.clip_by_global_norm(1.0), muon)
 
 
-def rate(step: int, progress: float) -> float:
-    """The share of the peak rate. It follows progress, not steps, since a budget may be in minutes."""
-    return min((step + 1) / WARM_UP, 1.0) * max(1 - progress, 0.02)
+def learning_rate_scale(step: int, training_fraction: float) -> float:
+    """Returns the fraction of the peak learning rate: a linear warm-up, and then a linear decay.
+
+    The decay follows the fraction of training that is done and not the step, because a budget may be in minutes.
+    """
+    return min((step + 1) / WARMUP_STEPS, 1.0) * max(1 - training_fraction, 0.02)

@@ -1,4 +1,4 @@
-"""The loop of a run: gather features, take steps, and measure and save now and then."""
+"""The training loop, which collects features, takes optimiser steps, and periodically evaluates and saves."""
 
 import itertools
 import math
@@ -19,98 +19,119 @@ from jaxspec.train.batches import Batches, rank_tokens
 from jaxspec.train.checkpoints import Checkpoints
 from jaxspec.train.export import export
 from jaxspec.train.features import Features
-from jaxspec.train.learner import Learner
-from jaxspec.train.progress import FEWEST_TOKENS, Ledger, Point
-from jaxspec.train.tasks import WRITTEN_TOKENS
+from jaxspec.train.progress import MIN_TOKENS, Point, TrainProgress
+from jaxspec.train.tasks import GENERATED_TOKENS
 from jaxspec.train.teacher import Task, Teacher
+from jaxspec.train.trainer import HeadTrainer
 from jaxspec.train.unroll import TRAINING
 
-POINTS, MOST_SECONDS_UNSAVED = 8, 600
-HELD_OUT_TOKENS, FITTING_TOKENS = 4096, 16384
+# A run evaluates and saves at this many even intervals, and also whenever this many seconds have passed without a save.
+EVALUATIONS, MAX_SECONDS_UNSAVED = 8, 600
+# At most this many tokens are held out, and at most this many are used to initialise a new head.
+HELD_OUT_TOKENS, INIT_TOKENS = 4096, 16384
 
 
 class Run:
-    """Everything that it does follows from its ledger, so it goes on from a checkpoint as if it had not stopped."""
+    """One training run. Every decision follows from its `TrainProgress`, so a resumed run acts as if never stopped."""
 
     def __init__(
-        self, model: Checkpoint, teacher: Teacher, start: initial.Start, ledger: Ledger, out: Path, began: float
+        self,
+        model: Checkpoint,
+        teacher: Teacher,
+        start: initial.Start,
+        progress: TrainProgress,
+        out: Path,
+        began: float,
     ):
-        self._teacher, self._start, self.ledger, self._out = teacher, start, ledger, out
-        self._zero, self._settings = began - ledger.seconds, ledger.settings
+        self._teacher, self._start, self.progress, self._out = teacher, start, progress, out
+        self._clock_origin, self._settings = began - progress.seconds, progress.settings
         self._config = trained_head.describe(model, start.layer, self._settings["draft_vocab_size"])
         self._head = trained_head.build(self._config, model, TRAINING)
         self._dtype = model.tensors.main_dtype
-        most_bytes = int(self._settings["feature_gb"] * 1e9)
-        self._features = Features(out / STATE_FOLDER / "features.bin", model.config.hidden_size, most_bytes)
-        self._features.require(ledger.held_out + ledger.written)
-        self._learning: tuple[Learner, Batches] | None = None
+        max_bytes = int(self._settings["feature_gb"] * 1e9)
+        self._features = Features(out / STATE_FOLDER / "features.bin", model.config.hidden_size, max_bytes)
+        self._features.check_size(progress.held_out + progress.written)
+        self._prepared: tuple[HeadTrainer, Batches] | None = None
         self._losses: list[float] = []
 
-    def finish(self, tasks: Iterator[Task], checkpoints: Checkpoints, show: Callable[[Ledger, str], None]) -> None:
-        ledger, step_tokens = self.ledger, self._settings["batch_size"] * initial.ROUNDS
-        group = min(self._teacher.max_batch * WRITTEN_TOKENS, self._features.capacity // 4)
-        tasks = itertools.islice(tasks, ledger.tasks, None)
-        if ledger.step:
+    def finish(
+        self, tasks: Iterator[Task], checkpoints: Checkpoints, show: Callable[[TrainProgress, str], None]
+    ) -> None:
+        """Runs until the budget is used up. `show` is called with the progress and the name of the current activity."""
+        progress, step_tokens = self.progress, self._settings["batch_size"] * initial.ROW_TOKENS
+        group_tokens = min(self._teacher.max_batch * GENERATED_TOKENS, self._features.capacity // 4)
+        tasks = itertools.islice(tasks, progress.tasks, None)
+        if progress.step:
             self._prepare(checkpoints)
-        while self._tick() < 1 or not ledger.step:
-            if wanted := ledger.tokens_to_gather(group, self._features.capacity, step_tokens):
-                self._measure_and_save(checkpoints)  # New features may replace those that unsaved steps would need.
-                show(ledger, "Writing data")
-                self._gather(tasks, wanted)
-                checkpoints.save(ledger, self._arrays())
+        while self._update_clock() < 1 or not progress.step:
+            if wanted := progress.tokens_to_collect(group_tokens, self._features.capacity, step_tokens):
+                # Save first, because new features may overwrite ones that a resumed run would need to repeat its steps.
+                self._evaluate_and_save(checkpoints)
+                show(progress, "Collecting data")
+                self._collect(tasks, wanted)
+                checkpoints.save(progress, self._arrays())
                 continue
-            show(ledger, "Training")
-            stage = int(POINTS * ledger.progress)
-            self._step(*self._learning or self._prepare(checkpoints))
-            unsaved = ledger.seconds - 60 * ledger.curve[-1].minutes if ledger.curve else ledger.training_seconds
-            if int(POINTS * self._tick()) > stage or unsaved > MOST_SECONDS_UNSAVED:
-                self._measure_and_save(checkpoints)
-        if not self._measure_and_save(checkpoints):
-            self._export()  # A kill may have come between the last checkpoint and its export.
-        show(ledger, "Done")
+            show(progress, "Training")
+            interval = int(EVALUATIONS * progress.training_fraction)
+            self._step(*self._prepared or self._prepare(checkpoints))
+            unsaved_seconds = (
+                progress.seconds - 60 * progress.curve[-1].minutes if progress.curve else progress.training_seconds
+            )
+            if int(EVALUATIONS * self._update_clock()) > interval or unsaved_seconds > MAX_SECONDS_UNSAVED:
+                self._evaluate_and_save(checkpoints)
+        if not self._evaluate_and_save(checkpoints):
+            self._export()  # The process may have been killed between the last checkpoint and its export.
+        show(progress, "Done")
 
-    def _tick(self) -> float:
-        self.ledger.seconds = time.monotonic() - self._zero
-        return self.ledger.progress
+    def _update_clock(self) -> float:
+        """Updates the elapsed time, and returns the fraction of training that is done."""
+        self.progress.seconds = time.monotonic() - self._clock_origin
+        return self.progress.training_fraction
 
     @property
     def _ring(self) -> range:
-        return range(self.ledger.held_out, self._features.capacity)
+        """Returns the positions in the feature file that hold training data. They follow the held-out ones."""
+        return range(self.progress.held_out, self._features.capacity)
 
-    def _gather(self, tasks: Iterator[Task], wanted: int) -> None:
-        ledger, began, group = self.ledger, time.monotonic(), []
+    def _collect(self, tasks: Iterator[Task], wanted: int) -> None:
+        """Runs the target on enough tasks for about `wanted` tokens, and stores their features."""
+        progress, began, group = self.progress, time.monotonic(), []
         while wanted > 0 and (task := next(tasks, None)):
             group.append(task)
             wanted -= len(task.tokens) + task.new_tokens
-        first_seed = self._settings["seed"] * 2**32 + ledger.tasks
-        traces = self._teacher.run(group, first_seed, began + ledger.gathering_seconds_left) if group else []
-        entries = self._features.entries(traces)
-        if not ledger.held_out:
-            ledger.held_out = min(len(entries) // 4, HELD_OUT_TOKENS)
-            self._features.write(entries[: ledger.held_out], 0, range(ledger.held_out))
-            entries = entries[ledger.held_out :]
-        self._features.write(entries, ledger.written, self._ring)
-        ledger.tasks, ledger.written, ledger.exhausted = (
-            ledger.tasks + len(group),
-            ledger.written + len(entries),
+        first_seed = self._settings["seed"] * 2**32 + progress.tasks
+        traces = self._teacher.run(group, first_seed, began + progress.collection_seconds_left) if group else []
+        entries = self._features.to_entries(traces)
+        if not progress.held_out:
+            progress.held_out = min(len(entries) // 4, HELD_OUT_TOKENS)
+            self._features.write(entries[: progress.held_out], 0, range(progress.held_out))
+            entries = entries[progress.held_out :]
+        self._features.write(entries, progress.written, self._ring)
+        progress.tasks, progress.written, progress.exhausted = (
+            progress.tasks + len(group),
+            progress.written + len(entries),
             wanted > 0,
         )
-        ledger.gathering_seconds += time.monotonic() - began
-        self._tick()
-        if ledger.exhausted and ledger.written < FEWEST_TOKENS // 8:
+        progress.gathering_seconds += time.monotonic() - began
+        self._update_clock()
+        if progress.exhausted and progress.written < MIN_TOKENS // 8:
             raise TrainingError(
-                f"The data comes to only {ledger.held_out + ledger.written} tokens. Give more, or none."
+                f"The data has only {progress.held_out + progress.written} tokens. "
+                "Give more, or give none so that the model generates its own."
             )
 
-    def _prepare(self, checkpoints: Checkpoints) -> tuple[Learner, Batches]:
-        """The draft vocabulary and a new head's weights come from the features that there are by the first step."""
+    def _prepare(self, checkpoints: Checkpoints) -> tuple[HeadTrainer, Batches]:
+        """Builds the trainer and its batches, and restores the trainer from the checkpoint if the run has taken steps.
+
+        The draft vocabulary and a new head's weights come from the features that were collected before the first step.
+        """
         target, head, settings, ring = (
             self._teacher.target,
             self._head,
             self._settings,
-            self._ring[: self.ledger.written],
+            self._ring[: self.progress.written],
         )
-        saved = checkpoints.arrays() if self.ledger.step else None
+        saved = checkpoints.load_arrays() if self.progress.step else None
         size = settings["draft_vocab_size"]
         token_ids = saved[0] if saved else rank_tokens(self._features.count_tokens(ring, target.vocab_size), size)
         initial.copy_vocabulary(head, target, token_ids)
@@ -118,44 +139,50 @@ class Run:
         depth = max(settings["depth"], len(head.steps))
         batches = Batches(self._features, target, head.vocabulary, settings["batch_size"], depth, settings["seed"])
         if self._start.head is None:
-            sample = self._features.read(0, min(len(ring), FITTING_TOKENS), ring)
+            sample = self._features.read(0, min(len(ring), INIT_TOKENS), ring)
             initial.initialise(
                 head, batches.embed(sample["token"]), sample["state"].astype(np.float32), settings["seed"]
             )
-        self._learning = Learner(head, depth, settings["batch_size"], jax.local_devices()), batches
+        self._prepared = HeadTrainer(head, depth, settings["batch_size"], jax.local_devices()), batches
         if saved:
-            self._learning[0].restore(saved[1:])
-        return self._learning
+            self._prepared[0].restore(saved[1:])
+        return self._prepared
 
-    def _step(self, learner: Learner, batches: Batches) -> None:
-        ledger, began = self.ledger, time.monotonic()
-        lesson = batches.for_step(ledger.step, self._ring[: ledger.written])
-        if not math.isfinite(loss := learner.update(*lesson, optimiser.rate(ledger.step, ledger.progress))):
-            kept = f"the head and the checkpoint of step {ledger.curve[-1].step}" if ledger.curve else "only its data"
-            raise TrainingError(f"The loss became NaN at step {ledger.step + 1}. {self._out} keeps {kept}.")
+    def _step(self, trainer: HeadTrainer, batches: Batches) -> None:
+        progress, began = self.progress, time.monotonic()
+        batch, candidates = batches.for_step(progress.step, self._ring[: progress.written])
+        rate_scale = optimiser.learning_rate_scale(progress.step, progress.training_fraction)
+        if not math.isfinite(loss := trainer.update(batch, candidates, rate_scale)):
+            kept = (
+                f"the head and the checkpoint of step {progress.curve[-1].step}" if progress.curve else "only its data"
+            )
+            raise TrainingError(f"The loss became NaN at step {progress.step + 1}. {self._out} keeps {kept}.")
         self._losses.append(loss)
-        ledger.step, ledger.training_seconds = ledger.step + 1, ledger.training_seconds + time.monotonic() - began
+        progress.step += 1
+        progress.training_seconds += time.monotonic() - began
 
-    def _measure_and_save(self, checkpoints: Checkpoints) -> bool:
-        """False if no step was taken since the last time."""
-        if self._learning is None or not self._losses:
+    def _evaluate_and_save(self, checkpoints: Checkpoints) -> bool:
+        """Evaluates, checkpoints and exports the head. Returns False, and does nothing, if there is no new step."""
+        if self._prepared is None or not self._losses:
             return False
-        (learner, batches), ledger = self._learning, self.ledger
-        acceptance = batches.acceptance(learner.guesses, range(ledger.held_out))
-        tokens = ledger.held_out + ledger.written
-        ledger.curve.append(Point(ledger.step, ledger.seconds / 60, tokens, float(np.mean(self._losses)), acceptance))
+        (trainer, batches), progress = self._prepared, self.progress
+        acceptance = batches.acceptance(trainer.predict, range(progress.held_out))
+        tokens = progress.held_out + progress.written
+        progress.curve.append(
+            Point(progress.step, progress.seconds / 60, tokens, float(np.mean(self._losses)), acceptance)
+        )
         self._losses.clear()
-        checkpoints.save(ledger, self._arrays())
+        checkpoints.save(progress, self._arrays())
         self._export()
         return True
 
     def _arrays(self) -> list[Any]:
-        if self._learning is None:
+        if self._prepared is None:
             return []
-        learner, batches = self._learning
-        return [batches.token_ids, *jax.tree.leaves(learner.state)]
+        trainer, batches = self._prepared
+        return [batches.token_ids, *jax.tree.leaves(trainer.state)]
 
     def _export(self) -> None:
-        assert self._learning is not None
-        config = self._config | {"training": self.ledger.curve[-1]._asdict()}
-        export(self._learning[0].trained(), config, self._dtype, self._out, self._out / STATE_FOLDER / "export")
+        assert self._prepared is not None
+        config = self._config | {"training": self.progress.curve[-1]._asdict()}
+        export(self._prepared[0].trained_head(), config, self._dtype, self._out, self._out / STATE_FOLDER / "export")

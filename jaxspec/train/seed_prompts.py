@@ -1,13 +1,14 @@
-"""With no data, the target writes its own: it gets the first words of a user's message, and goes on from there."""
+"""Seed prompts for training without data. Each is the start of a user's message, which the target continues."""
 
 import random
 from typing import Any
 
 from jaxspec.errors import TrainingError
 
-MARK = "\ue000"  # Stands for the message while the chat template is rendered.
-# `{}` takes a topic. An opening that introduces a text makes the target write that text too, and then work with it.
-OPENINGS = (
+PLACEHOLDER = "\ue000"  # This stands in for the message while the chat template is rendered.
+# `{}` is replaced by a topic. A prompt that introduces a passage makes the target generate the passage too, and then do
+# the task on it.
+SEED_PROMPTS = (
     "I have a question about {}. What",
     "I have a question about {}. Why",
     "Who",
@@ -52,16 +53,16 @@ TOPICS = (
 )  # fmt: skip
 
 
-def opening(index: int, seed: int, tokenizer: Any, vocab_size: int) -> list[int]:
-    """The token ids with which the `index`th text begins."""
-    chance = random.Random(f"{seed} {index}")
+def seed_prompt(index: int, seed: int, tokenizer: Any, vocab_size: int) -> list[int]:
+    """Returns the token ids with which generated text number `index` begins."""
+    rng = random.Random(f"{seed} {index}")
     if tokenizer is None:
-        return [chance.randrange(vocab_size)]
-    words = chance.choice(OPENINGS).format(chance.choice(TOPICS))
+        return [rng.randrange(vocab_size)]
+    words = rng.choice(SEED_PROMPTS).format(rng.choice(TOPICS))
     if not tokenizer.chat_template:
         return tokenizer.encode(words)
     try:
-        chat = tokenizer.apply_chat_template([{"role": "user", "content": MARK}], tokenize=False)
+        chat = tokenizer.apply_chat_template([{"role": "user", "content": PLACEHOLDER}], tokenize=False)
     except Exception as error:  # A template can raise anything.
         raise TrainingError(f"The model's chat template refused a user's message ({error}). Pass data.") from error
-    return tokenizer.encode(chat.partition(MARK)[0] + words, add_special_tokens=False)
+    return tokenizer.encode(chat.partition(PLACEHOLDER)[0] + words, add_special_tokens=False)

@@ -17,37 +17,44 @@ from jaxspec.errors import TrainingError
 from jaxspec.layers.weights import SHAPES_ONLY
 from jaxspec.sampling_params import UNFILTERED, SamplingParams
 from jaxspec.scheduler.request import Request
-from jaxspec.train.progress import FEWEST_TOKENS
+from jaxspec.train.progress import MIN_TOKENS
 
 TEMPERATURE, CONTEXT = 0.8, 1024
 CPU_BATCH, CPU_CHUNK, CPU_CACHE_BYTES = 48, 48, 2**31
-OWN_DISTRIBUTION: dict[str, Any] = UNFILTERED | {"temperature": TEMPERATURE, "stop": ()}
+# This turns off the checkpoint's default filters, penalties and stop strings.
+SAMPLING: dict[str, Any] = UNFILTERED | {"temperature": TEMPERATURE, "stop": ()}
 
 
 class Task(NamedTuple):
+    """One request for the target."""
+
     tokens: list[int]
-    new_tokens: int  # The most that the target adds. With 0 it only reads.
+    new_tokens: int  # The target generates at most this many tokens. With 0, it only prefills.
     ignore_eos: bool = False
 
 
 class Trace(NamedTuple):
+    """The tokens that the target ran for one task, and its hidden state at each."""
+
     tokens: np.ndarray  # [length]
-    states: np.ndarray  # float16 [length, hidden]: after the final norm, at each of the tokens
+    states: np.ndarray  # float16 [length, hidden], after the final norm
 
 
-def engine_sizes(model: Checkpoint, usual_tokens: int) -> dict[str, int]:
-    """Options for a `Teacher` whose cache, for requests of the usual length, leaves memory for training."""
+def engine_sizes(model: Checkpoint, request_tokens: int) -> dict[str, int]:
+    """Returns a `Teacher`'s engine options. On a CPU, its KV cache is kept small to leave memory for training."""
     context = min(CONTEXT, model.max_context)
     if jax.default_backend() != "cpu":
         return {"max_context": context, "max_batch": 256}
-    layout = CacheConfig(pages_for(usual_tokens), 1, context, CPU_CHUNK)
-    each = state_bytes(Models(model.abstract_model(SHAPES_ONLY), NoDrafter()), layout)
-    batch = max(1, min(CPU_BATCH, CPU_CACHE_BYTES // each))
-    cache_tokens = max(batch * usual_tokens, context)
+    cache_config = CacheConfig(pages_for(request_tokens), 1, context, CPU_CHUNK)
+    bytes_per_request = state_bytes(Models(model.abstract_model(SHAPES_ONLY), NoDrafter()), cache_config)
+    batch = max(1, min(CPU_BATCH, CPU_CACHE_BYTES // bytes_per_request))
+    cache_tokens = max(batch * request_tokens, context)
     return {"max_context": context, "max_batch": batch, "cache_tokens": cache_tokens, "chunk_tokens": CPU_CHUNK}
 
 
 class Teacher:
+    """Runs the target with plain decoding to produce training data."""
+
     def __init__(self, model: Any, **options: Any):
         engine = Engine(model, None, **options)
         self.target, self.max_batch, self.max_context = engine.loaded.target, engine.max_batch, engine.max_context
@@ -60,9 +67,7 @@ class Teacher:
         A trace leaves out any prefix that its task shares with an earlier one, since the prefix cache supplies that.
         """
         params = [
-            SamplingParams(
-                max_tokens=max(task.new_tokens, 1), ignore_eos=task.ignore_eos, seed=seed, **OWN_DISTRIBUTION
-            )
+            SamplingParams(max_tokens=max(task.new_tokens, 1), ignore_eos=task.ignore_eos, seed=seed, **SAMPLING)
             for seed, task in enumerate(tasks, first_seed)
         ]
         requests = [one for (one,) in self._input_processor.make_requests([task.tokens for task in tasks], params)]
@@ -71,7 +76,7 @@ class Teacher:
                 request.return_hidden_states = True
                 self._core.add_request(request)
             while not all(request.finish_reason for request in requests):
-                if time.monotonic() > deadline and sum(map(len, map(_states, requests))) > 2 * FEWEST_TOKENS:
+                if time.monotonic() > deadline and sum(map(len, map(_states, requests))) > 2 * MIN_TOKENS:
                     break
                 self._core.step()
             return [*map(_trace, requests)]

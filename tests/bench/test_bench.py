@@ -1,4 +1,4 @@
-"""`jaxspec bench`. Only its counts are checked against known values: times belong to the machine."""
+"""Tests `jaxspec bench`. Real times depend on the machine, so speeds are checked only with a fake model runner."""
 
 import json
 
@@ -34,16 +34,18 @@ def test_the_command_reports_what_the_engine_does(target, draft, engine, tmp_pat
     result = json.loads(capsys.readouterr().out)
     chats = [[{"role": "user", "content": text}] for text in ("One", "Two")]
     first, second = (engine("model").generate(chat, max_tokens=30).stats for chat in chats)
-    fast, slow = result["speculative"], result["plain"]
-    assert (result["prompts"], result["equal_outputs"], slow["tokens_per_step"], slow["acceptance"]) == (2, 2, 1, [])
-    assert fast["tokens_per_step"] == 58 / len(first.tokens_by_step + second.tokens_by_step)
-    assert fast["acceptance"][0] == (first.accepted[0] + second.accepted[0]) / (first.drafted[0] + second.drafted[0])
+    speculative, plain = result["speculative"], result["plain"]
+    assert (result["prompts"], result["equal_outputs"], plain["tokens_per_step"], plain["acceptance"]) == (2, 2, 1, [])
+    assert speculative["tokens_per_step"] == 58 / len(first.tokens_by_step + second.tokens_by_step)
+    assert speculative["acceptance"][0] == (first.accepted[0] + second.accepted[0]) / (
+        first.drafted[0] + second.drafted[0]
+    )
 
 
-def test_the_speeds_of_a_runner_with_known_step_times(target, monkeypatch):
+def test_the_reported_speeds_follow_from_known_step_times(target, monkeypatch):
     """A plain step takes 10 ms. A step of depth 4 takes 14 ms and gives 3 tokens. A prompt chunk takes 50 ms."""
     monkeypatch.setattr(FakeRunner, "accepts", 2)
-    monkeypatch.setattr(bandwidth.Probe, "bytes_per_second", lambda probe: 1e8)
+    monkeypatch.setattr(bandwidth.BandwidthProbe, "bytes_per_second", lambda probe: 1e8)
     with fake_runners():
         result = jaxspec.benchmark(target, [tiny.prompt(20)], draft="ngram", max_tokens=61, kernels="xla", **tiny.USUAL)
     assert (result.plain.tokens_per_second, result.plain.first_token_seconds) == pytest.approx((100, 0.1))
@@ -52,7 +54,7 @@ def test_the_speeds_of_a_runner_with_known_step_times(target, monkeypatch):
     assert result.bandwidth_share == pytest.approx(100 * (4 * 52_368 + 50.5 * 512) / 1e8)
 
 
-def test_a_sampled_batch_as_a_table(target):
+def test_the_table_for_a_sampled_batch_shows_acceptance_and_equal_outputs(target):
     options = {"max_batch": 2, "temperature": 1, "max_tokens": 9, "kernels": "xla", **tiny.USUAL}
     result = jaxspec.benchmark(target, [[1], [2], [3]], draft=target, **options)
     assert result.bandwidth_share is None
@@ -68,7 +70,7 @@ def test_the_bytes_of_a_step_leave_out_the_embedding_and_idle_experts(tmp_path):
     assert bandwidth.plain_step_bytes(engine.loaded.target, engine.core.cache_config, 50) == weights + 50 * cache
 
 
-def test_records_become_questions():
+def test_each_kind_of_record_is_read_as_a_prompt():
     user, answer = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}
     given = ["Hi", {"turns": ["Hi", "More"]}, {"messages": [user, answer]}, {"text": "Hi"}, [1, 2]]
     assert [one.content for one in questions.read_questions(given, None)] == [[user]] * 3 + ["Hi", [1, 2]]

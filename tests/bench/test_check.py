@@ -1,4 +1,4 @@
-"""`jaxspec check` names each cause that is planted, and none on a healthy pair."""
+"""Tests that `jaxspec check` finds each fault that is introduced on purpose, and none in a healthy drafter."""
 
 import dataclasses
 import json
@@ -28,7 +28,7 @@ def causes_of(target, draft, prompts=PROMPTS, **options):
     return {cause.name: cause for cause in result.causes}
 
 
-def test_a_healthy_pair_from_the_command_line(target, capsys, tmp_path):
+def test_the_command_reports_no_cause_for_a_perfect_drafter(target, capsys, tmp_path):
     (tmp_path / "prompts.txt").write_text("One\nTwo\n")
     flags = ["--prompts", tmp_path / "prompts.txt", "--max-tokens", 25, "--temperature", 0.7, "--chunk-tokens", 16]
     assert cli.main([*map(str, ["check", target, "--draft", target, *flags, "--json"])]) == 0
@@ -44,7 +44,7 @@ def test_a_healthy_pair_from_the_command_line(target, capsys, tmp_path):
     assert result["kernels"]["matmul"].startswith("cpu")
 
 
-def test_a_weak_but_sound_draft_is_not_blamed(target, tmp_path):
+def test_no_cause_is_reported_for_a_weak_but_correct_draft(target, tmp_path):
     draft = tiny.save(tiny.disturbed(tiny.model(), 0.035), tmp_path)
     result = jaxspec.check(target, PROMPTS, draft=draft, **QUICK)
     assert result.causes == []
@@ -52,8 +52,8 @@ def test_a_weak_but_sound_draft_is_not_blamed(target, tmp_path):
     assert [bar.get_height() for bar in result.plot().axes[0].patches] == result.acceptance
 
 
-def test_no_chat_template(target, engine):
-    """The drafter knows only chats."""
+def test_a_missing_chat_template_is_reported(target, engine):
+    """The scripted drafter is right only for prompts that have the chat template."""
     texts = ["Why?", "Say more."]
     chats = [[{"role": "user", "content": text}] for text in texts]
     prompts = [tiny.tokenizer().apply_chat_template(chat, return_dict=False) for chat in chats]
@@ -64,18 +64,18 @@ def test_no_chat_template(target, engine):
         assert [(name, cause.acceptance > 0.9) for name, cause in causes.items()] == [("chat template", True)]
 
 
-def test_a_draft_for_another_target(target, tmp_path):
+def test_a_draft_for_another_target_is_reported(target, tmp_path):
     assert [*causes_of(target, tiny.save(tiny.model(seed=1), tmp_path))] == ["other target"]
 
 
 @pytest.mark.exhaustive
-def test_a_head_that_records_other_weights(pair, tmp_path):
+def test_a_head_trained_for_other_weights_is_reported(pair, tmp_path):
     tuned = tiny.save(tiny.disturbed(tiny.model()), tmp_path)
     with pytest.warns(JaxspecWarning, match="whose weights differ"):
         assert "records other weights" in causes_of(tuned, pair("trained head").draft)["other target"].advice
 
 
-def test_the_rope_base(target, tmp_path):
+def test_a_wrong_rope_base_is_reported(target, tmp_path):
     draft = tiny.clone(target, tmp_path)
     tiny.edit_json(draft / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 100})
     causes = causes_of(target, draft)
@@ -84,20 +84,20 @@ def test_the_rope_base(target, tmp_path):
     assert causes["rope base"].acceptance > 0.9
 
 
-def test_other_rope_bases_are_tried_on_dflash_as_if_its_config_said_so(pair, tmp_path):
+def test_trying_a_rope_base_on_dflash_equals_setting_it_in_the_config(pair, tmp_path):
     def rotaries(drafter):
         return [layer.mixer.config.rotary.frequencies for layer in drafter.layers]
 
-    mended = tiny.clone(pair("dflash").draft, tmp_path)
-    tiny.edit_json(mended / "config.json", rope_theta=10_000)
+    fixed = tiny.clone(pair("dflash").draft, tmp_path)
+    tiny.edit_json(fixed / "config.json", rope_theta=10_000)
     trial = next(TRIALS["rope base"](Case(pair("dflash").engine(), PROMPTS, [], SamplingParams())))
     assert "is 300. Set rope_theta to 10,000" in trial.advice
-    np.testing.assert_allclose(rotaries(trial.drafter), rotaries(pair("dflash").engine(mended).loaded.drafter), 1e-5)
+    np.testing.assert_allclose(rotaries(trial.drafter), rotaries(pair("dflash").engine(fixed).loaded.drafter), 1e-5)
 
 
 @pytest.mark.exhaustive
-def test_a_context_past_the_drafts_limit(tmp_path):
-    """The draft has the target's weights without its window, so the two agree only within that."""
+def test_a_context_past_the_drafts_limit_is_reported(tmp_path):
+    """The draft has the target's weights but no sliding window, so the two agree only on a short context."""
     window = {"use_sliding_window": True, "sliding_window": 48, "max_window_layers": 0}
     target = tiny.save(tiny.model("qwen2", **window), tmp_path / "target")
     draft = tiny.save(tiny.model("qwen2", max_position_embeddings=48), tmp_path / "draft")
@@ -107,7 +107,7 @@ def test_a_context_past_the_drafts_limit(tmp_path):
 
 @pytest.fixture(scope="module")
 def counting_pair(tmp_path_factory):
-    """A target that counts round 40 tokens, and an EAGLE-3 draft that is fitted exactly to the input of its layer 2."""
+    """Returns a target that counts modulo 40, and an EAGLE-3 draft that is fitted exactly to its layer 2's input."""
     folder, model, tokens = tmp_path_factory.mktemp("counting"), tiny.model(num_hidden_layers=4), torch.arange(40)
 
     def head_for(states, ahead):
@@ -115,7 +115,7 @@ def counting_pair(tmp_path_factory):
 
     for index, layer in enumerate(model.model.layers):
         layer.self_attn.o_proj.weight.data.zero_()
-        layer.mlp.down_proj.weight.data *= 2**index  # Or the next layer's input would serve nearly as well.
+        layer.mlp.down_proj.weight.data *= 2**index  # Otherwise the next layer's input would work nearly as well.
     with torch.no_grad():
         states = model(tokens[None], output_hidden_states=True).hidden_states
     model.lm_head.weight.data = head_for(states[-1][0], 1)
@@ -136,7 +136,7 @@ def counting_pair(tmp_path_factory):
 
 @pytest.mark.parametrize(("layer", "advice"), [(2, None), (1, "Raise each"), (3, "Lower each")])
 @pytest.mark.exhaustive
-def test_feature_layers_that_are_off_by_one(counting_pair, layer, advice):
+def test_feature_layers_that_are_off_by_one_are_reported(counting_pair, layer, advice):
     target, draft = counting_pair
     tiny.edit_json(draft / "config.json", eagle_aux_hidden_state_layer_ids=[layer])
     causes = causes_of(target, draft, [[0, 1], [20, 21]])
@@ -146,7 +146,7 @@ def test_feature_layers_that_are_off_by_one(counting_pair, layer, advice):
 
 @pytest.mark.parametrize("temperature", [0, 1.5])
 def test_a_difference_is_measured_against_plain_decoding(engine, temperature):
-    """The margin is the very bias that makes plain decoding change its mind."""
+    """The margin equals the logit bias at which plain decoding switches to the other token."""
     prompt, params = PROMPTS[0], SamplingParams(max_tokens=4, temperature=temperature, seed=3, logprobs=0)
     expected = engine().generate(prompt, params)
     wrong = dataclasses.replace(expected, token_ids=[*expected.token_ids[:2], 5, 5])
@@ -162,7 +162,7 @@ def test_a_difference_is_measured_against_plain_decoding(engine, temperature):
     assert not compare(engine(), [prompt], params, [expected], [(4, [drifted])]).holds
 
 
-def test_a_tie_is_no_fault(tmp_path):
+def test_a_difference_at_a_tie_is_not_a_fault(tmp_path):
     model = tiny.chain([1, 2])
     model.lm_head.weight.data[3] = model.lm_head.weight.data[2]
     plain, params = jaxspec.Engine(tiny.save(model, tmp_path), None), SamplingParams(max_tokens=1, logprobs=0)
@@ -172,7 +172,7 @@ def test_a_tie_is_no_fault(tmp_path):
     assert ": a near tie." in str(agreement)
 
 
-def test_the_break_even_acceptance():
+def test_the_break_even_acceptance_follows_from_depth_and_step_cost():
     assert [break_even(1, 1.25), break_even(2, 1.75), break_even(1, 0.9)] == pytest.approx([0.25, 0.5, 0])
     assert break_even(1, 2.5) is None
 
@@ -181,6 +181,6 @@ def test_the_break_even_acceptance():
     ("options", "message"),
     [({"draft": None}, "needs a draft"), ({"top_p": 0.5}, "top_p"), ({"prompts": [[9999]]}, "Record 0")],
 )
-def test_refusals(target, options, message):
+def test_bad_input_is_refused(target, options, message):
     with pytest.raises(jaxspec.JaxspecError, match=message):
         jaxspec.check(target, **options)

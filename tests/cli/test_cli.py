@@ -19,7 +19,7 @@ def run(capsys):
     return call
 
 
-def test_flags_mirror_the_keywords(run, capsys):
+def test_every_engine_and_sampling_option_has_a_flag(run, capsys):
     with pytest.raises(SystemExit):
         run("--help")
     usage = capsys.readouterr().out
@@ -37,7 +37,7 @@ def test_json_output_equals_the_python_result(run, engine, target, draft):
     assert [json.loads(line)["token_ids"] for line in out.splitlines()] == [one.token_ids for one in expected]
 
 
-def test_text_from_standard_input_streams_without_driving_the_terminal(run, tmp_path, monkeypatch):
+def test_a_prompt_from_standard_input_streams_with_control_characters_escaped(run, tmp_path, monkeypatch):
     tiny.save(tiny.chain([*tiny.tokenizer().encode(">é\x1b[2J\n!"), tiny.EOS]), tmp_path)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b">")))
     assert run(tmp_path, "-", "--raw", "--draft", "none")[:2] == (0, "é\\x1b[2J\n!\n")

@@ -1,4 +1,4 @@
-"""Training data as people save it, and how a budget is spent."""
+"""Tests the formats of training data, and how a budget is divided between collecting data and training."""
 
 import codecs
 import json
@@ -9,13 +9,13 @@ import pytest
 from jaxspec import JaxspecError, cli
 from jaxspec.inputs import data_files
 from jaxspec.inputs.records import Data
-from jaxspec.train import progress as ledger
 from jaxspec.train import tasks
+from jaxspec.train.progress import DATA_SHARE, TrainProgress
 from tests.support import tiny
 
 USER, ANSWER = {"role": "user", "content": "Où?\u2028"}, {"role": "assistant", "content": "Ici."}
 SHARE_GPT = [{"from": "human", "value": USER["content"]}, {"from": "gpt", "value": "Ici."}]
-KINDS = [  # Each record, what it holds, and whether the target answers it.
+KINDS = [  # Each entry has a record, its parsed content, and whether the target answers it.
     ({"messages": [USER], "id": 1}, [USER], True),
     ({"messages": [USER, ANSWER]}, [USER, ANSWER], False),
     ({"conversations": SHARE_GPT}, [USER, ANSWER], False),
@@ -43,22 +43,22 @@ FILES = {
 
 
 def contents(given):
-    def bare(content):
+    def role_and_content(content):
         is_chat = isinstance(content[0], dict)
         return [{"role": one["role"], "content": one["content"]} for one in content] if is_chat else content
 
-    return [(bare(record.content), record.is_prompt) for record in Data(given)]
+    return [(role_and_content(record.content), record.is_prompt) for record in Data(given)]
 
 
 @pytest.mark.parametrize("piece", [16, data_files.PIECE])
 @pytest.mark.parametrize("name", FILES)
-def test_each_way_of_saving_gives_the_same_records(tmp_path, monkeypatch, name, piece):
+def test_every_file_format_gives_the_same_records(tmp_path, monkeypatch, name, piece):
     monkeypatch.setattr(data_files, "PIECE", piece)
     (tmp_path / name).write_bytes(FILES[name])
     assert contents(tmp_path / name) == contents(iter(VALUES)) == [kind[1:] for kind in KINDS]
 
 
-def test_text_files_and_folders(tmp_path, monkeypatch):
+def test_text_files_are_read_whole_and_hidden_folders_are_skipped(tmp_path, monkeypatch):
     text = "".join(f"[{number}] A line.\n" for number in range(3000))
     (tmp_path / "my data" / ".hidden").mkdir(parents=True)
     (tmp_path / "my data" / "a.txt").write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())
@@ -69,7 +69,7 @@ def test_text_files_and_folders(tmp_path, monkeypatch):
         assert ("".join(piece for piece, _ in pieces), {is_prompt for _, is_prompt in pieces}) == (text, {False})
 
 
-def test_lists_of_paths_and_folders_with_other_things_in_them(tmp_path, monkeypatch):
+def test_the_output_folder_is_skipped_and_missing_or_unsupported_files_are_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in "a.txt", "corpus/b.txt", "corpus/head/config.json":
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -82,7 +82,7 @@ def test_lists_of_paths_and_folders_with_other_things_in_them(tmp_path, monkeypa
             Data(given)
 
 
-def test_an_iterables_own_error_is_not_blamed_on_the_output():
+def test_an_os_error_from_an_iterable_is_reported_as_a_data_error():
     def source():
         yield "Hi"
         raise ConnectionError("gone")
@@ -92,7 +92,7 @@ def test_an_iterables_own_error_is_not_blamed_on_the_output():
 
 
 def test_a_huge_chat_is_cut_before_it_is_tokenized(monkeypatch):
-    monkeypatch.setattr(tasks, "LONGEST_CHAT", 40)
+    monkeypatch.setattr(tasks, "MAX_CHAT_CHARACTERS", 40)
     data = Data([{"prompt": "x" * 999 + "?", "completion": "y" * 999}])
     (task,) = tasks.from_records(data, tiny.tokenizer(), tiny.VOCAB, 128)
     assert f"user: {'x' * 20}?\nassistant: {'y' * 21}\n" in tiny.tokenizer().decode(task.tokens)
@@ -110,7 +110,7 @@ def test_a_huge_chat_is_cut_before_it_is_tokenized(monkeypatch):
     ],
 )
 @pytest.mark.parametrize("as_array", [False, True])
-def test_a_bad_record_is_named_by_its_line(tmp_path, line, message, as_array):
+def test_the_error_for_a_bad_record_gives_its_line(tmp_path, line, message, as_array):
     lines = [*[b'{"text": "fine"}'] * 1000, line, b'{"text": "fine"}']
     path = tmp_path / ("data.json" if as_array else "data.jsonl")
     path.write_bytes(b"[\n" + b",\n".join(lines) + b"]" if as_array else b"\r\n" + b"\r\n".join(lines))
@@ -119,13 +119,13 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, line, message, as_array):
 
 
 @pytest.mark.parametrize(("content", "message"), [(b"\n \n", "no records"), (b"\x1f\x8b\x08\0", "not a text file")])
-def test_a_file_with_nothing_to_read(tmp_path, content, message):
+def test_an_empty_or_binary_file_is_refused(tmp_path, content, message):
     (tmp_path / "data.jsonl").write_bytes(content)
     with pytest.raises(JaxspecError, match=message):
         Data(tmp_path / "data.jsonl")
 
 
-def test_prompts_are_answered_and_the_rest_is_read_whole():
+def test_prompts_are_answered_and_other_records_are_only_prefilled():
     tokenizer, long = tiny.tokenizer(), "x" * 300
     data = Data([{"messages": [USER]}, {"messages": [USER, ANSWER]}, {"prompt": long}, {"text": long}])
     prompt, chat, cut, *text = tasks.from_records(data, tokenizer, tiny.VOCAB, 128)
@@ -138,21 +138,21 @@ def test_prompts_are_answered_and_the_rest_is_read_whole():
 
 
 def test_a_budget_in_minutes_is_split_between_data_and_steps():
-    """On a pretended clock: a group of 1,000 tokens takes 10 s, and a step 1 s."""
-    book, progress = ledger.Ledger({}, minutes=10), []
-    while book.progress < 1:
-        if tokens := book.tokens_to_gather(1000, 10**6, 1024):
-            book.written, book.gathering_seconds = book.written + tokens, book.gathering_seconds + 10
+    """The clock is simulated: collecting 1,000 tokens takes 10 s, and a step takes 1 s."""
+    progress, fractions = TrainProgress({}, minutes=10), []
+    while progress.training_fraction < 1:
+        if tokens := progress.tokens_to_collect(1000, 10**6, 1024):
+            progress.written, progress.gathering_seconds = progress.written + tokens, progress.gathering_seconds + 10
         else:
-            book.step, book.training_seconds = book.step + 1, book.training_seconds + 1
-            progress.append(book.progress)
-        book.seconds = book.gathering_seconds + book.training_seconds
-    assert (book.seconds, book.gathering_seconds) == (600, pytest.approx(600 * ledger.DATA_SHARE, abs=10))
-    assert progress == sorted(progress)
+            progress.step, progress.training_seconds = progress.step + 1, progress.training_seconds + 1
+            fractions.append(progress.training_fraction)
+        progress.seconds = progress.gathering_seconds + progress.training_seconds
+    assert (progress.seconds, progress.gathering_seconds) == (600, pytest.approx(600 * DATA_SHARE, abs=10))
+    assert fractions == sorted(fractions)
 
 
 @pytest.mark.exhaustive
-def test_the_command_trains_on_a_file_for_a_time(target, tmp_path, capsys):
+def test_the_command_trains_on_a_file_with_a_budget_in_minutes(target, tmp_path, capsys):
     (tmp_path / "data.jsonl").write_bytes(FILES["windows.JSONL"] * 3)
     flags = ["--data", str(tmp_path / "data.jsonl"), "--minutes", "0.01", "--depth", "1", "--batch-size", "1"]
     assert cli.main(["train", str(target), "--out", str(tmp_path / "head"), *flags]) == 0

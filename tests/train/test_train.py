@@ -1,4 +1,4 @@
-"""Training optimises what inference runs, and the head that comes out drafts better."""
+"""Tests that training runs the same forward pass as inference, and that it raises acceptance."""
 
 import itertools
 import shutil
@@ -31,14 +31,14 @@ DEPTH, ROWS = 4, 80
 
 
 def training_forward(pair):
-    """An oracle for `check_draft_logits`. Each call also runs the thinned rounds that the loss uses."""
+    """Returns an oracle for `check_draft_logits`. It also checks the subsampled rounds that the loss uses."""
     head = initial.Start.of(pair.draft, open_model(Source(pair.target, None, "model"))).head
     graph, weights = nnx.split(head.steps)
-    thinned = [ROWS // 2 ** max(depth + 1 - len(head.steps), 0) for depth in range(DEPTH)]
+    subsampled = [ROWS // 2 ** max(depth + 1 - len(head.steps), 0) for depth in range(DEPTH)]
 
     @jax.jit
     def run(*inputs):
-        return [[*unroll(nnx.merge(graph, weights), *inputs, widths)] for widths in ([ROWS] * DEPTH, thinned)]
+        return [[*unroll(nnx.merge(graph, weights), *inputs, widths)] for widths in ([ROWS] * DEPTH, subsampled)]
 
     model, own = reference(pair.target), head.vocabulary.lm_head
     embeddings = model.get_input_embeddings().weight.detach().numpy()
@@ -47,8 +47,8 @@ def training_forward(pair):
 
     def oracle(tokens, drafts):
         text, states = np.resize(tokens + drafts, ROWS + DEPTH), final_states(pair.target, tokens)
-        whole, thin = run(embeddings[text][None], np.resize(states, (1, ROWS, states.shape[1])))
-        for all_rounds, last_rounds in zip(whole, thin, strict=True):
+        whole, partial = run(embeddings[text][None], np.resize(states, (1, ROWS, states.shape[1])))
+        for all_rounds, last_rounds in zip(whole, partial, strict=True):
             np.testing.assert_allclose(last_rounds, all_rounds[:, -last_rounds.shape[1] :], atol=1e-4)
         logits = np.full(len(embeddings), -np.inf)
         logits[ids] = table @ np.asarray(whole[len(drafts)])[0, len(tokens) - 2]
@@ -62,7 +62,7 @@ def test_the_training_forward_gives_the_drafters_logits_at_each_depth(pair, name
     check_draft_logits(pair(name)._replace(oracle=training_forward(pair(name))), DEPTH)
 
 
-def test_the_stored_states_are_those_of_transformers(target):
+def test_the_teachers_hidden_states_match_transformers(target):
     teacher = Teacher(target, max_batch=2, chunk_tokens=16)
     tasks = [Task(tiny.prompt(37), 9), Task(tiny.prompt(20, seed=1), 0), Task([5], 30)]
     for task, (tokens, states) in zip(tasks, teacher.run(tasks, 0, np.inf), strict=True):
@@ -81,7 +81,8 @@ def acceptance(target, head):
 
 def test_acceptance_rises_in_real_decoding(tmp_path, capsys):
     model = tiny.model(num_hidden_layers=1)
-    model.model.layers[0].self_attn.o_proj.weight.data *= 0.02  # Or its next token is chaos, which no head can learn.
+    # Otherwise the target's next token is too chaotic for a head to learn.
+    model.model.layers[0].self_attn.o_proj.weight.data *= 0.02
     target = tiny.save(model, tmp_path / "target")
     train_head(target, tmp_path / "head", steps=1)
     before = acceptance(target, tmp_path / "head")
@@ -95,8 +96,8 @@ def test_acceptance_rises_in_real_decoding(tmp_path, capsys):
 @pytest.mark.parametrize(
     "name", cases(["mtp, two steps, tied", "mtp, moe", "mtp, nemotron", "speech"], ["mtp, two steps, tied"])
 )
-def test_it_starts_from_the_checkpoints_own_head(pair, tmp_path, name):
-    """One step at the warm-up's rate leaves every weight near, but not at, where it began."""
+def test_init_mtp_starts_from_the_checkpoints_own_head(pair, tmp_path, name):
+    """One step at the warm-up learning rate changes every weight, but only slightly."""
     own = initial.Start.of("mtp", open_model(Source(pair(name).target, None, "model"))).head
     train_head(pair(name).target, tmp_path / "head", steps=1, init="mtp", batch_size=1, draft_vocab_size=64)
     trained = read_weights(tmp_path / "head")
@@ -113,7 +114,7 @@ def test_it_starts_from_the_checkpoints_own_head(pair, tmp_path, name):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["assistant", "recurrent model", "mtp, nemotron", "speech"])
-def test_a_new_head_for_other_families_and_a_second_run_from_it(pair, tmp_path, name):
+def test_a_new_head_trains_for_other_families_and_a_second_run_can_start_from_it(pair, tmp_path, name):
     first = train_head(pair(name).target, tmp_path / "first", steps=8, batch_size=2)
     second = train_head(pair(name).target, tmp_path / "second", steps=1, batch_size=2, init=first.out)
     one, other = (read_weights(run.out)["steps.0.join.weight"].astype(np.float32) for run in (first, second))
@@ -128,7 +129,7 @@ def test_a_new_head_for_other_families_and_a_second_run_from_it(pair, tmp_path, 
 
 @pytest.mark.exhaustive
 def test_the_draft_vocabulary_is_the_most_frequent_tokens_and_features_stay_in_bounds(target, tmp_path):
-    """The data has no end, and the steps need several times what the file can hold."""
+    """The data is endless, and the steps need several times as much as the feature file can hold."""
     common, generator = [250, 9, 131], np.random.default_rng(0)
     data = ({"text": generator.choice(common, 100, p=[0.6, 0.3, 0.1]).tolist()} for _ in itertools.count())
     run = train_head(target, tmp_path / "head", data, steps=40, batch_size=2, draft_vocab_size=3, feature_gb=2.1e-4)
@@ -137,7 +138,9 @@ def test_the_draft_vocabulary_is_the_most_frequent_tokens_and_features_stay_in_b
     assert (run.out / "training" / "features.bin").stat().st_size <= 2.1e5
 
 
-def test_a_head_with_the_wrong_target(pair, tmp_path, assert_refused, draft):
+def test_a_head_is_refused_by_a_target_of_another_shape_and_warns_on_other_weights(
+    pair, tmp_path, assert_refused, draft
+):
     head = pair("trained head").draft
     assert_refused(
         tiny.save(tiny.model(hidden_size=32), tmp_path / "narrow"), "another target.*hidden size", draft=head
@@ -181,7 +184,7 @@ def test_a_bad_option_is_refused_before_any_work(target, tmp_path, compilations,
 
 
 def test_the_version_1_head_and_training_state_still_open(tmp_path):
-    """Never regenerate this folder. It stands for what users have stored."""
+    """Never regenerate this fixture. It represents the folders that users have already stored."""
     expected, folder = tiny.read_json(HEAD_FIXTURE.with_suffix(".json")), tiny.clone(HEAD_FIXTURE, tmp_path)
     engine = jaxspec.Engine(FIXTURE, folder, depth=3, chunk_tokens=16)
     out = engine.generate(expected["prompt"], max_tokens=60, temperature=1, seed=1)

@@ -1,1 +1,1 @@
-"""`jaxspec check`: whether speculation keeps its promise on this machine, and why a drafter is not helping."""
+"""Implements `jaxspec check`, which verifies that speculation leaves the output unchanged and diagnoses a drafter."""

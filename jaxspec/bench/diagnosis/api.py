@@ -1,14 +1,14 @@
-"""`check`: runs the prompts at each depth, then looks for what holds the drafter back."""
+"""The public entry point `check`. It runs the prompts at each depth, and then looks for causes of poor acceptance."""
 
 import dataclasses
 import os
 from typing import Any
 
 from jaxspec.bench.diagnosis.agreement import compare
-from jaxspec.bench.diagnosis.causes import Case, Score, find_causes
-from jaxspec.bench.diagnosis.result import POOR, Check, DepthFigures
+from jaxspec.bench.diagnosis.causes import Acceptance, Case, find_causes
+from jaxspec.bench.diagnosis.result import POOR_ACCEPTANCE, Check, DepthFigures
 from jaxspec.bench.questions import encode, read_questions
-from jaxspec.bench.timing import as_if_warm, require_steps, timed_round
+from jaxspec.bench.timing import ignore_compile_time, require_steps, timed_round
 from jaxspec.config import ENGINE_OPTIONS, EngineConfig
 from jaxspec.engine.engine import Engine
 from jaxspec.errors import OptionError
@@ -36,12 +36,12 @@ def check(
     """Confirms that speculation gives plain decoding's output on this machine, and explains a poor drafter.
 
     Args:
-        model: As `Engine` takes it.
-        prompts: A list of prompts as `generate` takes them, or a file as `benchmark` does. By default, six chats.
+        model: The target model, in any form that `Engine` accepts.
+        prompts: A list of prompts as for `generate`, or a file as for `benchmark`. By default, six built-in chats.
         raw: Continue each chat's text as it is, without the chat template.
         limit: Take only this many of the prompts.
         progress: Show or hide a bar. By default it shows in a terminal or a notebook.
-        options: Those of `Engine`. Prompts run one at a time.
+        options: Keywords of `Engine`. Prompts run one at a time.
     """
     validation.known_names(options, ENGINE_OPTIONS)
     progress = validation.boolean_or_none("progress", progress)
@@ -63,7 +63,7 @@ def check(
     # There is an engine for each depth, one for "auto", and one at a time that tries a cause of poor acceptance.
     engine = Engine.from_models(loaded, config, engines=len({0, *candidates, config.depth}) + 1)
     fixed, deepest = {0, *engine.core.depths.candidates} - {engine.depth}, engine.core.depths.deepest
-    tokens = [encode(as_if_warm(engine), question, params) for question in questions]
+    tokens = [encode(ignore_compile_time(engine), question, params) for question in questions]
     engines: dict[int | str, Engine] = {depth: engine.with_depth(depth) for depth in sorted(fixed)}
     engines[engine.depth] = engine
 
@@ -78,16 +78,16 @@ def check(
             bar.total += 1
             bar.update()
 
-        turns = [[run(depth, prompt) for depth in engines] for prompt in tokens]
-        runs = dict(zip(engines, zip(*turns, strict=True), strict=True))
+        outs_by_prompt = [[run(depth, prompt) for depth in engines] for prompt in tokens]
+        runs = dict(zip(engines, zip(*outs_by_prompt, strict=True), strict=True))
         require_steps(*runs.values())
         plain = runs.pop(0)
         # Asking for logprobs selects other programs, so these runs are not timed.
         expected, scored = ([run(depth, prompt, logprobs=0) for prompt in tokens] for depth in (0, deepest))
         agreement = compare(engines[0], tokens, params, expected, [*runs.items(), (deepest, scored)])
 
-        acceptance = [Score.of(runs[deepest], params, position).rate for position in range(deepest)]
+        acceptance = [Acceptance.of(runs[deepest], params, position).rate for position in range(deepest)]
         case = Case(engine, tokens, [not question.is_chat for question in questions], params)
-        causes = find_causes(case, count_trial) if acceptance[0] < POOR else []
+        causes = find_causes(case, count_trial) if acceptance[0] < POOR_ACCEPTANCE else []
     depths = [DepthFigures.of(depth, outs, plain) for depth, outs in runs.items()]
     return Check(str(model), type(case.drafter).__name__, engine.kernels, agreement, acceptance, depths, causes)

@@ -1,4 +1,4 @@
-"""The usual causes of poor acceptance. Each proposes changes, and is named if one of them measurably helps."""
+"""Finds common causes of poor acceptance. It tries a fix for each, and reports a cause if its fix measurably helps."""
 
 import dataclasses
 import math
@@ -18,15 +18,17 @@ from jaxspec.layers.weights import replace
 from jaxspec.outputs.completion import Completion
 from jaxspec.sampling_params import SamplingParams
 
-LEAST_GAIN, STANDARD_ERRORS = 0.08, 2.5  # A change helps if its gain is above both.
-CHANCE = 0.1  # A drafter that is right less often knows nothing about its target.
-USUAL_BASES = 1e4, 1e6
+MIN_GAIN, STANDARD_ERRORS = 0.08, 2.5  # A fix helps if its gain in acceptance exceeds both.
+CHANCE_ACCEPTANCE = 0.1  # A drafter with lower acceptance is taken to be unrelated to its target.
+COMMON_ROPE_BASES = 1e4, 1e6
 
 
 class Case(NamedTuple):
+    """The engine and the prompts that are being diagnosed."""
+
     engine: Engine
     prompts: list[list[int]]
-    is_raw: list[bool]  # For each prompt: whether it was not given as a chat.
+    is_raw: list[bool]  # This is true for each prompt that was not given as a chat.
     params: SamplingParams
 
     @property
@@ -39,51 +41,58 @@ class Case(NamedTuple):
 
 
 class Trial(NamedTuple):
+    """A drafter and prompts with one possible fix applied, and the advice to give if the fix helps."""
+
     advice: str
     drafter: Drafter
     prompts: list[list[int]]
 
 
-class Score(NamedTuple):
-    """Of one draft position. A step without a draft there counts as a miss, unless `max_tokens` left no room."""
+class Acceptance(NamedTuple):
+    """The acceptance at one draft position.
+
+    A step without a draft there counts as a miss, unless `max_tokens` left no room for one.
+    """
 
     hits: int
     steps: int
 
     @classmethod
-    def of(cls, outs: Sequence[Completion], params: SamplingParams, position: int = 0) -> "Score":
+    def of(cls, outs: Sequence[Completion], params: SamplingParams, position: int = 0) -> "Acceptance":
         assert params.max_tokens is not None
-        written = [count for out in outs for count in [*accumulate(out.stats.tokens_by_step, initial=1)][:-1]]
-        with_room = sum(count + position + 1 < params.max_tokens for count in written)
+        lengths_before_steps = [
+            count for out in outs for count in [*accumulate(out.stats.tokens_by_step, initial=1)][:-1]
+        ]
+        with_room = sum(count + position + 1 < params.max_tokens for count in lengths_before_steps)
         return cls(sum(out.stats.accepted[position] for out in outs), with_room)
 
     @property
     def rate(self) -> float:
         return self.hits / max(self.steps, 1)
 
-    def beats(self, other: "Score") -> bool:
+    def beats(self, other: "Acceptance") -> bool:
         error = math.sqrt(sum(one.rate * (1 - one.rate) / max(one.steps, 1) for one in (self, other)))
-        return self.rate - other.rate > max(LEAST_GAIN, STANDARD_ERRORS * error)
+        return self.rate - other.rate > max(MIN_GAIN, STANDARD_ERRORS * error)
 
 
 def find_causes(case: Case, after_each_trial: Callable[[], object]) -> list[Cause]:
-    def measure(drafter: Drafter, prompts: list[list[int]]) -> Score:
+    def measure(drafter: Drafter, prompts: list[list[int]]) -> Acceptance:
         outs: Sequence[Completion] = case.engine.with_depth(1, drafter).generate(prompts, case.params, progress=False)
         after_each_trial()
-        return Score.of(outs, case.params)
+        return Acceptance.of(outs, case.params)
 
-    causes, before = [], measure(case.drafter, case.prompts)
+    causes, baseline = [], measure(case.drafter, case.prompts)
     for name, trials in TRIALS.items():
         scores = {trial.advice: measure(trial.drafter, trial.prompts) for trial in trials(case)}
         advice = max(scores, key=lambda advice: scores[advice].rate, default=None)
-        if advice and scores[advice].beats(before):
+        if advice and scores[advice].beats(baseline):
             causes.append(Cause(name, advice, scores[advice].rate))
 
     made_for_another = case.engine.loaded.draft_info.fits_other_weights
-    if made_for_another or (not causes and before.rate < CHANCE and not isinstance(case.drafter, NGram)):
-        evidence = "it records other weights" if made_for_another else "it is hardly ever right, whatever else changes"
-        advice = f"The draft was made for another target: {evidence}. Take this model's own, or run `jaxspec train`."
-        if (lookup := measure(NGram(), case.prompts)).beats(before):
+    if made_for_another or (not causes and baseline.rate < CHANCE_ACCEPTANCE and not isinstance(case.drafter, NGram)):
+        evidence = "it records other weights" if made_for_another else "it is hardly ever right, and no other fix helps"
+        advice = f"The draft was made for another target: {evidence}. Use this model's own, or run `jaxspec train`."
+        if (lookup := measure(NGram(), case.prompts)).beats(baseline):
             causes.append(Cause("other target", f'{advice} Until then, use draft="ngram".', lookup.rate))
         else:
             causes.append(Cause("other target", advice, None))
@@ -97,7 +106,7 @@ def _with_chat_template(case: Case) -> Iterator[Trial]:
         chat = [{"role": "user", "content": engine.tokenizer.decode(prompt, skip_special_tokens=True)}]
         try:
             return engine.input_processor.make_requests(chat, case.params)[0][0].tokens
-        except PromptError:  # With the template it no longer fits.
+        except PromptError:  # With the chat template, the prompt is too long.
             return prompt
 
     if any(case.is_raw) and engine.tokenizer is not None and engine.tokenizer.chat_template:
@@ -107,17 +116,17 @@ def _with_chat_template(case: Case) -> Iterator[Trial]:
 
 
 def _with_other_rope_bases(case: Case) -> Iterator[Trial]:
-    for own in _rope_bases(case.drafter):
-        tried = [own]
-        for base in (*_rope_bases(case.target), *USUAL_BASES):
+    for current_base in _rope_bases(case.drafter):
+        tried = [current_base]
+        for base in (*_rope_bases(case.target), *COMMON_ROPE_BASES):
             if any(1 / 2 < base / other < 2 for other in tried):
                 continue
             tried.append(base)
             drafter = nnx.clone(case.drafter)
             for layer in _attention_layers(drafter):
-                if layer.config.rotary.base == own:
+                if layer.config.rotary.base == current_base:
                     layer.config = dataclasses.replace(layer.config, rotary=layer.config.rotary.with_base(base))
-            advice = f"The draft's RoPE base is {own:,.0f}. Set rope_theta to {base:,.0f} in its config.json."
+            advice = f"The draft's RoPE base is {current_base:,.0f}. Set rope_theta to {base:,.0f} in its config.json."
             yield Trial(advice, drafter, case.prompts)
 
 
@@ -135,7 +144,7 @@ def _with_shifted_taps(case: Case) -> Iterator[Trial]:
         if taps and min(taps) >= 0 and max(taps) < len(case.target.layers):
             drafter = replace(case.drafter, taps=taps)
             advice = (
-                f"The draft reads the inputs of layers {list(case.drafter.taps)}, but suits those of {list(taps)}. "
+                f"The draft reads the inputs of layers {list(case.drafter.taps)}, but does better with {list(taps)}. "
                 f"{verb} each target layer id in its config.json by 1."
             )
             yield Trial(advice, drafter, case.prompts)
@@ -146,9 +155,9 @@ def _within_the_drafts_context(case: Case) -> Iterator[Trial]:
         return
     room = max(limit - (case.params.max_tokens or 0), limit // 2)
     if max(map(len, case.prompts)) > room:
-        start = room // 4  # The middle goes, so both ends of a chat template stay.
+        start = room // 4  # The middle is dropped, so both ends of the chat template are kept.
         prompts = [one[:start] + one[start - room :] if len(one) > room else one for one in case.prompts]
-        advice = f"The context passes the draft's limit of {limit} tokens. Shorten the prompts, or take another draft."
+        advice = f"The context exceeds the draft's limit of {limit} tokens. Shorten the prompts, or use another draft."
         yield Trial(advice, case.drafter, prompts)
 
 

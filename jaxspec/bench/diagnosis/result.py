@@ -1,4 +1,4 @@
-"""What a check found, as fields, text and JSON."""
+"""A check's result, which can be read as fields, printed as a report or written as JSON."""
 
 import dataclasses
 import json
@@ -10,18 +10,21 @@ import numpy as np
 from jaxspec.outputs.completion import Completion
 from jaxspec.outputs.plots import Bars, Plottable, acceptance_bars
 
-POOR = 0.7  # Causes are looked for below this acceptance. A feature layer that is off by one can still leave 0.6.
+# Causes are looked for below this acceptance. A drafter whose feature layers are off by one can still reach 0.6.
+POOR_ACCEPTANCE = 0.7
 CauseName = Literal["chat template", "other target", "rope base", "feature layers", "context limit"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """The first token at which an output left plain decoding's."""
+    """The first token at which an output differs from plain decoding's."""
 
     prompt: int
     position: int
     depth: int | str
-    margin: float | None  # Plain decoding's preference for its own token, in logits with noise. None if one ended.
+    # Plain decoding preferred its own token by this many logits, including sampling noise. This is None if one of the
+    # two outputs ended here.
+    margin: float | None
     is_near_tie: bool
 
     def __str__(self) -> str:
@@ -32,9 +35,11 @@ class Difference:
 
 @dataclasses.dataclass(frozen=True)
 class Agreement:
+    """How closely the speculative outputs match plain decoding's."""
+
     outputs: int
     differences: list[Difference]
-    logprob_error: float  # The largest, over the tokens before any difference.
+    logprob_error: float  # This is the largest logprob difference, over the tokens before any that differs.
     tolerance: float
 
     @property
@@ -52,11 +57,13 @@ class Agreement:
 
 @dataclasses.dataclass(frozen=True)
 class DepthFigures:
+    """The cost and the gain of one depth."""
+
     depth: int | str
-    step_cost: float  # In plain steps.
+    step_cost: float  # This is a step's time, as a multiple of a plain step's.
     tokens_per_step: float
     speed_up: float
-    break_even: float | None  # The acceptance at each position with which this depth would only match plain decoding.
+    break_even: float | None  # At this acceptance per position, the depth would be exactly as fast as plain decoding.
 
     @classmethod
     def of(cls, depth: int | str, outs: Sequence[Completion], plain: Sequence[Completion]) -> Self:
@@ -69,7 +76,7 @@ class DepthFigures:
 
 
 def break_even(depth: int, step_cost: float) -> float | None:
-    """None if even a perfect drafter would lose."""
+    """Returns the acceptance per position that pays for a step's cost, or None if even a perfect drafter cannot."""
     rates = np.linspace(0, 1, 101)
     tokens = np.polyval(np.ones(depth + 1), rates)
     return float(np.interp(step_cost, tokens, rates)) if step_cost <= tokens[-1] else None
@@ -79,24 +86,24 @@ def break_even(depth: int, step_cost: float) -> float | None:
 class Cause:
     name: CauseName
     advice: str
-    acceptance: float | None  # Of first drafts with the change, if a change was found to help.
+    acceptance: float | None  # This is the acceptance of first drafts with the fix, or None if no fix helped.
 
 
 @dataclasses.dataclass(frozen=True)
 class Check(Plottable):
-    """`str` gives a report."""
+    """The result of `check`. `str` formats it as a report."""
 
     model: str
     drafter: str
     kernels: dict[str, str]
     agreement: Agreement
-    acceptance: list[float]  # By draft position, over all steps at the greatest depth.
+    acceptance: list[float]  # This has an entry for each draft position, over all steps at the greatest depth.
     depths: list[DepthFigures]
     causes: list[Cause]
 
     @property
     def best_depth(self) -> int:
-        """The fastest fixed one, or 0 if none beats plain decoding."""
+        """Returns the fastest fixed depth, or 0 if none beats plain decoding."""
         speed_ups = {0: 1.0} | {one.depth: one.speed_up for one in self.depths if isinstance(one.depth, int)}
         return max(speed_ups, key=speed_ups.__getitem__)
 
@@ -119,7 +126,7 @@ class Check(Plottable):
         for cause in self.causes:
             gain = "" if cause.acceptance is None else f" That raises acceptance to {cause.acceptance:.2f}."
             lines.append(f"Likely cause: {cause.advice}{gain}")
-        if self.acceptance[0] < POOR and not self.causes:
+        if self.acceptance[0] < POOR_ACCEPTANCE and not self.causes:
             lines.append("No usual mistake explains this acceptance. `jaxspec train` fits a head to your prompts.")
         return "\n".join(lines)
 
