@@ -1,29 +1,36 @@
 """Output tokens per second on a batch of mixed lengths, beside transformers, and llama.cpp if it is given.
 
-Prompts are random tokens and every request runs to its own limit, so all contestants do the same work and nothing can
-be drafted or reused. The time includes the prompts.
+Prompts are random tokens and every request runs to its own limit, so all contestants generate as many tokens, and no
+prefix is shared. The time includes the prompts, and leaves out jaxspec's compilation.
 """
 
 import argparse
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import llama_server
 import numpy as np
 import torch
 import transformers
+from contestants import LLAMA_CPP_SETTINGS
 
 import jaxspec
 from jaxspec.cpu_kernels.library import thread_count
 
-Work = list[tuple[list[int], int]]  # Each request's prompt, and the length of its output.
-Run = Callable[[Work], list[int]]  # Returns how many tokens each request got.
+Work = list[tuple[list[int], int]]  # Each request has a prompt and an output length.
 CONTEXT = 512
+
+
+class Contestant(NamedTuple):
+    run: Callable[[Work], list[int]]  # It returns how many tokens each request got.
+    clock: Callable[[], float] = time.perf_counter
 
 
 def mixed_work(count: int, outputs: tuple[int, int]) -> Work:
@@ -35,20 +42,19 @@ def mixed_work(count: int, outputs: tuple[int, int]) -> Work:
 
 
 @contextlib.contextmanager
-def ours(model: str, batch: int) -> Iterator[Run]:
-    engine = jaxspec.Engine(model, None, max_batch=batch, max_context=CONTEXT, reuse_prefixes=False)
-    engine.warmup()
+def ours(model: str, **options: Any) -> Iterator[Contestant]:
+    engine = jaxspec.Engine(model, **options)
 
     def run(work: Work) -> list[int]:
         params = [jaxspec.SamplingParams(max_tokens=count, temperature=0, ignore_eos=True) for _, count in work]
         return [len(out.token_ids) for out in engine.generate([prompt for prompt, _ in work], params, progress=False)]
 
-    yield run
+    yield Contestant(run, engine.core.runner.clock)
 
 
 @contextlib.contextmanager
-def padded_batches(model: str, dtype: str, batch: int) -> Iterator[Run]:
-    """Prompts of like length share a batch, which runs until its longest output ends."""
+def padded_batches(model: str, dtype: str, batch: int) -> Iterator[Contestant]:
+    """Prompts of similar length share a batch, which runs until its longest output ends."""
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
 
     def run(work: Work) -> list[int]:
@@ -61,11 +67,11 @@ def padded_batches(model: str, dtype: str, batch: int) -> Iterator[Run]:
                 counts[row] = min(out.shape[1] - ids.shape[1], work[row][1])
         return counts
 
-    yield run
+    yield Contestant(run)
 
 
 @contextlib.contextmanager
-def continuous_batching(model: str, dtype: str, batch_tokens: int) -> Iterator[Run]:
+def continuous_batching(model: str, dtype: str, batch_tokens: int) -> Iterator[Contestant]:
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     generation = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
     settings = transformers.ContinuousBatchingConfig(
@@ -78,16 +84,17 @@ def continuous_batching(model: str, dtype: str, batch_tokens: int) -> Iterator[R
             results = {result.request_id: result for result in (manager.get_result(timeout=3600) for _ in names)}
             return [len(results[name].generated_tokens) for name in names]
 
-        yield run
+        yield Contestant(run)
 
 
 @contextlib.contextmanager
-def parallel_slots(server: Path, gguf: Path, slots: int) -> Iterator[Run]:
+def parallel_slots(server: Path, gguf: Path, slots: int, setting: str) -> Iterator[Contestant]:
+    options = "-np", slots, "-c", slots * CONTEXT, "--cache-ram", 0, *LLAMA_CPP_SETTINGS[setting].split()
     with (
-        llama_server.serve(server, gguf, "-np", slots, "-c", slots * CONTEXT, "--cache-ram", 0) as complete,
+        llama_server.serve(server, gguf, *options) as complete,
         concurrent.futures.ThreadPoolExecutor(slots) as pool,
     ):
-        yield lambda work: [*pool.map(lambda one: complete(*one, ignore_eos=True)["predicted_n"], work)]
+        yield Contestant(lambda work: [*pool.map(lambda one: complete(*one, ignore_eos=True)["predicted_n"], work)])
 
 
 def main() -> None:
@@ -103,25 +110,27 @@ def main() -> None:
     torch.set_num_threads(thread_count())
 
     bind = functools.partial
-    contestants = {f"jaxspec, max_batch={size}": bind(ours, args.model, size) for size in (8, 32)}
+    contestants = {"jaxspec, default settings": bind(ours, args.model)}
+    contestants["jaxspec, plain, max_batch=32"] = bind(ours, args.model, draft=None, max_batch=32)
     for dtype in args.dtypes:
         name, model = f"transformers, {dtype}", (args.model, dtype)
         contestants |= {f"{name}, batches of {size}": bind(padded_batches, *model, size) for size in (16, 32, 64)}
         for size in 64, 256:
             contestants[f"{name}, continuous, {size} tokens a pass"] = bind(continuous_batching, *model, size)
     if args.llama_cpp:
-        contestants |= {f"llama.cpp, {size} slots": bind(parallel_slots, *args.llama_cpp, size) for size in (8, 32)}
+        for size, setting in itertools.product((8, 32), ("plain", "n-gram")):
+            contestants[f"llama.cpp, {setting}, {size} slots"] = bind(parallel_slots, *args.llama_cpp, size, setting)
 
     work = mixed_work(args.requests, args.outputs)
     wanted = [count for _, count in work]
     seconds: dict[str, list[float]] = {name: [] for name in contestants if any(part in name for part in args.only)}
     for name in [*seconds] * args.rounds:
-        with contestants[name]() as run:
-            run([(prompt[:16], 4) for prompt, _ in work[:2]])
-            start = time.perf_counter()
+        with contestants[name]() as (run, clock):
+            run([(prompt[:-17:-1], 4) for prompt, _ in work[:2]])
+            start = clock()
             if run(work) != wanted:
                 raise SystemExit(f"{name} did not generate what was asked for.")
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(clock() - start)
         print(f"{name}: {seconds[name][-1]:.1f} s", flush=True)
 
     print(f"\n{sum(len(prompt) for prompt, _ in work)} prompt tokens, {sum(wanted)} output tokens\n")
