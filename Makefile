@@ -2,7 +2,7 @@ PYTHON ?= python3
 NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
 NEWEST := .venv/newest
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 KERNEL_SOURCES := $(wildcard jaxspec/cpu_kernels/*.h jaxspec/cpu_kernels/*.cc)
 ifeq ($(shell uname -s),Linux)
 CUDA_COMPILER := .venv/cuda-compiler/.installed

@@ -75,7 +75,7 @@ def run_in_children(name: str, args: argparse.Namespace) -> bool:
     on_cpu = args.rehearse or name == "audit"
     quick_codegen = QUICK_CODEGEN if args.rehearse and name != "audit" else ""
     env = os.environ | {
-        "JAX_PLATFORMS": "cpu" if on_cpu else "cuda",  # With "cuda", JAX raises where it would fall back to the CPU.
+        "JAX_PLATFORMS": "cpu" if on_cpu else "cuda,cpu",  # Host callbacks need the CPU backend too.
         "XLA_FLAGS": f"{PARTS[name].xla_flags} {quick_codegen} {os.environ.get('XLA_FLAGS', '')}".strip(),
         "HF_HUB_OFFLINE": "1",
     }
@@ -110,8 +110,11 @@ def run_here(name: str, args: argparse.Namespace) -> int:
 
     module, function = PARTS[name].function.split(".")
     report = Report(name, args.output, args.only, args.skip, *args.worker)
+    versions = setup.versions()
     if report.worker == 0:
-        report.write("versions", "ok", setup.versions())
+        report.write("versions", "ok", versions)
+    if versions["device"] == "cpu" and not args.rehearse and name != "audit":
+        sys.exit("JAX sees no GPU. --rehearse runs this part on the CPU.")
     getattr(importlib.import_module(f"benchmarks.gpu.{module}"), function)(report, setup.choose(args.rehearse))
     return int(report.has_failed)
 

@@ -24,7 +24,7 @@ from jaxspec.errors import CheckpointError
 from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.weights import SHAPES_ONLY
 from jaxspec.ops.kernels import choose_kernels
-from jaxspec.utils.progress import notice
+from jaxspec.utils.progress import status_message
 
 NUM_TOKENS = 48
 # The tolerance is relative to each position's largest value. Both sides compute in float32, and usually agree to 1e-5.
@@ -40,7 +40,7 @@ def verify(folder: Path, original: Checkpoint | DraftCheckpoint, contents: Conte
     if isinstance(original, Checkpoint):
         count = min(NUM_TOKENS, original.max_context)
         tokens = np.random.default_rng(0).integers(0, original.config.vocab_size, count, np.int32)
-        with notice("Comparing with transformers"):
+        with status_message("Comparing with transformers"):
             expected = _run_transformers(original, contents, tokens)
             actual = _run_jaxspec(open_model(converted), tokens)
         layers = [f"layer {index}" for index in range(len(actual) - 3)]
@@ -73,7 +73,7 @@ def _run_jaxspec(checkpoint: Checkpoint, tokens: np.ndarray) -> list[np.ndarray]
         view = AttentionMetadata(zero, 1 + jnp.arange(pages)[None], zero, zero + len(tokens))
         cache = model.init_cache(CacheConfig(pages, 1, len(tokens), len(tokens)))
         features, _, _ = model(jnp.asarray(tokens)[None], cache, view, tuple(range(len(model.layers))))
-        return [*features.taps, features.hidden, model.head.own_logits(features.hidden, model.vocab_size)]
+        return [*features.taps, features.hidden, model.head.local_logits(features.hidden, model.vocab_size)]
 
     with jax.enable_x64(False):
         return [np.asarray(states[0]) for states in jax.jit(run)(arrays)]

@@ -1,5 +1,7 @@
 """Speculative decoding in JAX. Speculation changes the speed and nothing else."""
 
+import sys
+
 from jaxspec.bench.api import benchmark
 from jaxspec.bench.diagnosis.api import check
 from jaxspec.convert.conversion import convert_checkpoint
@@ -23,3 +25,14 @@ __all__ = [
     "generate",
     "train_head",
 ]
+
+# Results and options that were pickled with release 0.1.0 name the modules that held their classes in that release.
+_MOVED = {
+    "params": "sampling_params",
+    "completion": "outputs.completion",
+    "marks": "outputs.marks",
+    "diagnosis": "bench.diagnosis",
+    "diagnosis.result": "bench.diagnosis.result",
+    "train.ledger": "train.progress",
+}
+sys.modules.update({f"jaxspec.{old}": sys.modules[f"jaxspec.{new}"] for old, new in _MOVED.items()})

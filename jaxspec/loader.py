@@ -34,7 +34,7 @@ from jaxspec.models.base import Target
 from jaxspec.ops.kernels import Kernels, choose_kernels
 from jaxspec.sampling_params import GenerationDefaults
 from jaxspec.scheduler.depth import candidate_depths
-from jaxspec.utils.progress import notice
+from jaxspec.utils.progress import status_message
 
 INT8 = jnp.dtype("int8")
 TRIMMED_SIZE = 32768
@@ -46,7 +46,7 @@ class DraftInfo(NamedTuple):
     """What a draft's files say that may explain poor acceptance."""
 
     max_context: int | None = None
-    fits_other_weights: bool = False
+    trained_for_other_weights: bool = False
 
 
 class LoadedModels(NamedTuple):
@@ -66,8 +66,8 @@ class LoadedModels(NamedTuple):
 def load_models(model: str | os.PathLike, config: EngineConfig) -> LoadedModels:
     """The target's weights come last, so that no other fault waits for their download."""
     devices = Devices(config.tensor_parallel)
-    kernels, dtype = choose_kernels(config.kernels, devices.local[0]), weights.parse_dtype(config.dtype)
-    loader = Loader(dtype, config.quantize, kernels, devices, devices.local[0].platform)
+    kernels = choose_kernels(config.kernels, devices.local[0], devices.min_over_processes)
+    loader = Loader(weights.parse_dtype(config.dtype), config.quantize, kernels, devices, devices.local[0].platform)
     checkpoint = open_model(Source(model, config.revision, "model"))
     tokenizer, defaults = checkpoint.tokenizer, checkpoint.generation_defaults
     if (config.max_context or 0) > checkpoint.max_context:
@@ -124,7 +124,7 @@ class Loader:
             return NGram() if choice else NoDrafter(), DraftInfo()
         model = open_draft(choice, target)
         if isinstance(model, DraftCheckpoint):
-            info = DraftInfo(model.max_context, model.fits_other_weights)
+            info = DraftInfo(model.max_context, model.trained_for_other_weights)
             try:
                 return self._load_drafter(model.plan, self._compute(target), model.tensors, target), info
             except IndivisibleError as error:
@@ -163,7 +163,7 @@ class Loader:
     def _load(self, plan: Plan, tensors: Tensors, int8: bool = False, part: nnx.Module | None = None) -> Any:
         module, dtype = part or plan.module, INT8 if int8 else self.dtype or tensors.main_dtype
         self._check_room(tensors.name, weight_bytes(module, dtype))
-        with notice(f"Loading {type(module).__name__}"):
+        with status_message(f"Loading {type(module).__name__}"):
             return weights.load_weights(plan, tensors, self.kernels, self.dtype, self.devices, int8=int8, part=part)
 
     def _check_room(self, name: str, needed: int) -> None:

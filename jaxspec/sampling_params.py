@@ -21,7 +21,7 @@ class SamplerMode(enum.IntEnum):
     """The sampling options that a compiled program supports. Each mode covers those before it, at a higher cost."""
 
     FUSED = 0  # This supports a temperature alone. The LM head is fused with its argmax, and no logits are stored.
-    TOP_K = 1  # This adds biases, bans, min-p, and a small top-k with any top-p. It has no conditionals.
+    TOP_K = 1  # This adds biases, bans, min-p, and a small top-k with any top-p. A GPU runs no conditional.
     FULL = 2  # This adds penalties, any top-k or top-p, and logprobs. Each runs only if some row asks for it.
 
 
@@ -38,7 +38,7 @@ def _check_strings(name: str, value: Any) -> tuple[str, ...]:
 def _check_token_ids(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, Iterable) or isinstance(value, str | bytes):
         raise OptionError(f"{name} must be a list of token ids, not {value!r}.")
-    return tuple(validation.integer(f"Each id in {name}", validation.plain(token), 0) for token in value)
+    return tuple(validation.integer(f"Each id in {name}", validation.to_python(token), 0) for token in value)
 
 
 def _check_some_token_ids(name: str, value: Any) -> tuple[int, ...]:

@@ -40,7 +40,7 @@ settings.load_profile("seeded")
 
 
 def cases(names, sample):
-    """Parameters, of which only the sample runs in CI."""
+    """Returns these parameters, with all but the sample marked `exhaustive`, so that CI runs only the sample."""
     assert set(sample) <= set(names)
     return [pytest.param(name, marks=() if name in sample else pytest.mark.exhaustive) for name in names]
 
@@ -61,7 +61,7 @@ def _optimised_code(request):
 
 @pytest.fixture(scope="session")
 def pair(tmp_path_factory):
-    """The pairs of `tests.pairs` by name, shared between tests. Clone a folder before editing it."""
+    """Builds the pairs of `tests.support.pairs` by name. Tests share them, so clone a folder to edit it."""
     return functools.cache(lambda name: pairs.PAIRS[name](tmp_path_factory.mktemp("pair")))
 
 
@@ -72,13 +72,13 @@ def target(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def draft(tmp_path_factory):
-    """The target, disturbed: it is right about half of the time."""
+    """This is the target with noise on its weights, so it is right about half of the time."""
     return tiny.save(tiny.disturbed(tiny.model()), tmp_path_factory.mktemp("draft"))
 
 
 @pytest.fixture(scope="session")
 def engine(target, draft):
-    """Engines on the tiny target, shared between tests. The drafter "model" is the tiny draft."""
+    """Builds engines on the tiny target, and shares them between tests. The drafter "model" is the tiny draft."""
 
     @functools.cache
     def build(drafter=None, **options):
@@ -95,7 +95,7 @@ def fake(engine):
 
 @pytest.fixture
 def compilations():
-    """A list that grows whenever XLA compiles."""
+    """This list gets a name whenever XLA compiles a program or loads one from its cache."""
     events = []
 
     def listen(event, seconds, **details):

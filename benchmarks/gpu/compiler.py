@@ -43,7 +43,7 @@ def find_ptxas():
     return from_wheel[0] if from_wheel else shutil.which("ptxas")
 
 
-def absent_devices(card, count=1):
+def abstract_devices(card, count=1):
     """Returns compile-only devices that describe this card, which need not be installed."""
     major, cores, shared = CARDS[card]
     properties = {
@@ -75,7 +75,7 @@ def absent_devices(card, count=1):
 
 def build(card, jitted, args, dump, mesh=None):
     """Compiles for the card, and counts the Pallas kernels' register spills. Unsharded arguments are replicated."""
-    replicated = jax.NamedSharding(mesh or jax.sharding.Mesh(absent_devices(card), ("x",)), jax.P())
+    replicated = jax.NamedSharding(mesh or jax.sharding.Mesh(abstract_devices(card), ("x",)), jax.P())
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or replicated), args)
     device = jax.sharding.AbstractDevice(device_kind=card, num_cores=None, platform="cuda")
     abstract_mesh = mesh.abstract_mesh if mesh else jax.sharding.AbstractMesh((), (), abstract_device=device)

@@ -53,7 +53,7 @@ class DraftCheckpoint:
         return self._pairing.tensors
 
     @property
-    def fits_other_weights(self) -> bool:
+    def trained_for_other_weights(self) -> bool:
         return self._pairing.warning is not None
 
     @property

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxspec.utils.progress import notice
+from jaxspec.utils.progress import status_message
 
 SMALL_BUCKETS = (64, 128)
 
@@ -36,7 +36,7 @@ class Stages:
             # The encoder's clock stops during compilation, so finish earlier work first or it would go uncounted.
             jax.block_until_ready(args)
             start = time.perf_counter()
-            with notice("Compiling the audio encoder"):
+            with status_message("Compiling the audio encoder"):
                 self._compiled[key] = program.lower(weights, *args).compile()
             self.compile_seconds += time.perf_counter() - start
         return self._compiled[key](weights, *args)

@@ -32,7 +32,7 @@ BUILT_IN = (
 
 class Question(NamedTuple):
     content: Any  # This is text to continue, token ids or chat messages.
-    place: str  # This says where the prompt came from, for error messages.
+    location: str  # This says where the prompt came from, for error messages.
 
     @property
     def is_chat(self) -> bool:
@@ -61,16 +61,16 @@ def encode(engine: Engine, question: Question, params: SamplingParams) -> list[i
         if request.audio:
             raise PromptError("benchmark and check do not accept audio.")
     except PromptError as error:
-        raise PromptError(f"{question.place} cannot be used. {error}") from None
+        raise PromptError(f"{question.location} cannot be used. {error}") from None
     return request.tokens
 
 
 def _questions(given: Any) -> Iterator[Question]:
     is_text_file = isinstance(given, str | os.PathLike) and Path(given).suffix.lower() in TEXT_SUFFIXES
-    for content, _, place in Data(given):
+    for content, _, location in Data(given):
         if is_text_file:
             lines = filter(str.strip, str(content).split("\n"))
             yield from (Question([{"role": "user", "content": line}], f"A prompt in {given}") for line in lines)
         else:
             is_answered = len(content) > 1 and isinstance(last := content[-1], dict) and last["role"] == "assistant"
-            yield Question(content[:-1] if is_answered else content, place)
+            yield Question(content[:-1] if is_answered else content, location)

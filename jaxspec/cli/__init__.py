@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from jaxspec.cli import bench, check, convert, generate, train
 from jaxspec.errors import JaxspecError
-from jaxspec.outputs.terminal import inert
+from jaxspec.outputs.terminal import escape_controls
 
 # Each module has add_arguments(parser) and run(args), and its docstring is the command's help.
 COMMANDS = {"generate": generate, "convert": convert, "train": train, "bench": bench, "check": check}
@@ -27,10 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         args["draft"] = None
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *details: print(f"jaxspec: {inert(str(message))}", file=sys.stderr)
+            warnings.showwarning = lambda message, *details: _report(message)
             return COMMANDS[args.pop("command")].run(args)
     except JaxspecError as error:
-        print(f"jaxspec: {inert(str(error))}", file=sys.stderr)
+        _report(error)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -38,3 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _report(message: object) -> None:
+    print(f"jaxspec: {escape_controls(str(message))}", file=sys.stderr)

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxspec.bench.api import benchmark
 from jaxspec.cli.options import add_engine_options, add_measurement_options, add_sampling_options
-from jaxspec.outputs.terminal import inert
+from jaxspec.outputs.terminal import escape_controls
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -18,5 +18,5 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 def run(args: dict[str, Any]) -> int:
     as_json = args.pop("json", False)
     result = benchmark(**args)
-    print(result.to_json() if as_json else inert(str(result)))
+    print(result.to_json() if as_json else escape_controls(str(result)))
     return 0

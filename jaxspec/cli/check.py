@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxspec.bench.diagnosis.api import check
 from jaxspec.cli.options import add_engine_options, add_measurement_options
-from jaxspec.outputs.terminal import inert
+from jaxspec.outputs.terminal import escape_controls
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -22,5 +22,5 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 def run(args: dict[str, Any]) -> int:
     as_json = args.pop("json", False)
     result = check(**args)
-    print(result.to_json() if as_json else inert(str(result)))
+    print(result.to_json() if as_json else escape_controls(str(result)))
     return int(not result.agreement.holds)

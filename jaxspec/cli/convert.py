@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxspec.config import DTYPES
 from jaxspec.convert.conversion import convert_checkpoint
-from jaxspec.outputs.terminal import inert
+from jaxspec.outputs.terminal import escape_controls
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,5 +23,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: dict[str, Any]) -> int:
-    print(inert(str(convert_checkpoint(**args))))
+    print(escape_controls(str(convert_checkpoint(**args))))
     return 0

@@ -12,7 +12,7 @@ from jaxspec.config import ENGINE_OPTIONS
 from jaxspec.engine.engine import Engine
 from jaxspec.errors import PromptError
 from jaxspec.outputs.completion import Completion, summary
-from jaxspec.outputs.terminal import LEGEND, inert, marked, shows_marks
+from jaxspec.outputs.terminal import LEGEND, escape_controls, marked, shows_marks
 from jaxspec.sampling_params import SAMPLING_OPTIONS, SamplingParams
 
 
@@ -55,7 +55,7 @@ def run(args: dict[str, Any]) -> int:
     if not as_json and shows_marks(sys.stdout) and any(any(one.stats.drafted) for one in completions):
         print(f"[{marked(LEGEND, sys.stderr, ', ')}]", file=sys.stderr)
     for completion in completions:
-        print(f"[{inert(summary(completion))}]", file=sys.stderr)
+        print(f"[{escape_controls(summary(completion))}]", file=sys.stderr)
     return int(any(completion.finish_reason == "error" for completion in completions))
 
 

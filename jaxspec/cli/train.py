@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from jaxspec.outputs.terminal import inert
+from jaxspec.outputs.terminal import escape_controls
 from jaxspec.train.api import train_head
 
 
@@ -28,5 +28,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: dict[str, Any]) -> int:
     data = [Path(path) for path in args.pop("data", [])] or None
-    print(inert(str(train_head(data=data, **{"progress": True, **args}))))
+    print(escape_controls(str(train_head(data=data, **{"progress": True, **args}))))
     return 0

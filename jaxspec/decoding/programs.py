@@ -44,7 +44,7 @@ class FlatState:
     def of(cls, state: step.State) -> "FlatState":
         return cls(*jax.tree.flatten(state))
 
-    def rebuilt(self) -> step.State:
+    def unflatten(self) -> step.State:
         return jax.tree.unflatten(self.tree, self.arrays)
 
 
@@ -71,7 +71,7 @@ def jitted(program: Program, structure: Structure, mesh: jax.sharding.Mesh | Non
     """
 
     def run_shard(weights: list[jax.Array], flat: FlatState, args: tuple) -> tuple[FlatState, Any]:
-        state, results = program(structure.merge(weights), flat.rebuilt(), *args, **static)
+        state, results = program(structure.merge(weights), flat.unflatten(), *args, **static)
         return FlatState.of(state), results
 
     def run(weights: list[jax.Array], state: FlatState, *args: Any) -> tuple[FlatState, Any]:

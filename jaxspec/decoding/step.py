@@ -137,7 +137,7 @@ def score_prompt(
 ) -> tuple[State, Logprobs]:
     """Returns the logprobs of the tokens `following` [batch, width], given a chunk's final hidden states."""
     head = models.target.head
-    return state, Logprobs.of(head.own_logits(hidden, models.target.vocab_size), following, top, head)
+    return state, Logprobs.of(head.local_logits(hidden, models.target.vocab_size), following, top, head)
 
 
 def admit(models: Models, state: State, slot: jax.Array, request: Sequences) -> tuple[State, None]:
@@ -193,7 +193,7 @@ def _accept(
     before_stop = count_leading(~jnp.take_along_axis(rows.is_stop, choice.tokens, axis=1))
     reached = jnp.where(active & ~rows.finished, jnp.minimum(accepted, before_stop) + 1, 0)
     counts = jnp.minimum(reached, count_leading(~choice.failed))
-    ends = {"stop": counts > before_stop, "length": counts == rows.room, "error": counts < reached}
+    ends = {"stop": counts > before_stop, "length": (counts == rows.room) & (counts > 0), "error": counts < reached}
     reasons = jnp.select(list(ends.values()), [FINISH_REASONS.index(reason) for reason in ends])
 
     logprobs = None
@@ -202,7 +202,7 @@ def _accept(
             jnp.any(rows.wants_logprobs & (counts > 0)), choice, bucket.top_logprobs, context.target
         )
     output = StepOutput(choice.tokens, counts, proposal.counts, accepted, reasons, logprobs)
-    return sequences.append(context.slots, choice.tokens, counts, reasons > 0), output
+    return sequences.append(context.slots, choice.tokens, counts, rows.finished | (reasons > 0)), output
 
 
 def _logprobs_if(wanted: jax.Array, choice: SamplerOutput, top: int, target: Target) -> Logprobs:

@@ -89,7 +89,7 @@ class EngineCore:
         self._interrupt = None
         try:
             work()
-            if not self.scheduler.running:  # Nobody needs the batch in flight, so nobody waits for it.
+            if not self.scheduler.running:  # All requests of the batch in flight have left, so it is never fetched.
                 self._in_flight.clear()
         except BaseException:
             self.reset()

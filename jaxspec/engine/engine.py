@@ -12,7 +12,7 @@ from jaxspec.config import ENGINE_OPTIONS, EngineConfig
 from jaxspec.decoding.step import Models
 from jaxspec.drafters.base import Drafter
 from jaxspec.engine.core import EngineCore
-from jaxspec.engine.input_processor import InputProcessor, Params, params_of_each
+from jaxspec.engine.input_processor import InputProcessor, Params, params_per_prompt
 from jaxspec.engine.lock import FairLock
 from jaxspec.engine.output_processor import OutputProcessor
 from jaxspec.errors import JaxspecWarning, OptionError, PromptError
@@ -54,7 +54,7 @@ class Engine:
         return engine
 
     def with_depth(self, depth: int | str, drafter: Drafter | None = None) -> Self:
-        """Returns another engine with the same weights and sizes, to compare with this one."""
+        """Returns another engine with the same weights and sizes. `from_models` can leave room for its KV cache."""
         config = dataclasses.replace(self.config, depth=depth, max_batch=self.max_batch, cache_tokens=self.cache_tokens)
         return self.from_models(self.loaded._replace(drafter=drafter or self.loaded.drafter), config)
 
@@ -71,9 +71,8 @@ class Engine:
         self.max_context, self.max_batch, self.cache_tokens = sizes.max_context, sizes.max_batch, sizes.cache_tokens
         self.partial_results: list[Any] | None = None
         self._lock, self._stepped_at = FairLock(), 0.0
-        self._active: dict[
-            OutputProcessor, None
-        ] = {}  # These belong to all callers. The lock guards them and the core.
+        # These are the unfinished requests of all callers. The lock guards them and the core.
+        self._active: dict[OutputProcessor, None] = {}
 
     def generate(
         self,
@@ -100,7 +99,7 @@ class Engine:
             self._run_to_completion([one for group in groups for one in group], progress)
         except BaseException as error:
             self.partial_results = _results(groups)
-            vars(error)["partial_results"] = self.partial_results  # `jaxspec.generate` leaves no engine to ask.
+            vars(error)["partial_results"] = self.partial_results  # `jaxspec.generate` discards its engine.
             if any(one.completion for group in groups for one in group):
                 error.add_note("What was finished is in partial_results, of this exception and of the engine.")
             raise
@@ -179,7 +178,7 @@ class Engine:
             self._stepped_at = time.perf_counter()
 
     def _remove(self, processors: Iterable[OutputProcessor]) -> None:
-        """Removes finished or abandoned requests. The core still runs those that ended on a stop string."""
+        """Removes finished or abandoned requests. The core knows nothing of stop strings, so it must abort."""
         for processor in processors:
             if processor in self._active:
                 self.core.abort(processor.request)
@@ -211,7 +210,8 @@ def generate(
     """
     validation.known_names(options, ENGINE_OPTIONS + SAMPLING_OPTIONS)
     engine_options = {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
-    params_of_each(params, options, len(prompts.split_batch(prompt)[0]))  # A bad option should not wait for a download.
+    # This refuses a bad option before any download.
+    params_per_prompt(params, options, len(prompts.split_batch(prompt)[0]))
     return Engine(model, **engine_options).generate(prompt, params, audio=audio, progress=progress, **options)
 
 

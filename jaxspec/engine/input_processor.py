@@ -27,19 +27,22 @@ class InputProcessor:
     def make_requests(self, prompt: Any, params: Params, audio: Any = None, **options: Any) -> list[list[Request]]:
         """Takes the arguments of `Engine.generate`. Returns, for each prompt, a request for each of its samples."""
         batch, is_batch = prompts.split_batch(prompt)
-        clips = prompts.clips_of_each(audio, len(batch), is_batch)
-        groups = []
-        for index, one in enumerate(zip(batch, clips, params_of_each(params, options, len(batch)), strict=True)):
+        clips = prompts.clips_per_prompt(audio, len(batch), is_batch)
+        groups, resolved = [], {}  # Prompts often share their params, which are slow to check if they list many ids.
+        for index, given in enumerate(params_per_prompt(params, options, len(batch))):
             try:
-                groups.append(self._make_samples(*one))
+                if id(given) not in resolved:
+                    resolved[id(given)] = self._resolve(given)
+                groups.append(self._make_samples(batch[index], clips[index], resolved[id(given)], given))
             except (PromptError, OptionError) as error:
                 raise type(error)(f"Prompt {index}: {error}" if is_batch else str(error)) from None
         return groups
 
-    def _make_samples(self, prompt: Any, clips: list[Any], given: SamplingParams) -> list[Request]:
-        loaded, params, audio = self._loaded, self._loaded.defaults.apply(given), None
+    def _make_samples(
+        self, prompt: Any, clips: list[Any], params: SamplingParams, given: SamplingParams
+    ) -> list[Request]:
+        loaded, audio = self._loaded, None
         tokens, clips = prompts.encode(prompt, clips, loaded.tokenizer, self._vocab_size, loaded.placeholder)
-        self._check_against_model(params)
         if loaded.placeholder and loaded.audio_encoder and (clips or loaded.placeholder.token_id in tokens):
             audio = PromptAudio(tokens, clips, loaded.placeholder, loaded.audio_encoder)
             tokens = audio.tokens
@@ -50,7 +53,9 @@ class InputProcessor:
             for index in range(params.n)
         ]
 
-    def _check_against_model(self, params: SamplingParams) -> None:
+    def _resolve(self, given: SamplingParams) -> SamplingParams:
+        """Returns the options with the checkpoint's defaults filled in, after checking them against the model."""
+        params = self._loaded.defaults.apply(given)
         for name, option in options_of(SamplingParams).items():
             for token in getattr(params, name) or () if option.kind.holds_token_ids else ():
                 validation.integer(f"Each id in {name}", token, 0, self._vocab_size - 1)
@@ -58,6 +63,7 @@ class InputProcessor:
             validation.integer(name, getattr(params, name) or 0, 0, self._vocab_size)
         if params.stop and self._loaded.tokenizer is None:
             raise OptionError("stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
+        return params
 
     def _wanted_length(self, prompt_length: int, params: SamplingParams, given: SamplingParams) -> int:
         """Returns the most tokens in the prompt and its output. The caller's own `max_tokens` must fit the cache."""
@@ -76,7 +82,7 @@ class InputProcessor:
         return wanted
 
 
-def params_of_each(params: Params, options: dict[str, Any], count: int) -> list[SamplingParams]:
+def params_per_prompt(params: Params, options: dict[str, Any], count: int) -> list[SamplingParams]:
     """Returns the sampling options of each of `count` prompts. `options` override `params`."""
     validation.known_names(options, SAMPLING_OPTIONS)
     params = SamplingParams() if params is None else params
@@ -85,4 +91,6 @@ def params_of_each(params: Params, options: dict[str, Any], count: int) -> list[
         raise OptionError(f"params must be a SamplingParams or a list of them, not {params!r}.")
     if len(each) != count:
         raise OptionError(f"There are {count} prompts and {len(each)} SamplingParams. Give one, or one for each.")
-    return [dataclasses.replace(one, **options) for one in each]
+    distinct = {id(one): one for one in each}
+    overridden = {key: dataclasses.replace(one, **options) for key, one in distinct.items()}
+    return [overridden[id(one)] for one in each]

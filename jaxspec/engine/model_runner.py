@@ -22,7 +22,7 @@ from jaxspec.scheduler.buckets import BatchShape, Buckets
 from jaxspec.scheduler.kv_cache_manager import RunningRequest
 from jaxspec.scheduler.request import Request
 from jaxspec.scheduler.scheduler import ModelRunnerOutput, SchedulerOutput
-from jaxspec.utils.progress import notice
+from jaxspec.utils.progress import status_message
 
 CATCH_UP_TOKENS = 32
 
@@ -61,7 +61,7 @@ class ModelRunner:
 
     @property
     def state(self) -> step.State | None:
-        return self._state.rebuilt() if self._state else None
+        return self._state.unflatten() if self._state else None
 
     def dispatch(self, batch: SchedulerOutput) -> Future:
         """Queues a batch on the device, and returns without waiting for it."""
@@ -123,7 +123,7 @@ class ModelRunner:
         key = program, *static.values(), *[leaf.shape for leaf in jax.tree.leaves(args)]
         if (compiled := self._compiled.get(key)) is None:
             paused_before = self._paused_seconds
-            with self._pause_clock(), notice(f"Compiling {program.__name__}"):
+            with self._pause_clock(), status_message(f"Compiling {program.__name__}"):
                 function = programs.jitted(program, self._structure, self._mesh, **static)
                 compiled = self._compiled[key] = function.lower(self._weights, self._state, *args).compile()
             self._slowest_compile = max(self._slowest_compile, self._paused_seconds - paused_before)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from jaxspec.errors import PromptError
-from jaxspec.utils.validation import is_integer, plain
+from jaxspec.utils.validation import is_integer, to_python
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 Tokenizer = Any  # This is a transformers tokenizer.
@@ -24,12 +24,12 @@ class AudioPlaceholder(NamedTuple):
 
 def split_batch(prompts: Any) -> tuple[list[Any], bool]:
     """Returns the argument as a list of prompts, and whether it was a batch rather than a single prompt."""
-    prompts = plain(prompts)
-    is_batch = isinstance(prompts, list) and bool(prompts) and isinstance(plain(prompts[0]), str | list)
+    prompts = to_python(prompts)
+    is_batch = isinstance(prompts, list) and bool(prompts) and isinstance(to_python(prompts[0]), str | list)
     return (prompts if is_batch else [prompts]), is_batch
 
 
-def clips_of_each(audio: Any, prompts: int, is_batch: bool) -> list[list[Any]]:
+def clips_per_prompt(audio: Any, prompts: int, is_batch: bool) -> list[list[Any]]:
     """Returns each prompt's list of clips. `audio` is a clip or a list of clips, or for a batch a list of those."""
     if is_batch and audio is not None and (not isinstance(audio, list) or len(audio) != prompts):
         raise PromptError(
@@ -43,7 +43,7 @@ def encode(
     prompt: Any, clips: list[Any], tokenizer: Tokenizer | None, vocab_size: int, placeholder: AudioPlaceholder | None
 ) -> tuple[list[int], list[Any]]:
     """Returns the prompt's token ids and its clips, which come either from `clips` or from its chat messages."""
-    prompt = plain(prompt)
+    prompt = to_python(prompt)
     if clips and placeholder is None:
         raise PromptError(NO_AUDIO)
     if not isinstance(prompt, str | list):
@@ -65,7 +65,7 @@ def encode(
         prompt = tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
     if not prompt:
         raise PromptError("The prompt is empty. Give at least one token.")
-    tokens = [plain(token) for token in prompt]
+    tokens = [to_python(token) for token in prompt]
     for index, token in enumerate(tokens):
         if not is_integer(token) or not (0 <= token < vocab_size or (placeholder and token == placeholder.token_id)):
             raise PromptError(f"Prompt token {index} is {token!r}. Token ids are integers from 0 to {vocab_size - 1}.")

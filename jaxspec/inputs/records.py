@@ -18,19 +18,19 @@ Messages = list[dict[str, Any]]
 class Record(NamedTuple):
     content: str | list[int] | Messages
     is_prompt: bool  # If this is True, the target generates an answer. Otherwise it only reads the content.
-    place: str  # This says where the record came from, for error messages.
+    location: str  # This says where the record came from, for error messages.
 
 
 class Data:
     """The records in a file, a folder, a list of paths or an iterable. Files are validated in full on construction."""
 
-    def __init__(self, given: Any, apart_from: Path | None = None):
-        """Files under the folder `apart_from` are skipped, even if it lies inside a data folder."""
+    def __init__(self, given: Any, exclude: Path | None = None):
+        """Files under the folder `exclude` are skipped, even if it lies inside a data folder."""
         if isinstance(given, Mapping | bytes) or not isinstance(given, os.PathLike | Iterable):
             raise PromptError(f"data must be a path, a list of paths or an iterable of records, not {given!r:.80}.")
         paths = [given] if isinstance(given, str | os.PathLike) else given if data_files.are_paths(given) else []
         self._given: Any = given
-        self._files = [file for path in paths for file in data_files.find(path, apart_from)]
+        self._files = [file for path in paths for file in data_files.find(path, exclude)]
         self.can_be_reread = bool(self._files) or isinstance(given, list | tuple)
         if self.can_be_reread and not sum(1 for _ in self):
             raise PromptError(f"There are no records in {', '.join(map(str, paths)) or 'the data'}.")
@@ -65,15 +65,15 @@ def without_template(content: Any) -> Any:
     return "\n\n".join(str(message["content"]) for message in content) if isinstance(content[0], dict) else content
 
 
-def _record(value: Any, place: str) -> Record:
+def _record(value: Any, location: str) -> Record:
     try:
-        content, is_prompt = _interpret(validation.plain(value))
+        content, is_prompt = _interpret(validation.to_python(value))
         json.dumps(content, ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError:
-        raise PromptError(f"{place} is not valid UTF-8. Save the file in that encoding.") from None
+        raise PromptError(f"{location} is not valid UTF-8. Save the file in that encoding.") from None
     except ValueError as error:
-        raise PromptError(f"{place} {error}.") from None
-    return Record(content, is_prompt, place)
+        raise PromptError(f"{location} {error}.") from None
+    return Record(content, is_prompt, location)
 
 
 def _interpret(value: Any) -> tuple[Any, bool]:
@@ -86,10 +86,10 @@ def _interpret(value: Any) -> tuple[Any, bool]:
     if kind is None:
         found = ", ".join(map(str, fields)) or "nothing"
         raise ValueError(f'needs "messages", "conversations", "prompt" or "text", but has {found:.80}')
-    content = validation.plain(fields[kind])
+    content = validation.to_python(fields[kind])
     if not isinstance(content, str | list) or not (content.strip() if isinstance(content, str) else content):
         raise ValueError(f'has a "{kind}" that is empty, or holds no text, messages or token ids: {content!r:.80}')
-    answers = (validation.plain(fields.get(name)) for name in ANSWER_KEYS if kind == "prompt")
+    answers = (validation.to_python(fields.get(name)) for name in ANSWER_KEYS if kind == "prompt")
     answer = next((one for one in answers if one not in (None, "", [])), None)
     if kind in ("prompt", "text") and _are_ids(content):
         if answer is not None and not _are_ids(answer):

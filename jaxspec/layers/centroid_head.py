@@ -29,7 +29,7 @@ class CentroidHead(nnx.Module):
         self.weight = Matrix(abstract_weight(clusters, self.cluster_size, hidden))
         self.token_ids = TokenIds.abstract_weight(size, size)  # This holds the token id of each row of the weight.
 
-    def own_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
+    def local_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
         ids, logits = self._candidates(hidden)
         dense = jnp.full((len(ids), vocab_size), -jnp.inf).at[jnp.arange(len(ids))[:, None], ids].set(logits)
         return dense.reshape(*hidden.shape[:-1], vocab_size)

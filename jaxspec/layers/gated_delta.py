@@ -20,7 +20,7 @@ class GatedDeltaConfig:
     key_dim: int
     heads: int
     value_dim: int
-    taps: int  # This is the convolution's kernel size.
+    kernel_size: int  # This is the convolution's.
     epsilon: float
 
 
@@ -32,7 +32,7 @@ class GatedDelta(Recurrent):
         heads = shards.segment(config.heads, "recurrent heads")
         keys = shards.segment(config.key_heads, "recurrent key heads", config.key_dim, may_replicate=True)
         values, self.key_width = heads._replace(size=config.value_dim), keys.each * config.key_dim
-        conv1d = Convolution([keys, keys, values], config.taps, shards, bias=False)
+        conv1d = Convolution([keys, keys, values], config.kernel_size, shards, bias=False)
         super().__init__(conv1d, 0, (heads.each, config.key_dim, config.value_dim), compute)
         self.in_proj = Linear(hidden, [keys, keys, values, values, heads, heads], compute)
         self.A_log, self.dt_bias = (
@@ -42,7 +42,7 @@ class GatedDelta(Recurrent):
         self.out_proj = Linear([values], hidden, compute)
 
     def mix(self, convolved: jax.Array, unconvolved: jax.Array, ssm_state: jax.Array) -> tuple[jax.Array, StateUpdates]:
-        heads, key_dim, value_dim = self.memory_shape
+        heads, key_dim, value_dim = self.ssm_state_shape
         queries, keys, values = jnp.split(convolved, [self.key_width, 2 * self.key_width], axis=2)
         queries, keys = (_l2_normalise(by_head(x, key_dim, heads)) for x in (queries, keys))
         gates, betas, dt = jnp.split(unconvolved, [heads * value_dim, heads * value_dim + heads], axis=2)

@@ -22,7 +22,7 @@ class Linear(nnx.Module):
         shards, self.kernels = compute.shards, compute.kernels
         input_segments, output_segments = (() if isinstance(side, int) else side for side in (inputs, outputs))
         self.outputs = outputs if isinstance(outputs, int) else sum(segment.each * segment.size for segment in outputs)
-        self.summed_over = shards if input_segments else UNSHARDED
+        self.all_reduce_over = shards if input_segments else UNSHARDED
         split = shards.split(1, *input_segments) or shards.split(0, *output_segments)
         self.weight = Matrix(abstract_weight(_full_size(outputs), _full_size(inputs)), split=split)
         self.bias = (
@@ -31,7 +31,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         rows = x.reshape(-1, x.shape[-1])
-        y = self.summed_over.sum(self.kernels.matmul(rows, self.weight.get_value(), self.outputs))
+        y = self.all_reduce_over.sum(self.kernels.matmul(rows, self.weight.get_value(), self.outputs))
         if self.bias is not None:
             y += self.bias[...]
         return y.reshape(*x.shape[:-1], self.outputs).astype(x.dtype)

@@ -20,7 +20,7 @@ class Mamba2Config:
     head_dim: int
     groups: int
     state_size: int
-    taps: int  # This is the convolution's kernel size.
+    kernel_size: int  # This is the convolution's.
     step_limits: tuple[float, float]
     epsilon: float
     conv_bias: bool
@@ -35,7 +35,7 @@ class Mamba2(Recurrent):
         heads = self.shards.segment(config.heads, "Mamba heads")
         groups = self.shards.segment(config.groups, "Mamba groups", config.state_size, may_replicate=True)
         inner, self.groups = heads._replace(size=config.head_dim), groups.each
-        conv1d = Convolution([inner, groups, groups], config.taps, self.shards, bias=config.conv_bias)
+        conv1d = Convolution([inner, groups, groups], config.kernel_size, self.shards, bias=config.conv_bias)
         super().__init__(conv1d, heads.each * inner.size, (heads.each, config.state_size, config.head_dim), compute)
         self.in_proj = Linear(hidden, [inner, inner, groups, groups, heads], compute, bias=config.projection_bias)
         head_split = self.shards.split(0, heads)
@@ -46,7 +46,7 @@ class Mamba2(Recurrent):
         self.out_proj = Linear([inner], hidden, compute, bias=config.projection_bias)
 
     def mix(self, convolved: jax.Array, unconvolved: jax.Array, ssm_state: jax.Array) -> tuple[jax.Array, StateUpdates]:
-        heads, state_size, head_dim = self.memory_shape
+        heads, state_size, head_dim = self.ssm_state_shape
         inner = heads * head_dim
         x, keys, queries = jnp.split(convolved, [inner, inner + self.groups * state_size], axis=2)
         keys, queries = (by_head(part, state_size, heads) for part in (keys, queries))

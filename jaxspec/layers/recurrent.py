@@ -17,7 +17,7 @@ from jaxspec.ops import recurrence
 
 
 class RecurrentState(NamedTuple):
-    conv_state: jax.Array  # [slots, taps - 1, channels]: the convolution's latest inputs
+    conv_state: jax.Array  # [slots, kernel_size - 1, channels]: the convolution's latest inputs
     ssm_state: jax.Array  # float32 [slots, heads, key_dim, value_dim]
 
     def read(self, view: AttentionMetadata, wait_for: jax.Array) -> "RecurrentState":
@@ -49,18 +49,18 @@ class StateUpdates(NamedTuple):
 
 
 class Convolution(nnx.Module):
-    """A causal depthwise convolution with a kernel size of `taps`, followed by SiLU."""
+    """A causal depthwise convolution, followed by SiLU."""
 
-    def __init__(self, channels: Sequence[Segment], taps: int, shards: Shards, *, bias: bool):
-        self.channels, self.taps = sum(segment.each * segment.size for segment in channels), taps
+    def __init__(self, channels: Sequence[Segment], kernel_size: int, shards: Shards, *, bias: bool):
+        self.channels, self.kernel_size = sum(segment.each * segment.size for segment in channels), kernel_size
         total_channels, split = sum(segment.units * segment.size for segment in channels), shards.split(0, *channels)
-        self.weight = nnx.Param(abstract_weight(total_channels, 1, taps), split=split)
+        self.weight = nnx.Param(abstract_weight(total_channels, 1, kernel_size), split=split)
         self.bias = nnx.Param(abstract_weight(total_channels), split=split) if bias else None
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        """Convolves inputs [batch, taps - 1 + width, channels], and returns float32 [batch, width, channels]."""
-        width, weights = inputs.shape[1] - self.taps + 1, self.weight[...][:, 0]
-        mixed = sum(inputs[:, tap : tap + width] * weights[:, tap] for tap in range(self.taps))
+        """Convolves inputs [batch, kernel_size - 1 + width, channels], and returns float32 [batch, width, channels]."""
+        width, weights = inputs.shape[1] - self.kernel_size + 1, self.weight[...][:, 0]
+        mixed = sum(inputs[:, tap : tap + width] * weights[:, tap] for tap in range(self.kernel_size))
         return jax.nn.silu(mixed if self.bias is None else mixed + self.bias[...])
 
 
@@ -71,12 +71,14 @@ class Recurrent(nnx.Module):
     in_proj: Linear
     out_proj: Linear
 
-    def __init__(self, conv1d: Convolution, first_channel: int, memory_shape: tuple[int, int, int], compute: Compute):
+    def __init__(
+        self, conv1d: Convolution, first_channel: int, ssm_state_shape: tuple[int, int, int], compute: Compute
+    ):
         """The convolution reads the outputs of `in_proj` from `first_channel` on. All sizes are for one shard.
 
-        `memory_shape` is the shape of one request's SSM state: [heads, key_dim, value_dim].
+        `ssm_state_shape` is the shape of one request's SSM state: [heads, key_dim, value_dim].
         """
-        self.conv1d, self.first_channel, self.memory_shape = conv1d, first_channel, memory_shape
+        self.conv1d, self.first_channel, self.ssm_state_shape = conv1d, first_channel, ssm_state_shape
         self.dtype = compute.dtype
 
     def mix(self, convolved: jax.Array, unconvolved: jax.Array, ssm_state: jax.Array) -> tuple[jax.Array, StateUpdates]:
@@ -88,8 +90,8 @@ class Recurrent(nnx.Module):
         raise NotImplementedError
 
     def init_cache(self, cache_config: CacheConfig) -> RecurrentState:
-        conv_state = jnp.zeros((cache_config.slots, self.conv1d.taps - 1, self.conv1d.channels), self.dtype)
-        return RecurrentState(conv_state, jnp.zeros((cache_config.slots, *self.memory_shape), jnp.float32))
+        conv_state = jnp.zeros((cache_config.slots, self.conv1d.kernel_size - 1, self.conv1d.channels), self.dtype)
+        return RecurrentState(conv_state, jnp.zeros((cache_config.slots, *self.ssm_state_shape), jnp.float32))
 
     def __call__(
         self, x: jax.Array, state: RecurrentState, view: AttentionMetadata
@@ -116,7 +118,7 @@ class Recurrent(nnx.Module):
         is_kept = view._replace(counts=kept).is_real(keys.shape[2])[:, None, :, None]
         updates, decays = jnp.where(is_kept, updates, 0), jnp.where(is_kept, decays, 0)
         ssm_state = recurrence.advance(state.read(view, decays).ssm_state, keys, updates, decays)
-        latest = kept[:, None, None] + jnp.arange(self.conv1d.taps - 1)[:, None]
+        latest = kept[:, None, None] + jnp.arange(self.conv1d.kernel_size - 1)[:, None]
         committed = RecurrentState(jnp.take_along_axis(inputs, latest, axis=1), ssm_state)
         return jax.tree.map(lambda stored, rows: stored.at[view.slots].set(rows, mode="drop"), state, committed)
 

@@ -20,12 +20,12 @@ class TrimmedHead:
         self.full_head, self.size, self.shards = full_head, full_head.trimmed_size, full_head.shards
         self.use_trimmed = ((recent >= self.size) & is_real).sum() <= MAX_MISS_RATE * is_real.sum()
 
-    def own_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
+    def local_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
         def trimmed() -> jax.Array:
-            logits = self.full_head.own_logits(hidden, self.size)
+            logits = self.full_head.local_logits(hidden, self.size)
             return jnp.full((*hidden.shape[:-1], vocab_size), -jnp.inf).at[..., : self.size].set(logits)
 
-        return lax.cond(self.use_trimmed, trimmed, lambda: self.full_head.own_logits(hidden, vocab_size))
+        return lax.cond(self.use_trimmed, trimmed, lambda: self.full_head.local_logits(hidden, vocab_size))
 
     def argmax(
         self, hidden: jax.Array, vocab_size: int, temperatures: jax.Array, keys: jax.Array

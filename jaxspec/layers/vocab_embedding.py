@@ -17,7 +17,7 @@ class Head(Protocol):
     shards: Shards  # The vocabulary is split between these shards, and each scores its own part.
     trimmed_size: int  # If not 0, a drafter may score only this many of the lowest ids.
 
-    def own_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
+    def local_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
         """Returns float32 logits [..., vocab_size], with -inf for the tokens that this shard does not score."""
 
     def argmax(
@@ -36,8 +36,8 @@ class VocabEmbedding(nnx.Module):
         self, size: int, hidden: int, compute: Compute, *, soft_cap: float | None = None, reduced_from: int = 0
     ):
         self.size, self.compute, self.soft_cap, self.shards = size, compute, soft_cap, compute.shards
-        self.own_size = -(-size // self.shards.count)  # The last shard may end with padding.
-        split = self.shards.split(0, Segment(self.own_size * self.shards.count, 1, self.own_size))
+        self.local_size = -(-size // self.shards.count)  # The last shard may end with padding.
+        split = self.shards.split(0, Segment(self.local_size * self.shards.count, 1, self.local_size))
         self.weight = Matrix(abstract_weight(size, hidden), split=split)
         trim = compute.trimming if not reduced_from and self.shards.count == 1 else None
         is_trimmed = trim and (min(size, trim.vocab_size) - trim.size) * hidden >= trim.min_saving
@@ -46,11 +46,11 @@ class VocabEmbedding(nnx.Module):
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """Returns embeddings [..., hidden]. Ids are clipped, as a target's vocabulary may have more padding ids."""
-        shard_indices, rows = jnp.divmod(jnp.clip(tokens, 0, self.size - 1), self.own_size)
+        shard_indices, rows = jnp.divmod(jnp.clip(tokens, 0, self.size - 1), self.local_size)
         vectors = self.compute.kernels.take_rows(self.weight.get_value(), rows).astype(self.compute.dtype)
         return self.shards.sum(jnp.where((shard_indices == self.shards.index)[..., None], vectors, 0))
 
-    def own_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
+    def local_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
         ids = self._own_ids(vocab_size)
         outputs = min(self.size, vocab_size) if ids is None else len(ids)
         products = self.compute.kernels.matmul(hidden.reshape(-1, hidden.shape[-1]), self.weight.get_value(), outputs)
@@ -78,5 +78,5 @@ class VocabEmbedding(nnx.Module):
         """
         if self.shards.count == 1:
             return None if self.token_ids is None else self.token_ids[...]
-        rows = self.shards.index * self.own_size + jnp.arange(self.own_size)
+        rows = self.shards.index * self.local_size + jnp.arange(self.local_size)
         return jnp.where(rows < self.size, rows if self.token_ids is None else self.token_ids[...][rows], vocab_size)

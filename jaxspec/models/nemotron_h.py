@@ -106,7 +106,7 @@ def _mamba(config: Any, compute: Compute) -> Mamba2:
         head_dim=config.mamba_head_dim,
         groups=config.n_groups,
         state_size=config.ssm_state_size,
-        taps=config.conv_kernel,
+        kernel_size=config.conv_kernel,
         step_limits=(shortest, longest),
         epsilon=config.layer_norm_epsilon,
         conv_bias=config.use_conv_bias,

@@ -42,7 +42,7 @@ def _mixer(config: Any, kind: str, compute: Compute) -> Mixer:
         key_dim=config.linear_key_head_dim,
         heads=config.linear_num_value_heads,
         value_dim=config.linear_value_head_dim,
-        taps=config.linear_conv_kernel_dim,
+        kernel_size=config.linear_conv_kernel_dim,
         epsilon=config.rms_norm_eps,
     )
     return GatedDelta(config.hidden_size, delta, compute)

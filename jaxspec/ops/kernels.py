@@ -7,7 +7,6 @@ import hashlib
 import importlib
 import warnings
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from jaxspec.numerics.quantization import Weight
 from jaxspec.ops import argmax, attention, matmul, rows, self_check
 from jaxspec.ops.top_k import top_k_without_sort
 from jaxspec.utils import compile_cache
-from jaxspec.utils.progress import notice
+from jaxspec.utils.progress import status_message
 
 OPERATIONS = ("matmul", "paged_attention", "local_argmax", "expert_matmul")
 
@@ -61,7 +60,7 @@ def cpu_kernels(instruction_set: str) -> Kernels:
     library.load(instruction_set)
     operations = [field.name for field in dataclasses.fields(Kernels) if hasattr(calls, field.name)]
     native: dict[str, Any] = {
-        name: partial(getattr(calls, name), instruction_set=instruction_set) for name in operations
+        name: functools.partial(getattr(calls, name), instruction_set=instruction_set) for name in operations
     }
     return Kernels((f"cpu-{instruction_set}",) * len(OPERATIONS), **native)
 
@@ -75,11 +74,11 @@ def pallas_kernels(interpret: bool, operations: tuple[str, ...] = OPERATIONS[1:]
     return Kernels(names, top_k=top_k_without_sort, unroll_loops=True, **functions)
 
 
-def choose_kernels(choice: str, device: jax.Device) -> Kernels:
-    """Returns the named kernels, or raises if they cannot run. `"auto"` picks the fastest that run on the device."""
+def choose_kernels(choice: str, device: jax.Device, min_over_hosts: Callable[[int], int] = int) -> Kernels:
+    """Returns the named kernels, or raises if they cannot run. `"auto"` picks the fastest that run on every host."""
     if choice == "auto":
         if _runs_triton(device):
-            return checked_pallas_kernels(device)
+            return checked_pallas_kernels(device, min_over_hosts)
         fastest = {"cpu": "cpu", "gpu": "pallas"}.get(device.platform, "xla")
         try:
             return choose_kernels(fastest, device)
@@ -99,7 +98,7 @@ def choose_kernels(choice: str, device: jax.Device) -> Kernels:
     return XLA if choice == "xla" else pallas_kernels(interpret=choice == "pallas-interpret")
 
 
-def checked_pallas_kernels(device: jax.Device) -> Kernels:
+def checked_pallas_kernels(device: jax.Device, min_over_hosts: Callable[[int], int] = int) -> Kernels:
     """Returns the Pallas kernels that pass their self-check on this device. XLA replaces the others, with a warning."""
     failures = {operation: _run_self_check(operation, device) for operation in self_check.CASES}
     for operation, failure in failures.items():
@@ -109,7 +108,9 @@ def checked_pallas_kernels(device: jax.Device) -> Kernels:
                 f"{jax.__version__}, so XLA runs that operation, more slowly. The cause: {failure}"
             )
             warnings.warn(message, JaxspecWarning, stacklevel=1)
-    return pallas_kernels(device.platform != "gpu", tuple(name for name, failure in failures.items() if not failure))
+    # The hosts of one engine must compile the same programs.
+    passed = tuple(operation for operation, failure in failures.items() if min_over_hosts(int(not failure)))
+    return pallas_kernels(device.platform != "gpu", passed)
 
 
 @functools.cache
@@ -118,13 +119,13 @@ def _run_self_check(operation: str, device: jax.Device) -> str | None:
 
     A success is recorded on disk. A failure is not, because its cause may be temporary, such as a GPU out of memory.
     """
-    folder = compile_cache.own_folder("checked-kernels")
+    folder = compile_cache.user_cache_folder("checked-kernels")
     marker = folder and folder / f"{operation}-{_kernel_version(device)}"
     try:
         kernel = _pallas_kernel(operation, interpret=device.platform != "gpu")
         if marker and marker.exists():
             return None
-        with notice(f"Checking {operation}"), jax.default_device(device), jax.enable_x64(False):
+        with status_message(f"Checking {operation}"), jax.default_device(device), jax.enable_x64(False):
             for dtype in self_check.TOLERANCES:
                 self_check.compare(self_check.CASES[operation], kernel, getattr(XLA, operation), dtype)
     except Exception as error:  # Pallas and its compilers raise errors of many types.
@@ -137,7 +138,8 @@ def _run_self_check(operation: str, device: jax.Device) -> str | None:
 
 def _kernel_version(device: jax.Device) -> str:
     """Returns a hash of the GPU model, the versions of CUDA and JAX, and the source of `pallas_kernels`."""
-    sources = sorted(Path(__file__).parent.parent.glob("pallas_kernels/*.py"))
+    package = Path(__file__).parent.parent
+    sources = [path for name in ("pallas_kernels", "numerics", "ops") for path in sorted(package.glob(f"{name}/*.py"))]
     versions = device.device_kind, device.client.platform_version, jax.__version__, jaxlib.__version__
     return hashlib.sha256(repr([*versions, *map(Path.read_bytes, sources)]).encode()).hexdigest()[:16]
 
@@ -147,7 +149,7 @@ def _pallas_kernel(operation: str, interpret: bool) -> Callable[..., Any]:
         module = importlib.import_module(f"jaxspec.pallas_kernels.{operation}")
     except ImportError as error:
         raise KernelError(f"The Pallas kernels do not import with JAX {jax.__version__} ({error}).") from error
-    return partial(getattr(module, operation), interpret=interpret)
+    return functools.partial(getattr(module, operation), interpret=interpret)
 
 
 def _runs_triton(device: jax.Device) -> bool:

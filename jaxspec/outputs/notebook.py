@@ -9,7 +9,7 @@ import html
 from collections.abc import Sequence
 
 from jaxspec.outputs.marks import NAMES, Mark, Span
-from jaxspec.outputs.terminal import inert
+from jaxspec.outputs.terminal import escape_controls
 
 STYLES: dict[Mark, tuple[str, str]] = {
     "draft": ("u", "rgba(0, 170, 110, 0.22)"),
@@ -45,4 +45,4 @@ def _token(text: str, mark: Mark, tooltip: str) -> str:
 
 
 def _escape(text: str) -> str:
-    return html.escape(inert(text))
+    return html.escape(escape_controls(text))

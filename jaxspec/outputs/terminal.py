@@ -13,7 +13,7 @@ STYLES: dict[Mark, tuple[int, int]] = {"draft": (4, 32), "correction": (1, 31), 
 LEGEND = tuple(Span(NAMES[mark], mark) for mark in STYLES)
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Returns the text with its control characters escaped, so that printing it cannot control the terminal."""
     shown = _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
     return shown.encode(errors="backslashreplace").decode()  # A path or a tensor name may be invalid Unicode.
@@ -32,4 +32,4 @@ def marked(spans: Iterable[Span], stream: TextIO, separator: str = "") -> str:
         codes = STYLES[mark][:1] if os.environ.get("NO_COLOR") else STYLES[mark]
         return f"\x1b[{';'.join(map(str, codes))}m{text}\x1b[0m"
 
-    return separator.join(styled(inert(text), mark) for text, mark in spans)
+    return separator.join(styled(escape_controls(text), mark) for text, mark in spans)

@@ -24,7 +24,7 @@ def apply_filters(
 ) -> jax.Array:
     """Sets the logits [batch, width, vocab] of the tokens that a filter drops to -inf. A NaN stays a NaN.
 
-    `small_top_k_only` promises that no row needs the search, which leaves the program without conditionals.
+    `small_top_k_only` promises that no row needs the search, which leaves a GPU's program without conditionals.
     """
     # Without the barrier, XLA may compute a logit twice with different rounding, and so filter out the best token.
     logits = lax.optimization_barrier(logits)
@@ -65,7 +65,9 @@ def apply_filters(
         return _search_gap(gaps, kept_probs(gaps, limit), top_p_mass(limit), shards, kernels.unroll_loops)
 
     def narrow(limit: jax.Array, applies: jax.Array, find: Callable[[], jax.Array]) -> jax.Array:
-        found = find() if small_top_k_only else lax.cond((applies & is_running).any(), find, lambda: limit)
+        # A conditional costs a GPU more than the small top-k does. For a CPU it is the other way round.
+        always_runs = small_top_k_only and kernels.unroll_loops
+        found = find() if always_runs else lax.cond((applies & is_running).any(), find, lambda: limit)
         return jnp.where(applies, jnp.fmin(found, limit), limit)
 
     # A row's own options choose its method, so its tokens do not depend on the other rows.

@@ -82,7 +82,7 @@ class Sampler:
             tokens, scores = head.argmax(hidden, self.vocab_size, temperatures, keys)
             return SamplerOutput(tokens, ~jnp.isfinite(scores))
 
-        logits = head.own_logits(hidden, self.vocab_size)
+        logits = head.local_logits(hidden, self.vocab_size)
         processed = (
             logits if self.mode == SamplerMode.FUSED else self._process(logits, drafts, drafts_seen, head.shards)
         )

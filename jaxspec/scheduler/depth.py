@@ -12,11 +12,11 @@ from jaxspec.scheduler.buckets import BatchShape
 
 CANDIDATE_DEPTHS, USUAL_DEPTH = (0, 1, 2, 4, 7), 4
 PRIOR_ACCEPTANCE = 0.75
-# Acceptance counts decay over the first number of steps while a position is drafted, and the second while it is not.
+# A position's acceptance counts decay over ACTIVE_WINDOW steps while it is drafted, and over IDLE_WINDOW otherwise.
 ACTIVE_WINDOW, IDLE_WINDOW = 32, 128
 RETRY_STEPS = 2000  # A depth that seems x% slower is tried again after x% of this many steps.
 SAMPLES = 5  # A step time is the median of this many, because any one step may stall.
-# A resting drafter must first run every token that it skipped. Where that costs more than CATCH_UP_SHARE of each
+# A drafter that is skipped at depth 0 must later run those tokens. Where that costs more than CATCH_UP_SHARE of each
 # skipped step, drafting must repay the excess within CATCH_UP_STEPS steps.
 CATCH_UP_SHARE, CATCH_UP_STEPS = 0.04, 8
 # Until they are measured, a plain step takes GUESSED_SECONDS, and each draft adds GUESSED_DRAFT_COST of a pass.
@@ -117,14 +117,14 @@ class DepthController:
 
     def __init__(self, candidates: Sequence[int], platform: str = "cpu", *, padding_is_free: bool = True):
         self.candidates, self.deepest, self._padding_is_free = tuple(candidates), candidates[-1], padding_is_free
-        self._free_tokens = 5 if platform == "cpu" else 128  # A pass runs about this many in the time of one.
+        self._free_tokens = 5 if platform == "cpu" else 128  # A pass with more tokens is bound by compute.
         self.ignores_compile_time = False  # This is set after a warm-up, and by benchmarks.
         self._accepted = AcceptanceEstimator(self.deepest, PRIOR_ACCEPTANCE)
         self._drafted = AcceptanceEstimator(self.deepest, 1)  # This estimates where a drafter stops early.
         self._histories: dict[BatchShape, ShapeHistory] = {}
 
     def choose(self, shape: BatchShape, compile_seconds: float, backlog: int) -> int:
-        """Returns the next step's depth. A resting drafter would first have to run `backlog` skipped tokens.
+        """Returns the next step's depth. The drafter would first have to run `backlog` skipped tokens.
 
         A further depth is compiled only once doing without it has cost as long as compiling takes.
         """

@@ -1,7 +1,8 @@
 """Gives requests their slots and pages, and finds the prefixes that earlier requests left in the KV cache.
 
-Sliding windows and recurrent states live in a request's slot, and cannot be rewound to a page boundary. For such a
-model, a cached prefix also needs a snapshot: a copy of the slot as it was at the prefix's end.
+A slot is a request's row in the device state, and not a token's place in the KV cache as in vLLM. Sliding windows and
+recurrent states live in the slot, and cannot be rewound to a page boundary. For such a model, a cached prefix also
+needs a snapshot: a copy of the slot as it was at the prefix's end.
 """
 
 import dataclasses
@@ -56,7 +57,7 @@ class KVCacheManager:
         if self.slots.available() <= self._spare_slots:
             return None
         shared, snapshot, matched = self._longest_prefix(request)
-        if page_count - len(shared) > self.pages.available(apart_from=shared):
+        if page_count - len(shared) > self.pages.available(exclude=shared):
             return None
         self.pages.retain(shared)
         if snapshot is not None:  # Mark the snapshot as recently used, so that the allocation below does not evict it.

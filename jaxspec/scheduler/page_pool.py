@@ -15,8 +15,8 @@ class PagePool:
         self._page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}
 
-    def available(self, apart_from: Iterable[int] = ()) -> int:
-        return len(self._free) + len(self._evictable) - sum(page in self._evictable for page in apart_from)
+    def available(self, exclude: Iterable[int] = ()) -> int:
+        return len(self._free) + len(self._evictable) - sum(page in self._evictable for page in exclude)
 
     def lookup(self, page_hash: bytes) -> int | None:
         return self._page_by_hash.get(page_hash)

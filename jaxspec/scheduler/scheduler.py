@@ -24,10 +24,10 @@ class SchedulerOutput(NamedTuple):
     shape: BatchShape
     width: int  # The target runs this many tokens of each row: a chunk, or depth + 1.
     chunk_start: int | None = None  # This is None for a decode step.
-    # The runner does these three things first, in this order:
-    admitted: Sequence[RunningRequest] = ()  # It writes these requests to their slots.
-    slot_copies: Sequence[tuple[int, int]] = ()  # It restores or takes snapshots, each from a slot to a slot.
-    catching_up: Sequence[RunningRequest] = ()  # It runs the drafter over the steps that it skipped for these requests.
+    # Before the forward pass, the runner does these three things in order:
+    admitted: Sequence[RunningRequest] = ()  # These requests are written to their slots.
+    slot_copies: Sequence[tuple[int, int]] = ()  # Snapshots are restored or taken, from one slot to another.
+    catching_up: Sequence[RunningRequest] = ()  # The drafter runs the tokens that it skipped in these requests.
 
     @property
     def most_new_tokens(self) -> int:
@@ -109,7 +109,7 @@ class Scheduler:
             running.request.append(row)
             if not is_step:
                 self.kv_cache.cache_pages(running, running.prefilled)
-            # A resting drafter writes no KV at depth 0, so those pages are incomplete and must not be cached.
+            # A drafter that rests is skipped at depth 0 and writes no KV, so those pages must not be cached.
             elif batch.width > 1 or not self._drafter_rests:
                 self.kv_cache.cache_pages(running, len(running.request.tokens) - 1)
             if row.finish_reason:

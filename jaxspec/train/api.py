@@ -94,7 +94,7 @@ def train_head(
     if jax.process_count() > 1:
         raise OptionError("Training uses the devices of one host. Run it without jax.distributed.")
     _check_output(path, resume)
-    records = None if data is None else Data(data, apart_from=path)
+    records = None if data is None else Data(data, exclude=path)
 
     checkpoint = open_model(Source(model, revision, "model"))
     tokenizer, config = checkpoint.tokenizer, checkpoint.config

@@ -35,7 +35,7 @@ def check(records: Iterable[Record], tokenizer: Any, vocab_size: int) -> None:
     Tokenizing is slow, so text is replaced by a placeholder, and chats with the same structure are tried only once.
     """
     seen_structures = set()
-    for content, _, place in records:
+    for content, _, location in records:
         if isinstance(content, list) and isinstance(content[0], dict):
             content = [
                 message | {"content": "."} if isinstance(message["content"], str) else message for message in content
@@ -43,24 +43,24 @@ def check(records: Iterable[Record], tokenizer: Any, vocab_size: int) -> None:
             if (structure := hash(repr(content))) in seen_structures:
                 continue
             seen_structures.add(structure)
-        _encode("." if isinstance(content, str) else content, place, tokenizer, vocab_size)
+        _encode("." if isinstance(content, str) else content, location, tokenizer, vocab_size)
 
 
 def from_records(records: Iterable[Record], tokenizer: Any, vocab_size: int, context: int) -> Iterator[Task]:
     """Yields the records' tasks. A prompt that is too long loses its start, and a long text is split into pieces."""
     answer_tokens = min(GENERATED_TOKENS, context // 2)
-    for content, is_prompt, place in records:
+    for content, is_prompt, location in records:
         pieces: list[Any] = [content]
         if isinstance(content, str):
             pieces = [content[start : start + 2 * PIECE] for start in range(0, len(content), 2 * PIECE)]
-        for tokens in (_encode(piece, place, tokenizer, vocab_size) for piece in pieces):
+        for tokens in (_encode(piece, location, tokenizer, vocab_size) for piece in pieces):
             if is_prompt:
                 yield Task(tokens[answer_tokens - context :], answer_tokens)
             else:
                 yield from (Task(tokens[at : at + context - 1], 0) for at in range(0, len(tokens), context - 1))
 
 
-def _encode(content: Any, place: str, tokenizer: Any, vocab_size: int) -> list[int]:
+def _encode(content: Any, location: str, tokenizer: Any, vocab_size: int) -> list[int]:
     if isinstance(content[0], dict):
         per_message = MAX_CHAT_CHARACTERS // len(content) + 1
         if sum(len(message["content"] or "") for message in content) > MAX_CHAT_CHARACTERS:
@@ -70,4 +70,4 @@ def _encode(content: Any, place: str, tokenizer: Any, vocab_size: int) -> list[i
     try:
         return prompts.encode(as_prompt(content, tokenizer), [], tokenizer, vocab_size, None)[0]
     except PromptError as error:
-        raise TrainingError(f"{place} cannot be used. {error}") from None
+        raise TrainingError(f"{location} cannot be used. {error}") from None

@@ -16,7 +16,7 @@ def enable() -> None:
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return
-    if folder := own_folder("compiled"):
+    if folder := user_cache_folder("compiled"):
         if settings["jax_compilation_cache_max_size"] < 0:
             jax.config.update("jax_compilation_cache_max_size", MAX_CACHE_BYTES)
         if settings["jax_persistent_cache_min_compile_time_secs"] == JAX_MIN_COMPILE_SECONDS:
@@ -24,7 +24,7 @@ def enable() -> None:
         jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
-def own_folder(name: str) -> Path | None:
+def user_cache_folder(name: str) -> Path | None:
     """Returns a folder under the user's cache directory, or None if that cannot be written."""
     with contextlib.suppress(OSError, RuntimeError):
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxspec", name)

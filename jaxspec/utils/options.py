@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Self
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, cast
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class Kind(NamedTuple):
 class Option(NamedTuple):
     kind: Kind
     help: str
+    may_be_none: bool
     # The other fields are for an option that the sampler reads on the device.
     mode: int | None = None  # This is the cheapest `SamplerMode` that supports the option.
     neutral: Any = None  # This value changes nothing, so any mode supports it.
@@ -35,24 +36,27 @@ class Option(NamedTuple):
 
 def option(default: Any, kind: Kind, help: str, **traits: Any) -> Any:
     """Declares a field of an `Options` class. `traits` are further fields of `Option`."""
-    return dataclasses.field(default=default, metadata={"option": Option(kind, help, **traits)})
+    return dataclasses.field(default=default, metadata={"option": Option(kind, help, default is None, **traits)})
 
 
 class Options:
-    """The base of a frozen dataclass of options. It checks every value, but for a None that is the field's default."""
+    """The base of a frozen dataclass of options. It checks every value."""
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
-        validation.known_names(options, options_of(cls))
+        validation.known_names(options, options_of(cast(type, cls)))
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name, declared in options_of(self).items():
-            if (value := getattr(self, name)) is not None or getattr(type(self), name) is not None:
-                object.__setattr__(self, name, declared.kind.check(name, validation.plain(value)))
+        for name, declared in options_of(cast(type, type(self))).items():
+            if (value := getattr(self, name)) is not None or not declared.may_be_none:
+                object.__setattr__(self, name, declared.kind.check(name, validation.to_python(value)))
 
 
-def options_of(cls: Any) -> dict[str, Option]:
-    return {field.name: field.metadata["option"] for field in dataclasses.fields(cls)}
+@functools.cache
+def options_of(cls: type) -> dict[str, Option]:
+    # A user's subclass may redeclare a field to change its default, so the declarations come from every base class.
+    fields = (field for base in cls.__mro__ if dataclasses.is_dataclass(base) for field in dataclasses.fields(base))
+    return {field.name: field.metadata["option"] for field in fields if "option" in field.metadata}
 
 
 def describe(cls: Any) -> str:

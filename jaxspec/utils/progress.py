@@ -46,7 +46,7 @@ def download_bars() -> Iterator[type]:
 
 
 @contextlib.contextmanager
-def notice(activity: str) -> Iterator[None]:
+def status_message(activity: str) -> Iterator[None]:
     """Shows a status message while the block runs. The message is then erased, so it can appear in streamed output."""
     logger.info("%s", activity)
     with contextlib.ExitStack() as cleanup:

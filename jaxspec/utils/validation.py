@@ -8,9 +8,9 @@ from typing import Any
 from jaxspec.errors import OptionError
 
 
-def plain(value: Any) -> Any:
+def to_python(value: Any) -> Any:
     """Converts arrays, tuples and ranges to lists, and array scalars to Python numbers."""
-    if hasattr(value, "tolist"):
+    if hasattr(value, "tolist") and not isinstance(value, type):
         return value.tolist()
     return list(value) if isinstance(value, tuple | range) else value
 
@@ -35,7 +35,7 @@ def real(name: str, value: Any, lowest: float, highest: float, *, above: bool = 
 
 
 def boolean(name: str, value: Any) -> bool:
-    if not isinstance(value := plain(value), int) or value not in (0, 1):
+    if not isinstance(value := to_python(value), int) or value not in (0, 1):
         raise OptionError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,12 @@ def test_a_part_that_overruns_is_stopped_and_the_next_one_starts(tmp_path):
     assert [(one["part"], one["reason"]) for one in results] == [
         (part, "it was stopped after 0.01 s") for part in ("sweep", "kernels")
     ]
+
+
+def test_a_part_that_needs_a_gpu_does_not_fall_back_to_the_cpu(tmp_path):
+    args = Namespace(output=tmp_path / "results.jsonl", only=[], skip=[], worker=(0, 1), rehearse=False)
+    with pytest.raises(SystemExit, match="no GPU"):
+        gpu_check.run_here("greedy", args)
 
 
 def test_a_missing_oracle_is_skipped_by_name_and_a_failure_stops_no_other_case(tmp_path, monkeypatch):

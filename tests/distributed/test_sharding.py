@@ -118,7 +118,7 @@ def test_no_collective_carries_a_vocabulary_wide_array(wide_vocab_model):
 @pytest.mark.exhaustive
 def test_a_deliberate_vocabulary_wide_collective_is_detected(wide_vocab_model, monkeypatch):
     def gather_logits(head, hidden, vocab_size, temperatures, keys):
-        return noisy_argmax(head.shards.max(head.own_logits(hidden, vocab_size)), temperatures, keys)
+        return noisy_argmax(head.shards.max(head.local_logits(hidden, vocab_size)), temperatures, keys)
 
     monkeypatch.setattr(VocabEmbedding, "argmax", gather_logits)
     programs.jitted.cache_clear()

@@ -49,7 +49,7 @@ def engine(engine):
     return functools.cache(engine.__wrapped__)
 
 
-class Contender:
+class DrafterEngines:
     """A drafter with its tiny target. Its engines are shared between the tests that follow one another."""
 
     def __init__(self, name, pair):
@@ -71,11 +71,11 @@ class Contender:
 
 @pytest.fixture(scope="module", params=DRAFTERS)
 def drafter(request, pair):
-    yield Contender(request.param, pair(request.param))
+    yield DrafterEngines(request.param, pair(request.param))
     jax.clear_caches()
 
 
-ROUTES = pytest.mark.parametrize("params", [FUSED, FULL], ids=["fused", "full"])
+SAMPLER_MODES = pytest.mark.parametrize("params", [FUSED, FULL], ids=["fused", "full"])
 
 
 def test_the_pools_of_these_tests_start_as_nan(engine):
@@ -100,7 +100,7 @@ def test_every_drafter_and_depth_gives_plain_decoding(drafter, depth, params):
 
 
 @pytest.mark.exhaustive
-@ROUTES
+@SAMPLER_MODES
 @pytest.mark.parametrize("kernels", ["xla", "pallas-interpret"])
 def test_every_set_of_kernels_gives_plain_decoding(drafter, kernels, params):
     speculative = drafter.engine(depth=3, kernels=kernels, max_batch=2, cache_tokens=256)
@@ -108,7 +108,7 @@ def test_every_set_of_kernels_gives_plain_decoding(drafter, kernels, params):
     check_against_solo_plain(speculative, drafter.plain, PROMPTS, params, max_tokens=20)
 
 
-def test_one_word_repeated(drafter):
+def test_a_prompt_of_one_repeated_token_gives_plain_decoding(drafter):
     check_against_solo_plain(drafter.engine(depth=4), drafter.plain, ["a" * 48], FUSED[:1], max_tokens=40)
 
 
@@ -118,7 +118,7 @@ def test_output_runs_to_the_context_limit_beside_another_request(drafter):
     assert [len(out.token_ids) for out in outs] == [1, 2, 5, tiny.CONTEXT - len(LOOP)]
 
 
-def test_four_requests_in_a_pool_that_fits_two(drafter):
+def test_preemption_changes_no_output(drafter):
     prompts, speculative = [tiny.prompt(10, seed) for seed in range(4)], drafter.engine(cache_tokens=96)
     check_against_solo_plain(speculative, drafter.plain, prompts, FULL, max_tokens=38)
 
@@ -138,7 +138,7 @@ def check_warm_equals_cold(drafter, earlier, prompt):
     return warm.stats.reused_tokens
 
 
-def test_two_prompts_that_share_exactly_two_pages(drafter):
+def test_a_prompt_reuses_the_two_pages_that_it_shares_where_the_drafter_allows(drafter):
     earlier = tiny.prompt(50)
     reused = check_warm_equals_cold(drafter, earlier, [*earlier[:32], earlier[32] ^ 1, *tiny.prompt(9, seed=1)])
     assert reused == DRAFTERS[drafter.name][0]
@@ -161,7 +161,7 @@ def test_nan_in_the_drafter_changes_nothing(drafter):
     tiny.assert_same(broken.generate(prompt, audio=clips, **options), drafter.plain.generate(LOOP, **options))
 
 
-def test_both_routes_choose_alike(engine):
+def test_the_fused_and_full_samplers_choose_the_same_tokens(engine):
     for seed in range(5):
         fused, full = (engine().generate(LOOP, seed=seed, max_tokens=40, logprobs=k) for k in (None, 0))
         assert fused.token_ids == full.token_ids
@@ -214,9 +214,7 @@ def test_padding_rows_touch_no_live_request(engine):
 
 
 REQUESTS = st.lists(st.tuples(st.lists(TOKENS, min_size=1, max_size=50), PARAMS), min_size=1, max_size=7)
-TWO_IN_CI = pytest.mark.parametrize(
-    "drafter", cases(DRAFTERS, ["model", "mtp"]), indirect=True, scope="module"
-)
+TWO_IN_CI = pytest.mark.parametrize("drafter", cases(DRAFTERS, ["model", "mtp"]), indirect=True, scope="module")
 
 
 @TWO_IN_CI
@@ -234,7 +232,7 @@ def test_random_traffic_in_a_tight_pool_equals_solo_plain_runs(drafter):
 
 
 @pytest.mark.exhaustive
-def test_the_same_traffic_with_no_drafter(engine):
+def test_random_traffic_without_a_drafter_equals_solo_runs(engine):
     tight, budget = engine(cache_tokens=96, max_batch=4), settings(max_examples=15, stateful_step_count=20)
     run_state_machine_as_test(lambda: Traffic(tight, engine(reuse_prefixes=False)), settings=budget)
 
@@ -242,6 +240,6 @@ def test_the_same_traffic_with_no_drafter(engine):
 @settings(max_examples=20)
 @given(REQUESTS)
 @example([(tiny.prompt(10, seed), dataclasses.replace(one, max_tokens=38)) for seed, one in enumerate(FULL)])
-def test_the_same_holds_with_no_drafter(engine, requests):
+def test_any_batch_without_a_drafter_equals_solo_runs(engine, requests):
     prompts, params = map(list, zip(*requests, strict=True))
     check_against_solo_plain(engine(cache_tokens=96, max_batch=4), engine(), prompts, params)

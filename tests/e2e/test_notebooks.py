@@ -17,7 +17,7 @@ def printed(notebook):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_it_runs_without_warnings_and_its_claims_hold(path, tmp_path):
+def test_a_notebook_runs_without_warnings_and_its_claims_hold(path, tmp_path):
     built = tiny.model(vocab_size=258, max_position_embeddings=256)
     model, draft = str(tiny.save(built, tmp_path / "model")), str(tiny.save(tiny.disturbed(built), tmp_path / "draft"))
     notebook = execute(path, tmp_path, MODEL=model, DRAFT=draft, BUDGET={"steps": 2}, CLONE=str(ROOT))
@@ -28,7 +28,7 @@ def test_it_runs_without_warnings_and_its_claims_hold(path, tmp_path):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_it_is_saved_after_a_whole_run(path):
+def test_a_notebook_is_saved_with_the_outputs_of_a_whole_run(path):
     cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == [*range(1, len(cells) + 1)]
     assert any(cell.outputs for cell in cells)

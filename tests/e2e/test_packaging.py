@@ -64,7 +64,7 @@ def install_and_generate(home, engine, target, draft):
     return check
 
 
-def test_from_a_wheel(repository, home, target, install_and_generate):
+def test_the_package_installs_from_a_wheel(repository, home, target, install_and_generate):
     run(sys.executable, "-m", "build", "--outdir", home / "dist", cwd=repository)  # By way of the source archive.
     (wheel,) = (home / "dist").glob("*.whl")
     assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"jaxspec"}
@@ -73,12 +73,12 @@ def test_from_a_wheel(repository, home, target, install_and_generate):
     assert "[3 tokens" in run(home / "env/bin/jaxspec", "generate", target, "hi", "--max-tokens", "3", cwd=home).stderr
 
 
-def test_from_a_git_url(repository, install_and_generate):
+def test_the_package_installs_from_a_git_url(repository, install_and_generate):
     kernel, complaints = install_and_generate(f"git+{repository.as_uri()}")
     assert (kernel[:4], complaints) == ("cpu-", "")
 
 
-def test_without_a_compiler(repository, install_and_generate):
+def test_the_package_installs_without_a_compiler_and_runs_on_xla(repository, install_and_generate):
     kernel, complaints = install_and_generate(f"git+{repository.as_uri()}", CC="false", CXX="false")
     assert kernel == "xla"
     assert complaints.count("The CPU kernels were not built") == 1

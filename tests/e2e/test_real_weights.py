@@ -28,7 +28,7 @@ def speculative():
 
 
 @pytest.mark.parametrize("name", cases(NAMES, NAMES[-1:]))
-def test_greedy_tokens_and_logprobs_are_transformers(speculative, name):
+def test_greedy_tokens_and_logprobs_match_transformers(speculative, name):
     chat = CHATS[NAMES.index(name)]
     prompt = speculative.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     folder = Path(hf_hub_download(TARGET, "config.json")).parent

@@ -1,5 +1,7 @@
 """The public interface: prompts, defaults, errors and compilation."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from tests.support import tiny
 CHAT = [{"role": "user", "content": "hi"}]
 
 
-def test_every_form_of_prompt(engine):
+def test_every_form_of_prompt_gives_the_same_output(engine):
     plain = engine()
     ids = [tiny.BOS, *plain.tokenizer.encode("user: hi\nassistant:")]
     parts = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
@@ -134,6 +136,7 @@ def test_a_bad_request_is_refused_before_compiling_and_the_engine_goes_on(
         ({"depth": "4"}, 'depth must be "auto" or'),
         ({"quantize": "int4"}, "quantize must be one of"),
         ({"dtype": "int8"}, "dtype"),
+        ({"dtype": np.float32}, "dtype must be one of"),
         ({"kernels": "fast"}, "kernels must be one of"),
         ({"kernels": "pallas"}, "NVIDIA GPU"),
         ({"max_batch": 0}, "max_batch"),
@@ -213,9 +216,24 @@ def test_the_cache_is_donated(engine):
     assert [pages.unsafe_buffer_pointer() for pages in jax.tree.leaves(plain.core.runner.state.cache)] == addresses
 
 
-def test_a_misspelt_field_of_sampling_params():
+def test_a_misspelt_sampling_option_gets_a_suggestion():
     with pytest.raises(JaxspecError, match="Did you mean 'max_tokens'"):
         SamplingParams(max_token=3)
+
+
+def test_a_subclass_of_sampling_params_may_change_a_default(engine):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Short(SamplingParams):
+        max_tokens: int | None = 3
+
+    assert (len(engine().generate([1], Short()).token_ids), Short(max_tokens=None).max_tokens) == (3, None)
+    with pytest.raises(JaxspecError, match="max_tokens"):
+        Short(max_tokens=0)
+
+
+def test_prompts_that_share_their_params_share_one_checked_copy(engine):
+    (first,), (second,) = engine().input_processor.make_requests([[1], [2]], None, allowed_token_ids=range(200))
+    assert first.params is second.params
 
 
 def test_64_bit_mode_changes_nothing(engine, target, draft):

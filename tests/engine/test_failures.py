@@ -23,7 +23,7 @@ def check_only_the_second_fails(outs, expected, reason):
         assert outs[index].error is None
 
 
-def test_a_tokenizer_that_fails_on_one_output(fake, monkeypatch):
+def test_a_tokenizer_error_fails_only_its_request(fake, monkeypatch):
     engine, prompts = fake(), [[1], [2], [3]]
     expected, add = engine.generate(prompts, max_tokens=9), Detokenizer.add
     bad_token = expected[1].token_ids[4]
@@ -43,7 +43,7 @@ class FailedArray:
 
 @pytest.mark.parametrize("when", ["dispatched", "fetched"])
 @pytest.mark.parametrize("program", ["prefill", "decode"])
-def test_a_request_for_which_the_device_has_no_memory(fake, monkeypatch, caplog, program, when):
+def test_a_device_error_fails_only_the_request_that_causes_it(fake, monkeypatch, caplog, program, when):
     engine, prompts = fake(), [[1], [2], [3]]
     expected, run = engine.generate(prompts, max_tokens=9), getattr(FakeRunner, program)
 
@@ -85,7 +85,7 @@ def test_a_file_is_read_again_when_it_is_encoded_and_must_not_have_changed(pair,
     check_only_the_second_fails(speech.generate(prompts, **options), expected, "changed while")
 
 
-def test_a_clip_that_cannot_be_encoded(pair, monkeypatch):
+def test_a_clip_that_cannot_be_encoded_fails_only_its_request(pair, monkeypatch):
     speech, prompts = pair("speech").engine(None, chunk_tokens=16, max_batch=2), [[1], tiny.prompt(9), [3]]
     monkeypatch.setattr(AudioEncoder, "__call__", lambda *args: 1 / 0)
     outs = speech.generate(prompts, max_tokens=9, ignore_eos=True)

@@ -105,7 +105,9 @@ def test_the_engines_of_check_get_equal_pools_that_fit_together(long_context, ca
 
 
 @pytest.mark.parametrize("variable", [None, "XLA_CLIENT_MEM_FRACTION"])
-def test_a_model_that_fits_the_card_but_not_the_share_of_jax(tmp_path, target, card, monkeypatch, variable):
+def test_a_model_that_fits_the_card_but_not_jax_gets_the_setting_to_change(
+    tmp_path, target, card, monkeypatch, variable
+):
     def refusal(gigabytes):
         tiny.edit_json(folder / "config.json", intermediate_size=int(gigabytes * 1e9 / 5760), num_hidden_layers=20)
         with pytest.raises(JaxspecError, match=rf"take at least {gigabytes}\.00 GB") as caught:
@@ -120,7 +122,7 @@ def test_a_model_that_fits_the_card_but_not_the_share_of_jax(tmp_path, target, c
 
 
 @pytest.mark.parametrize(("name", "max_batch", "cache_tokens"), [("Qwen3-8B", 32, 131072), ("Qwen3.5-27B", 16, 65536)])
-def test_the_defaults_on_an_h100(card, name, max_batch, cache_tokens):
+def test_the_default_batch_and_cache_sizes_on_an_h100(card, name, max_batch, cache_tokens):
     target = abstract(shapes.plans(shapes.TARGETS[name], None, Compute(XLA, jnp.dtype("bfloat16")))[0])
     card["bytes_limit"] = int(0.75 * H100) - weight_bytes(target, jnp.dtype("bfloat16"))
     models, config = step.Models(target, NoDrafter()), EngineConfig()

@@ -27,7 +27,7 @@ def test_whole_pages_are_reused_and_the_last_token_always_runs(fake):
     assert [reused(engine, prompt[:length]) for length in (64, 64, 49, 48, 17, 16)] == [0, 48, 48, 32, 16, 0]
 
 
-def test_a_page_counts_only_behind_the_same_pages(fake):
+def test_a_page_is_reused_only_after_the_same_prefix(fake):
     engine, prompt = fake(), tiny.prompt(49)
     assert [reused(engine, one) for one in (prompt, prompt[16:], [prompt[0] ^ 1, *prompt[1:]])] == [0, 0, 0]
 
@@ -42,7 +42,7 @@ def test_samples_share_their_prompts_pages(fresh):
         tiny.assert_same(out, expected)
 
 
-def test_the_longest_unused_pages_go_first_and_from_their_end(fake):
+def test_the_least_recently_used_prefix_is_evicted_first_and_from_its_end(fake):
     engine, (first, second, third) = fake(depth=0, cache_tokens=96), (tiny.prompt(33, seed) for seed in range(3))
     assert [reused(engine, one) for one in (first, second, first, third, first, second)] == [0, 0, 32, 0, 32, 16]
 
@@ -84,8 +84,8 @@ def test_a_shared_page_is_never_written_again(pair):
 
 @pytest.mark.parametrize("name", ["mtp", "assistant"])
 @pytest.mark.exhaustive
-def test_snapshots_serve_a_full_batch_of_samples_and_a_shared_beginning(pair, name):
-    """The second prompt shows where they part ways, and leaves a snapshot there for the rest."""
+def test_snapshots_serve_a_full_batch_of_samples_and_a_shared_prefix(pair, name):
+    """The second prompt shows where the prompts diverge, and leaves a snapshot there for the rest."""
     engine, cold = (pair(name).engine(chunk_tokens=16, max_batch=2, reuse_prefixes=on) for on in (True, False))
     options = {"max_tokens": 9, "logprobs": 1, "seed": 1}
     prompts = [tiny.prompt(35) + tiny.prompt(40, seed) for seed in range(1, 7)]
@@ -99,7 +99,7 @@ def test_snapshots_serve_a_full_batch_of_samples_and_a_shared_beginning(pair, na
         assert out.stats.tokens_by_step == one.stats.tokens_by_step
 
 
-def test_a_request_that_meets_a_nan_spoils_no_shared_page(tmp_path, target, engine):
+def test_a_request_that_meets_a_nan_corrupts_no_shared_page(tmp_path, target, engine):
     folder, stem = tiny.clone(target, tmp_path), tiny.prompt(40)
     tiny.edit_tensors(folder, lambda tensors: tensors["model.embed_tokens.weight"][269].fill_(np.nan))
     outs = jaxspec.generate(folder, [[*stem, 269], stem], draft=folder, max_tokens=5, logprobs=1, **tiny.USUAL)

@@ -24,7 +24,7 @@ def plain_tokens(engine):
 
 
 @pytest.mark.parametrize("length", range(1, DEPTH + 4))
-def test_eos_inside_an_accepted_draft(tmp_path, target, plain_tokens, length):
+def test_eos_inside_an_accepted_draft_ends_the_output_there(tmp_path, target, plain_tokens, length):
     folder = tiny.clone(target, tmp_path)
     tiny.edit_json(folder / "generation_config.json", eos_token_id=[269, plain_tokens[length - 1]])
     oracle = tiny.scripted(folder, [PROMPT + plain_tokens], None)
@@ -38,7 +38,7 @@ def test_eos_inside_an_accepted_draft(tmp_path, target, plain_tokens, length):
 
 
 @pytest.mark.parametrize("right_for", [0, 2, None])
-def test_max_tokens(target, plain_tokens, right_for):
+def test_max_tokens_cuts_a_step_short(target, plain_tokens, right_for):
     engine = tiny.scripted(target, [PROMPT + plain_tokens], right_for)
     for count in range(1, 2 * DEPTH + 3):
         out = engine.generate(PROMPT, max_tokens=count)
@@ -47,7 +47,7 @@ def test_max_tokens(target, plain_tokens, right_for):
 
 @pytest.mark.parametrize("drafter", cases(["ngram", "model", "oracle"], ["model"]))
 @pytest.mark.parametrize("limit", cases([48, 50], [48]))
-def test_the_context_limit_spares_the_neighbour(engine, target, drafter, limit):
+def test_a_request_at_the_context_limit_does_not_disturb_its_batch(engine, target, drafter, limit):
     neighbour = engine().generate(PROMPT, max_tokens=limit - len(PROMPT), logprobs=1)
     for room in range(1, DEPTH + 2):
         prompt = ([1, 2] * limit)[: limit - room]
@@ -64,7 +64,7 @@ def test_the_context_limit_spares_the_neighbour(engine, target, drafter, limit):
 
 
 @pytest.mark.parametrize("right_for", [0, None])
-def test_min_tokens_on_a_model_that_prefers_eos(tmp_path, target, right_for):
+def test_min_tokens_delays_eos(tmp_path, target, right_for):
     folder = tiny.clone(target, tmp_path)
     tiny.edit_json(folder / "generation_config.json", eos_token_id=tiny.EOS)
     plain, prefers_eos = jaxspec.Engine(folder, None, chunk_tokens=16), {"logit_bias": {tiny.EOS: 100}}

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks import shapes
 from benchmarks.gpu import audit
-from benchmarks.gpu.compiler import CARDS, absent_devices, abstract, build
+from benchmarks.gpu.compiler import CARDS, abstract, abstract_devices, build
 from jaxspec.config import PAGE_SIZE, CacheConfig
 from jaxspec.decoding import programs, step
 from jaxspec.distributed.sharding import AXIS, UNSHARDED, Shards
@@ -180,7 +180,7 @@ def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_
 @pytest.mark.parametrize("program", PROGRAMS)
 @pytest.mark.exhaustive
 def test_qwen3_5_27b_with_its_mtp_head_compiles_for_four_h100s(tmp_path, program):
-    mesh = jax.sharding.Mesh(absent_devices("NVIDIA H100", 4), (AXIS,))
+    mesh = jax.sharding.Mesh(abstract_devices("NVIDIA H100", 4), (AXIS,))
 
     def global_array(shard, spec):
         shape = (4 * shard.shape[0], *shard.shape[1:]) if spec else shard.shape

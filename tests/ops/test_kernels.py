@@ -18,7 +18,6 @@ from jaxspec.numerics.quantization import Int8, quantise
 from jaxspec.ops.kernels import XLA, cpu_kernels, pallas_kernels
 from tests.conftest import cases
 
-pytestmark = pytest.mark.optimised_code
 ON_GPU = jax.default_backend() == "gpu"
 PALLAS = pallas_kernels(interpret=not ON_GPU)
 # The GPU check runs from a bare checkout, where the CPU kernels are not built.

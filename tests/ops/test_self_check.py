@@ -57,6 +57,12 @@ def test_the_check_runs_once_for_each_version_of_jax(comparisons, monkeypatch):
     assert len(comparisons) == 2 * 3 * 2
 
 
+def test_a_kernel_that_fails_on_another_host_is_not_used_on_this_one(comparisons):
+    other_host = iter([1, 0, 1])
+    chosen = choose_kernels("auto", jax.devices()[0], lambda passed: min(passed, next(other_host)))
+    assert chosen.names == ("xla", "pallas-interpret", "xla", "pallas-interpret")
+
+
 def ignores_the_causal_mask(*arrays, interpret, **options):
     return XLA.paged_attention(*arrays, **options | {"causal": False})
 

@@ -66,12 +66,12 @@ class Machine:
     [{}, {"rows": 2}, {"rows": 32}, {"draft_cost": 0.4}, {"rows": 8, "free_rows": 200, "draft_cost": 0.03}],
     ids=str,
 )
-def test_it_comes_close_to_the_best_fixed_depth(machine, acceptance):
+def test_auto_comes_close_to_the_best_fixed_depth(machine, acceptance):
     assert Machine(**machine).share_of_best(acceptance, 2000) > 0.95
 
 
 @pytest.mark.parametrize(("rows", "second_tile"), [(1, 0), (2, 0), (4, 0), (32, 0), (1, 0.8)])
-def test_it_comes_close_to_the_best_depth_for_a_drafter_that_stops_when_unsure(rows, second_tile):
+def test_auto_comes_close_to_the_best_depth_for_a_drafter_that_stops_early(rows, second_tile):
     """With AVX2 a pass has a cliff after six rows, so a few long drafts cost more than their mean length says."""
     machine, random, steps = Machine(rows), np.random.default_rng(0), 1500
     confidence = random.beta(0.9, 0.3, (steps, rows, 7))
@@ -95,7 +95,7 @@ def test_it_comes_close_to_the_best_depth_for_a_drafter_that_stops_when_unsure(r
     assert speed(machine.chosen) > 0.95 * max(speed([depth] * steps) for depth in range(8))
 
 
-def test_a_useless_drafter_rests_and_is_taken_up_again_when_it_turns_good():
+def test_a_useless_drafter_is_skipped_and_is_used_again_when_it_improves():
     machine = Machine(draft_cost=0.15)
     for acceptance in 0.8, 0, 0.8:
         machine.share_of_best(acceptance, 150)
@@ -103,7 +103,7 @@ def test_a_useless_drafter_rests_and_is_taken_up_again_when_it_turns_good():
         assert (machine.chosen[-200:].count(0) > 150) == (acceptance == 0)
 
 
-def test_another_depth_is_compiled_only_when_that_has_paid():
+def test_another_depth_is_compiled_only_once_it_would_have_repaid_its_compile_time():
     good, useless = Machine(compile_seconds=4), Machine(compile_seconds=4)
     good.share_of_best(0.75, 100)
     useless.share_of_best(0, 300)

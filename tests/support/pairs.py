@@ -20,21 +20,21 @@ SLIDING, FULL = gemma4.SLIDING, gemma4.FULL
 
 class Pair(NamedTuple):
     target: Path
-    draft: Any  # As `Engine` takes it.
-    # From a round's tokens and its earlier drafts, to the next draft's logits. None where it does not know them.
+    draft: Any  # This is the `draft` option of `Engine`.
+    # The oracle takes a step's tokens and its earlier drafts. It returns the next draft's logits, or None if unknown.
     oracle: Callable[[list[int], list[int]], np.ndarray | None] | None = None
-    script: list[int] | None = None  # The one sequence that a stored oracle knows.
-    placeholder: int | None = None  # Of a speech model.
+    script: list[int] | None = None  # A stored oracle knows only this sequence.
+    placeholder: int | None = None  # This is a speech model's audio placeholder token.
 
     def spoken(self, prompt):
-        """For a speech model, the prompt with up to 20 of its tokens turned into audio frames."""
+        """Returns, for a speech model, the prompt with up to 20 of its tokens turned into audio frames."""
         if self.placeholder is None or isinstance(prompt, str) or len(prompt) < 6:
             return prompt
         frames = min(len(prompt) - 3, 20)
         return [*prompt[:2], *[self.placeholder] * frames, *prompt[2 + frames :]]
 
     def with_clips(self, tokens):
-        """What was `spoken`, as a user passes it: with one locator, and a clip of as many frames."""
+        """Returns a `spoken` prompt as a user passes it: with one placeholder, and a clip of as many frames."""
         frames = len([*itertools.takewhile(lambda token: token == self.placeholder, tokens[2:22])])
         return (tokens[:3] + tokens[2 + frames :], [clip(frames)]) if frames else (tokens, [])
 
@@ -128,7 +128,7 @@ def original_dflash(folder, family, layers=3, block_size=8, **options):
 
 
 def stored(case, draft=None):
-    """A speculators draft, or a copy of it in another layout, against the logits that the package computed."""
+    """Pairs a speculators draft, or a copy of it in another layout, with the logits that the package computed."""
     expected = dict(np.load(FIXTURES / case / "expected.npz"))
     script = expected["tokens"].tolist()
 
@@ -144,7 +144,7 @@ def stored(case, draft=None):
 
 
 def original_eagle3(folder, case, prefix="", layer="midlayer.", without=(), **changes):
-    """A speculators draft, rewritten as EAGLE's authors and other trainers save theirs."""
+    """Rewrites a speculators draft as EAGLE's authors and other trainers save theirs."""
     draft = tiny.clone(FIXTURES / case, folder)
     old = tiny.read_json(draft / "config.json")
     kept = {name: old[name] for name in ("draft_vocab_size", "norm_before_residual") if old[name]}
@@ -163,7 +163,7 @@ def original_eagle3(folder, case, prefix="", layer="midlayer.", without=(), **ch
 
 
 def eagle3(folder):
-    """A speculators draft, with new embeddings and a new vocabulary map for a target that has the tiny tokenizer."""
+    """Gives a speculators draft new embeddings and a new vocabulary map, for a target that has the tiny tokenizer."""
     target = tiny.save(tiny.model("qwen3", hidden_size=32, num_hidden_layers=4), folder / "target")
     draft = tiny.clone(FIXTURES / "eagle3-qwen3", folder)
     layers = tiny.read_json(draft / "config.json")["transformer_layer_config"] | {"vocab_size": tiny.VOCAB}

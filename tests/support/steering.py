@@ -57,7 +57,7 @@ class Steered(jaxspec.Drafter):
         class Overruling(Sampler):
             def choose(self, head, hidden, drafts, first=0):
                 choice = super().choose(head, hidden, drafts, first)
-                logits = head.shards.max(head.own_logits(hidden, self.vocab_size))
+                logits = head.shards.max(head.local_logits(hidden, self.vocab_size))
                 jax.debug.callback(note, rows.tokens, rows.length, rows.room, forced, first, logits, choice.tokens)
                 return choice._replace(tokens=jax.lax.dynamic_slice_in_dim(forced, first, hidden.shape[1], 1))
 

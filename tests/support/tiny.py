@@ -50,7 +50,7 @@ def disturbed(original, amount=0.02):
 
 
 def chain(tokens):
-    """A model that follows each of these distinct tokens with the next."""
+    """Returns a model that follows each of these distinct tokens with the next."""
     assert len(set(tokens)) == len(tokens)
     built = model(eos_token_id=EOS)
     for name, weight in built.named_parameters():
@@ -62,7 +62,7 @@ def chain(tokens):
 
 
 def tokenizer(reverse=False):
-    """One token per byte."""
+    """Returns a tokenizer with one token for each byte."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -98,7 +98,7 @@ def edit_tensors(folder, edit):
 
 
 def reference_logits(folder, tokens):
-    """[tokens, vocab], from one teacher-forced pass."""
+    """Returns logits [tokens, vocab] from one teacher-forced pass."""
     return torch.from_numpy(target_logits(folder, tokens)).double()
 
 
@@ -111,7 +111,7 @@ def prompt(length, seed=0):
 
 
 def scripted(folder, scripts, right_for, **options):
-    """An engine with a scripted drafter. Scripts are padded to one shape, so that engines share compilations."""
+    """Returns an engine with a scripted drafter. Scripts are padded to one shape, so that engines share programs."""
     padded = [[*script, *[0] * (CONTEXT - len(script))] for script in scripts]
     return jaxspec.Engine(folder, Scripted(padded, right_for), **USUAL | options)
 
@@ -129,7 +129,7 @@ def assert_same(actual, expected):
 
 
 def assert_matches_reference(folder, prompt_ids, completion, atol=1e-4):
-    """For a greedy completion with logprobs."""
+    """Compares a greedy completion and its logprobs with transformers."""
     expected = reference_logprobs(folder, prompt_ids + completion.token_ids)[len(prompt_ids) - 1 : -1]
     assert completion.token_ids == expected.argmax(-1).tolist()
     np.testing.assert_allclose(completion.logprobs, expected.max(-1), atol=atol)

@@ -95,7 +95,7 @@ class Traffic(RuleBasedStateMachine):
         scheduler = self.engine.core.scheduler
         held = {page for running in scheduler.running for page in running.pages}
         assert (len(held) + scheduler.kv_cache.pages.available()) * 16 == self.engine.cache_tokens
-        assert scheduler.kv_cache.pages.available(apart_from=held) == scheduler.kv_cache.pages.available()
+        assert scheduler.kv_cache.pages.available(exclude=held) == scheduler.kv_cache.pages.available()
         assert len(scheduler.running) <= len(self.streams)
 
     def teardown(self):

@@ -88,7 +88,7 @@ def find_causes(case: Case, after_each_trial: Callable[[], object]) -> list[Caus
         if advice and scores[advice].beats(baseline):
             causes.append(Cause(name, advice, scores[advice].rate))
 
-    made_for_another = case.engine.loaded.draft_info.fits_other_weights
+    made_for_another = case.engine.loaded.draft_info.trained_for_other_weights
     if made_for_another or (not causes and baseline.rate < CHANCE_ACCEPTANCE and not isinstance(case.drafter, NGram)):
         evidence = "it records other weights" if made_for_another else "it is hardly ever right, and no other fix helps"
         advice = f"The draft was made for another target: {evidence}. Use this model's own, or run `jaxspec train`."
