@@ -24,7 +24,7 @@ from tests.support.steering import steering
 
 KINDS = {
     "a draft model": "model",
-    "EAGLE-3": "speculators eagle3-qwen3",
+    "an EAGLE-3 draft": "speculators eagle3-qwen3",
     "an MTP head, with experts and the delta rule": "mtp, moe",
     "DFlash": "dflash",
     "a Gemma 4 assistant": "assistant",

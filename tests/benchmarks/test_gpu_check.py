@@ -18,7 +18,9 @@ OTHER_KINDS = [kind for kind in engines.KINDS if kind != "a trained head"]
 
 
 def run(folder, *args):
-    env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "XLA_FLAGS")}
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    # The script sets the optimisation level itself, because the audit needs the usual one.
+    env["XLA_FLAGS"] = " ".join(flag for flag in env["XLA_FLAGS"].split() if flag.startswith("--xla_cpu"))
     command = [sys.executable, Path(gpu_check.__file__), "--rehearse", "--output", folder / "results.jsonl", *args]
     status = subprocess.run(command, cwd=folder, env=env | {"XDG_CACHE_HOME": str(folder)}).returncode
     return status, read(folder / "results.jsonl")

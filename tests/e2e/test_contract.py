@@ -64,7 +64,7 @@ class DrafterEngines:
 
         with mock.patch("jaxspec.engine.core.ModelRunner", full_size_runner):
             engine = self.pair.engine(chunk_tokens=16, max_batch=max_batch, **options)
-        if self.name != "model":  # One drafter runs every batch size. test_draft_logits.py has small ones for the rest.
+        if self.name != "model":  # One drafter runs every batch size, and the others need only one program.
             engine.core.buckets.min_batch = max_batch
         return engine
 

@@ -80,7 +80,9 @@ def check_draft_logits(pair, depth=3, prompts=None, max_tokens=None, **options):
     options = {"chunk_tokens": 7, "max_batch": 2, "cache_tokens": 112, "quantize": "none"} | options
     plain = pair.engine(None, chunk_tokens=16, max_batch=1).generate(prompts, max_tokens=max_tokens)
     with steering([pair.spoken(prompt) + out.token_ids for prompt, out in zip(prompts, plain, strict=True)]) as calls:
-        outs = pair.engine(depth=depth, **options).generate(prompts, max_tokens=max_tokens)
+        engine = pair.engine(depth=depth, **options)
+    engine.core.buckets.min_batch = len(prompts)  # The batch then needs no further programs as it drains.
+    outs = engine.generate(prompts, max_tokens=max_tokens)
 
     for out, expected in zip(outs, plain, strict=True):
         tiny.assert_same(out, expected)
