@@ -49,7 +49,6 @@ class Request:
         self.tokens = list(self.prompt)  # The output follows the prompt here.
         self.sampler_mode = sampler_mode(self.params)
         self.runs_alone = False  # This is set once a batch that held the request has failed.
-        self._scored_through = 0
         self._page_hashes: list[bytes] = []
 
     @property
@@ -58,12 +57,12 @@ class Request:
 
     @property
     def needs_prompt_logprobs(self) -> bool:
-        return self.params.prompt_logprobs is not None and self._scored_through < len(self.prompt) - 1
+        """The whole prompt has been scored once there is an output token, so a preemption does not score it again."""
+        return self.params.prompt_logprobs is not None and len(self.tokens) == len(self.prompt)
 
     def append(self, output: RequestOutput) -> None:
         self.outputs.append(output)
         self.tokens += output.token_ids
-        self._scored_through = max([self._scored_through, *output.prompt_logprobs])
 
     def rebuild_tokens(self) -> None:
         """Repairs `tokens`, in case Ctrl-C came in the middle of `append`."""

@@ -105,14 +105,14 @@ def test_recurrent_state_matches_through_an_ngram_hit_a_miss_and_a_hit(recurrent
 
 @pytest.mark.parametrize("kernels", cases(["auto", "xla"], ["auto"]))
 def test_a_nan_does_not_spread_from_a_rejected_draft_or_to_another_request(tmp_path, recurrent, plain, kernels):
-    """Token 268 has a NaN embedding. It is first a rejected draft, then in a prompt whose slot is then reused."""
+    """One token has a NaN embedding. It is first a rejected draft, then in a prompt whose slot is then reused."""
     expected, folder = plain.generate(PROMPT, max_tokens=12).token_ids, tiny.clone(recurrent, tmp_path)
-    assert 268 not in expected
+    bad = max(set(range(tiny.VOCAB)) - {*PROMPT, *expected})
     tiny.edit_tensors(
-        folder, lambda tensors: [t[268].fill_(torch.nan) for name, t in tensors.items() if ".embed" in name]
+        folder, lambda tensors: [t[bad].fill_(torch.nan) for name, t in tensors.items() if ".embed" in name]
     )
-    engine = tiny.scripted(folder, [PROMPT + expected[:3] + [268] * 30], None, max_batch=1, kernels=kernels)
-    outs = engine.generate([PROMPT, [268, *PROMPT], PROMPT], max_tokens=12)
+    engine = tiny.scripted(folder, [PROMPT + expected[:3] + [bad] * 30], None, max_batch=1, kernels=kernels)
+    outs = engine.generate([PROMPT, [bad, *PROMPT], PROMPT], max_tokens=12)
     assert [out.token_ids for out in outs] == [expected, [], expected]
     assert [out.finish_reason for out in outs] == ["length", "error", "length"]
 
