@@ -56,23 +56,29 @@ def _check_biases(name: str, value: Any) -> dict[int, float]:
     return {token: bias if bias >= -LARGE else -math.inf for token, bias in zip(tokens, biases, strict=True)}
 
 
-def by_token(values: Mapping[int, Any], vocab_size: int, dtype: type = np.float32) -> np.ndarray:
-    """Returns an array [vocab_size] with these tokens' values, and zeros for the other tokens."""
-    array: np.ndarray = np.zeros(vocab_size, dtype)
-    array[list(values)] = list(values.values())
+def token_mask(token_ids: Sequence[int], vocab_size: int) -> np.ndarray:
+    """Returns a bool array [vocab_size] that is true for these tokens."""
+    mask = np.zeros(vocab_size, bool)
+    mask[list(token_ids)] = True
+    return mask
+
+
+def _allowed_mask(token_ids: Sequence[int] | None, vocab_size: int) -> np.ndarray:
+    return np.ones(vocab_size, bool) if token_ids is None else token_mask(token_ids, vocab_size)
+
+
+def _bias_array(biases: Mapping[int, float], vocab_size: int) -> np.ndarray:
+    array = np.zeros(vocab_size, np.float32)
+    array[list(biases)] = list(biases.values())
     return array
-
-
-def _mask(token_ids: Sequence[int] | None, vocab_size: int) -> np.ndarray:
-    return by_token(dict.fromkeys(token_ids, 1), vocab_size, bool) if token_ids else np.ones(vocab_size, bool)
 
 
 STRINGS = Kind(_check_strings, {"action": "append"})
 TOKEN_IDS = Kind(
     _check_token_ids, {"type": int, "nargs": "+", "action": "extend", "metavar": "ID"}, holds_token_ids=True
 )
-TOKEN_MASK = TOKEN_IDS._replace(check=_check_some_token_ids, to_array=_mask)
-BIASES = Kind(_check_biases, {"type": json.loads, "metavar": "JSON"}, by_token, holds_token_ids=True)
+TOKEN_MASK = TOKEN_IDS._replace(check=_check_some_token_ids, to_array=_allowed_mask)
+BIASES = Kind(_check_biases, {"type": json.loads, "metavar": "JSON"}, _bias_array, holds_token_ids=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from jaxspec.decoding.step import FINISH_REASONS, Batch, StepOutput
 from jaxspec.numerics import noise
 from jaxspec.sampling.sampler import Logprobs
 from jaxspec.sampling.sequences import Sequences
-from jaxspec.sampling_params import by_token, sampler_arrays
+from jaxspec.sampling_params import sampler_arrays, token_mask
 from jaxspec.scheduler.kv_cache_manager import RunningRequest
 from jaxspec.scheduler.request import Request, RequestOutput
 from jaxspec.scheduler.scheduler import SchedulerOutput
@@ -31,8 +31,8 @@ def pack_request(request: Request, reused: int, max_context: int, vocab_size: in
         "max_length": np.int32(request.max_length),
         "key": noise.request_key(request.seed, request.sample_index),
         "wants_logprobs": np.bool_(params.logprobs is not None),
-        "is_stop": by_token(dict.fromkeys(stop_token_ids if params.ignore_eos else stops_and_eos, 1), vocab_size, bool),
-        "is_held_back": by_token(dict.fromkeys(stops_and_eos, 1), vocab_size, bool),
+        "is_stop": token_mask(stop_token_ids if params.ignore_eos else stops_and_eos, vocab_size),
+        "is_held_back": token_mask(stops_and_eos, vocab_size),
         "options": sampler_arrays(params, vocab_size),
     }
     return Sequences(**fields)
