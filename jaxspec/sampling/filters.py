@@ -26,6 +26,17 @@ def apply_filters(
 
     `small_top_k_only` promises that no row needs the search, which leaves a GPU's program without conditionals.
     """
+
+    def filtered(logits: jax.Array) -> jax.Array:
+        return _filter(logits, rows, shards, kernels, small_top_k_only)
+
+    if kernels.unroll_loops:  # A GPU avoids the conditional, which costs it more than the filters do.
+        return filtered(logits)
+    has_filter = (rows.top_k > 0) | (rows.top_p < 1) | (rows.min_p > 0)
+    return lax.cond((has_filter & ~rows.finished).any(), filtered, lambda x: x, logits)
+
+
+def _filter(logits: jax.Array, rows: Sequences, shards: Shards, kernels: Kernels, small_top_k_only: bool) -> jax.Array:
     # Without the barrier, XLA may compute a logit twice with different rounding, and so filter out the best token.
     logits = lax.optimization_barrier(logits)
     temperature, top_k, top_p, min_p, is_running = (

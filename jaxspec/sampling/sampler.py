@@ -100,14 +100,7 @@ class Sampler:
             penalised = (rows.repetition_penalty != 1) | (rows.presence_penalty != 0) | (rows.frequency_penalty != 0)
             penalise = functools.partial(_penalise, rows=rows, drafts=drafts, drafts_seen=drafts_seen)
             processed = lax.cond((penalised & ~rows.finished).any(), penalise, lambda x: x, processed)
-
-        def filtered(logits: jax.Array) -> jax.Array:
-            return apply_filters(logits, rows, shards, self._kernels, small_top_k_only=not is_full)
-
-        if self._kernels.unroll_loops:  # A GPU avoids the conditional, which costs it more than the filters do.
-            return filtered(processed)
-        has_filter = (rows.top_k > 0) | (rows.top_p < 1) | (rows.min_p > 0)
-        return lax.cond((has_filter & ~rows.finished).any(), filtered, lambda x: x, processed)
+        return apply_filters(processed, rows, shards, self._kernels, small_top_k_only=not is_full)
 
 
 def _per_row(option: jax.Array) -> jax.Array:
