@@ -18,6 +18,7 @@ import transformers
 import jaxspec
 from benchmarks.gpu.report import Figures, Report, Skipped
 from benchmarks.gpu.setup import DEPTH, Setup
+from jaxspec.convert.files import upstream
 from tests.support import pairs, tiny
 from tests.support.gpu_emulation import bfloat16_activations, pools_full_of_nan
 from tests.support.steering import steering
@@ -40,10 +41,8 @@ SAMPLING = {"temperature": 3, "top_k": 100, "top_p": 0.99, "seed": 0, "logprobs"
 
 
 def compare(report: Report, setup: Setup) -> None:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     as_on_a_gpu = bfloat16_activations() if setup.is_rehearsal else contextlib.nullcontext()
-    with as_on_a_gpu, pools_full_of_nan():
+    with upstream.quietly(), as_on_a_gpu, pools_full_of_nan():
         for kind, name in KINDS.items():
             report.run(kind, _on_a_pair, _compare_output, setup, name)
             if name != "ngram":  # A broken drafter gives the right text too, so its logits are compared as well.
