@@ -15,7 +15,7 @@ from benchmarks.gpu.random_engine import normal
 from benchmarks.gpu.report import Figures, Report, Skipped
 from benchmarks.gpu.setup import DEPTH, Setup
 from jaxspec.config import PAGE_SIZE, pages_for
-from jaxspec.pallas_kernels import local_argmax, paged_attention
+from jaxspec.pallas_kernels.triton import local_argmax, paged_attention
 
 WIDTH = DEPTH + 1
 SWEPT_BYTES = 2**29  # An H100's L2 cache holds a tenth of this.

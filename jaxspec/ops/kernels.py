@@ -139,14 +139,16 @@ def _run_self_check(operation: str, device: jax.Device) -> str | None:
 def _kernel_version(device: jax.Device) -> str:
     """Returns a hash of the GPU model, the versions of CUDA and JAX, and the source of `pallas_kernels`."""
     package = Path(__file__).parent.parent
-    sources = [path for name in ("pallas_kernels", "numerics", "ops") for path in sorted(package.glob(f"{name}/*.py"))]
+    sources = [
+        path for name in ("pallas_kernels", "numerics", "ops") for path in sorted((package / name).rglob("*.py"))
+    ]
     versions = device.device_kind, device.client.platform_version, jax.__version__, jaxlib.__version__
     return hashlib.sha256(repr([*versions, *map(Path.read_bytes, sources)]).encode()).hexdigest()[:16]
 
 
 def _pallas_kernel(operation: str, interpret: bool) -> Callable[..., Any]:
     try:  # The import is late so that start-up on a CPU does not pay for Pallas.
-        module = importlib.import_module(f"jaxspec.pallas_kernels.{operation}")
+        module = importlib.import_module(f"jaxspec.pallas_kernels.triton.{operation}")
     except ImportError as error:
         raise KernelError(f"The Pallas kernels do not import with JAX {jax.__version__} ({error}).") from error
     return functools.partial(getattr(module, operation), interpret=interpret)

@@ -22,7 +22,7 @@ from jaxspec.layers.weights import Compute
 from jaxspec.models.base import Audio
 from jaxspec.numerics.quantization import Int8
 from jaxspec.ops.kernels import pallas_kernels
-from jaxspec.pallas_kernels import local_argmax
+from jaxspec.pallas_kernels.triton import local_argmax
 from jaxspec.sampling_params import SamplerMode
 from tests.conftest import cases
 from tests.support.collectives import exchanged_sizes

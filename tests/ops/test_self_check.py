@@ -9,7 +9,7 @@ import jaxspec
 from jaxspec.errors import JaxspecWarning, KernelError
 from jaxspec.ops import kernels, self_check
 from jaxspec.ops.kernels import XLA, choose_kernels
-from jaxspec.pallas_kernels import expert_matmul, local_argmax, paged_attention
+from jaxspec.pallas_kernels.triton import expert_matmul, local_argmax, paged_attention
 from tests.support import tiny
 
 MODULES = {"paged_attention": paged_attention, "local_argmax": local_argmax, "expert_matmul": expert_matmul}
@@ -110,7 +110,7 @@ def test_an_engine_with_a_wrong_kernel_gives_the_right_tokens(monkeypatch, engin
 def test_without_the_triton_backend_auto_falls_back_to_xla_and_pallas_raises(comparisons, monkeypatch):
     auto_backends()  # Even a recorded success must not hide a kernel that no longer imports.
     simulate_new_process()
-    monkeypatch.setitem(sys.modules, "jaxspec.pallas_kernels.backend", None)
+    monkeypatch.setitem(sys.modules, "jaxspec.pallas_kernels.triton.backend", None)
     for module in MODULES.values():
         monkeypatch.delitem(sys.modules, module.__name__)
     with pytest.warns(JaxspecWarning, match="do not import"):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxspec.pallas_kernels.backend import Ref, dot, launch, load_tile, tile_size
+from jaxspec.pallas_kernels.triton.backend import Ref, dot, launch, load_tile, tile_size
 
 LOWEST = float(jnp.finfo(jnp.float32).min)
 TARGET_PROGRAMS = 256  # This is about two for each of an H100's 132 multiprocessors.

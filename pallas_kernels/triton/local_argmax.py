@@ -13,8 +13,8 @@ from jax.experimental import pallas as pl
 
 from jaxspec.numerics import noise
 from jaxspec.numerics.quantization import Weight, values_and_scales
-from jaxspec.pallas_kernels.backend import Ref, launch
-from jaxspec.pallas_kernels.product import Tiling, choose_tiling, multiply_tile
+from jaxspec.pallas_kernels.triton.backend import Ref, launch
+from jaxspec.pallas_kernels.triton.product import Tiling, choose_tiling, multiply_tile
 
 
 @functools.partial(jax.jit, static_argnames=("vocab_size", "soft_cap", "interpret"))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxspec.pallas_kernels.backend import Ref, dot, load_tile, tile_size
+from jaxspec.pallas_kernels.triton.backend import Ref, dot, load_tile, tile_size
 
 
 class Tiling(NamedTuple):

@@ -12,8 +12,8 @@ from jax.experimental import pallas as pl
 
 from jaxspec.numerics.expert_tiles import ExpertTiles
 from jaxspec.numerics.quantization import Weight, values_and_scales
-from jaxspec.pallas_kernels.backend import Ref, launch
-from jaxspec.pallas_kernels.product import Tiling, choose_tiling, multiply_tile
+from jaxspec.pallas_kernels.triton.backend import Ref, launch
+from jaxspec.pallas_kernels.triton.product import Tiling, choose_tiling, multiply_tile
 
 
 @functools.partial(jax.jit, static_argnames=("outputs", "interpret"))

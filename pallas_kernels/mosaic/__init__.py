@@ -1,0 +1,1 @@
+"""The kernels for Pallas's Mosaic GPU backend. They serve Hopper cards."""

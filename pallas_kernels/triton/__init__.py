@@ -1,0 +1,1 @@
+"""The kernels for Pallas's Triton backend. They serve NVIDIA cards from Ampere on, while JAX has that backend."""
