@@ -61,7 +61,7 @@ class EngineCore:
         """
 
         def dispatch_and_fetch() -> None:
-            if batch := self.scheduler.schedule():
+            if batch := self.scheduler.schedule(self.runner.slowest_compile):
                 self._in_flight.append(self.runner.dispatch(batch))
             while self._in_flight and not (batch and self._may_stay_in_flight(self._in_flight[0])):
                 self._fetch(idle_seconds)

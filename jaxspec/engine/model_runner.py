@@ -20,8 +20,8 @@ from jaxspec.sampling.sampler import Logprobs
 from jaxspec.sampling_params import SamplerMode, SamplingParams
 from jaxspec.scheduler.buckets import BatchShape, Buckets
 from jaxspec.scheduler.kv_cache_manager import RunningRequest
-from jaxspec.scheduler.request import Request
-from jaxspec.scheduler.scheduler import ModelRunnerOutput, SchedulerOutput
+from jaxspec.scheduler.request import Request, RequestOutput
+from jaxspec.scheduler.scheduler import SchedulerOutput
 from jaxspec.utils.progress import status_message
 
 CATCH_UP_TOKENS = 32
@@ -53,7 +53,7 @@ class ModelRunner:
         self._state: programs.FlatState | None = None  # The first program allocates it.
         self._reservation = Reservation(devices, state_bytes(models, cache_config))
         self._compiled: dict[Hashable, Any] = {}
-        self._paused_seconds = self._slowest_compile = self._fetched_at = 0.0
+        self._paused_seconds = self.slowest_compile = self._fetched_at = 0.0
 
     @property
     def models(self) -> step.Models:
@@ -84,13 +84,12 @@ class ModelRunner:
     def wait_for(self, future: Future) -> None:
         jax.block_until_ready(future.results and future.results[0].tokens)
 
-    def fetch(self, future: Future) -> ModelRunnerOutput:
+    def fetch(self, future: Future) -> list[RequestOutput]:
         if future.error:
             raise future.error
         output, scores = jax.tree.map(np.asarray, future.results)
         began, self._fetched_at = max(future.dispatched_at, self._fetched_at), self.clock()
-        seconds = self._fetched_at - began + future.encoding_seconds
-        return ModelRunnerOutput(unpack(future.batch, output, scores, seconds), seconds, self._slowest_compile)
+        return unpack(future.batch, output, scores, self._fetched_at - began + future.encoding_seconds)
 
     def warmup(self, *, with_audio: bool) -> None:
         """Compiles every bucket by running it on padding rows, which changes no request."""
@@ -126,7 +125,7 @@ class ModelRunner:
             with self._pause_clock(), status_message(f"Compiling {program.__name__}"):
                 function = programs.jitted(program, self._structure, self._mesh, **static)
                 compiled = self._compiled[key] = function.lower(self._weights, self._state, *args).compile()
-            self._slowest_compile = max(self._slowest_compile, self._paused_seconds - paused_before)
+            self.slowest_compile = max(self.slowest_compile, self._paused_seconds - paused_before)
         self._state, results = compiled(self._weights, self._state, *args)
         return results
 

@@ -34,14 +34,6 @@ class SchedulerOutput(NamedTuple):
         return self.width if self.chunk_start is None else 1
 
 
-class ModelRunnerOutput(NamedTuple):
-    """The results of one batch."""
-
-    rows: list[RequestOutput]
-    seconds: float
-    compile_seconds: float  # The slowest program so far took this long to compile.
-
-
 class Scheduler:
     def __init__(
         self,
@@ -54,7 +46,7 @@ class Scheduler:
         self._cache_config, self._prefix_cache, self._buckets = cache_config, prefix_cache, buckets
         self._depths, self._drafter_rests = depths, drafter_rests
         self._unfinished: dict[Request, None] = {}  # This is in order of arrival. `reset` rebuilds all else from it.
-        self._chunks_in_a_row, self._compile_seconds = 0, 0.0
+        self._chunks_in_a_row = 0
         self.reset()
 
     def reset(self) -> None:
@@ -79,8 +71,11 @@ class Scheduler:
             for running in [running for running in self.running if running.request is request]:
                 self._free(running)
 
-    def schedule(self) -> SchedulerOutput | None:
-        """Returns the next batch, or None if nothing can run until the batch in flight has been fetched."""
+    def schedule(self, compile_seconds: float) -> SchedulerOutput | None:
+        """Returns the next batch, or None if nothing can run until the batch in flight has been fetched.
+
+        `compile_seconds` is how long a step at a new depth may take to compile.
+        """
         if not self._reserve_pages():
             return None
         decoding, prefilling = self._ready_to_decode(), None
@@ -90,19 +85,19 @@ class Scheduler:
         self._chunks_in_a_row = self._chunks_in_a_row + 1 if prefilling else 0
         if not prefilling and not decoding:
             return None
-        batch = self._schedule_chunk(prefilling) if prefilling else self._schedule_step(decoding)
+        batch = self._schedule_chunk(prefilling) if prefilling else self._schedule_step(decoding, compile_seconds)
         for running in batch.rows:
             running.pending_tokens += batch.most_new_tokens
         return batch
 
-    def update(self, batch: SchedulerOutput, output: ModelRunnerOutput, idle_seconds: float = 0) -> None:
+    def update(self, batch: SchedulerOutput, outputs: list[RequestOutput], idle_seconds: float = 0) -> None:
         """Appends a batch's results to its requests. The host was away for `idle_seconds` while the batch ran."""
-        self._compile_seconds, is_step = output.compile_seconds, batch.chunk_start is None
+        is_step, seconds = batch.chunk_start is None, outputs[0].seconds
         if is_step:
-            is_pure_step_time = not batch.catching_up and idle_seconds < output.seconds / 2
-            counts = [(row.drafted, row.accepted) for row in output.rows if row.token_ids]
-            self._depths.record(batch.shape, batch.width - 1, counts, output.seconds if is_pure_step_time else None)
-        for running, row in zip(batch.rows, output.rows, strict=True):
+            is_pure_step_time = not batch.catching_up and idle_seconds < seconds / 2
+            counts = [(row.drafted, row.accepted) for row in outputs if row.token_ids]
+            self._depths.record(batch.shape, batch.width - 1, counts, seconds if is_pure_step_time else None)
+        for running, row in zip(batch.rows, outputs, strict=True):
             if running not in self.running:  # It finished or was aborted after this batch was scheduled.
                 continue
             running.pending_tokens -= batch.most_new_tokens
@@ -162,9 +157,9 @@ class Scheduler:
         shape = self._buckets.shape_of([running.request])._replace(rows=1)
         return SchedulerOutput([running], shape, width, start, [running] * is_new, copies)
 
-    def _schedule_step(self, rows: list[RunningRequest]) -> SchedulerOutput:
+    def _schedule_step(self, rows: list[RunningRequest], compile_seconds: float) -> SchedulerOutput:
         shape = self._buckets.shape_of([running.request for running in rows])
-        depth = self._depths.choose(shape, self._compile_seconds, sum(running.backlog for running in rows))
+        depth = self._depths.choose(shape, compile_seconds, sum(running.backlog for running in rows))
         catching_up = [running for running in rows if depth and running.backlog]
         for running in rows:
             running.backlog = running.backlog + 1 if self._drafter_rests and not depth else 0

@@ -27,7 +27,7 @@ class Kind(NamedTuple):
 class Option(NamedTuple):
     kind: Kind
     help: str
-    may_be_none: bool
+    default: Any  # If this is None, the value None means "not set", and is not checked.
     # The other fields are for an option that the sampler reads on the device.
     mode: int | None = None  # This is the cheapest `SamplerMode` that supports the option.
     neutral: Any = None  # This value changes nothing, so any mode supports it.
@@ -36,7 +36,7 @@ class Option(NamedTuple):
 
 def option(default: Any, kind: Kind, help: str, **traits: Any) -> Any:
     """Declares a field of an `Options` class. `traits` are further fields of `Option`."""
-    return dataclasses.field(default=default, metadata={"option": Option(kind, help, default is None, **traits)})
+    return dataclasses.field(default=default, metadata={"option": Option(kind, help, default, **traits)})
 
 
 class Options:
@@ -48,7 +48,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, declared in options_of(cast(type, type(self))).items():
-            if (value := getattr(self, name)) is not None or not declared.may_be_none:
+            if (value := getattr(self, name)) is not None or declared.default is not None:
                 object.__setattr__(self, name, declared.kind.check(name, validation.to_python(value)))
 
 
