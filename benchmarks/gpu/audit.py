@@ -71,7 +71,7 @@ def audit(models: step.Models, params: SamplingParams) -> Figures:
             programs.jitted(step.decode, structure, None, bucket=bucket),
             [weights, programs.FlatState.of(state), batch],
         )
-        compiled, spilled = compiler.build("NVIDIA H100", jitted, args, Path(dump))
+        compiled, spilled, _ = compiler.build("NVIDIA H100", jitted, args, Path(dump))
         figures = structure_of(compiled, Path(dump)) | {"spilled_bytes": sum(spilled.values())}
     if figures["conditionals"]:  # The bytes then depend on the branches taken.
         return figures

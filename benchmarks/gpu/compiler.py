@@ -1,6 +1,7 @@
 """Compiles for NVIDIA cards with XLA's own compiler, on a machine that has none."""
 
 import importlib.util
+import os
 import re
 import shutil
 import subprocess
@@ -16,11 +17,13 @@ from jaxspec.layers.weights import Matrix, split_of
 
 # Each card has its compute capability, its number of SMs, and the most shared memory that a block may use.
 CARDS = {"NVIDIA A100": (8, 108, 166912), "NVIDIA H100": (9, 132, 232448)}
+TRITON_KERNELS = "paged_attention|local_argmax|expert_matmul"
 
 
 class Build(NamedTuple):
     compiled: jax.stages.Compiled
-    spilled_bytes: dict[str, int]  # The keys are kernel names.
+    spilled_bytes: dict[str, int]  # The keys are the names of the Pallas kernels, of both backends.
+    registers: dict[str, int]  # Each thread uses this many.
 
 
 def abstract(plan):
@@ -74,22 +77,36 @@ def abstract_devices(card, count=1):
 
 
 def build(card, jitted, args, dump, mesh=None):
-    """Compiles for the card, and counts the Pallas kernels' register spills. Unsharded arguments are replicated."""
+    """Compiles for the card, and counts Pallas kernels' registers and spills. Unsharded arguments are replicated."""
     replicated = jax.NamedSharding(mesh or jax.sharding.Mesh(abstract_devices(card), ("x",)), jax.P())
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or replicated), args)
     device = jax.sharding.AbstractDevice(device_kind=card, num_cores=None, platform="cuda")
     abstract_mesh = mesh.abstract_mesh if mesh else jax.sharding.AbstractMesh((), (), abstract_device=device)
     with jax.sharding.use_abstract_mesh(abstract_mesh):
         lowered = jitted.trace(*args).lower(lowering_platforms=("cuda",))
-    with mock.patch("jax._src.compilation_cache.is_cache_used", return_value=False):  # A cache hit would dump no PTX.
+    mosaic_dump = dump / "mosaic"
+    mosaic_dump.mkdir(exist_ok=True)
+    with (
+        mock.patch("jax._src.compilation_cache.is_cache_used", return_value=False),  # A cache hit would dump no PTX.
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=str(mosaic_dump), MOSAIC_GPU_DUMP_PTXAS="1"),
+    ):
         compiled = lowered.compile({"xla_dump_to": str(dump), "xla_dump_emitter_re": "ptx"})
 
-    spilled = {}
+    # Mosaic GPU runs ptxas itself. JAX 0.10 does so only the first time that a process compiles a kernel.
+    logs = {path.stem: path.read_text() for path in mosaic_dump.glob("*.ptxas")} | _triton_logs(card, dump)
+    spilled = {name: int(re.search(r"(\d+) bytes spill stores", log)[1]) for name, log in logs.items()}
+    registers = {name: int(re.search(r"Used (\d+) registers", log)[1]) for name, log in logs.items()}
+    return Build(compiled, spilled, registers)
+
+
+def _triton_logs(card, dump):
+    """Runs ptxas on the PTX that XLA dumped, and returns its report on each Triton kernel."""
+    logs = {}
     for path in dump.glob("*.ptx"):
-        if re.search(r"\.entry (paged_attention|local_argmax|expert_matmul)", code := path.read_text()):
+        if re.search(rf"\.entry ({TRITON_KERNELS})", code := path.read_text()):
             architecture = re.search(r"\.target (\w+)", code)[1]
             assert architecture.startswith(f"sm_{CARDS[card][0]}0")
             command = [find_ptxas(), "-v", "-arch", architecture, path, "-o", path.with_suffix(".cubin")]
             log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-            spilled |= {k: int(n) for k, n in re.findall(r"properties for (\w+)\n.* (\d+) bytes spill stores", log)}
-    return Build(compiled, spilled)
+            logs |= dict(re.findall(rf"properties for ((?:{TRITON_KERNELS})\w*)\n(.*\n.*)", log))
+    return logs

@@ -159,7 +159,7 @@ def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_
         args += [array("int32", rows), audio]
     else:
         jitted = programs.jitted(step.decode, structure, None, bucket=step.Bucket(depth + 1, mode, 32))
-    compiled, spilled_bytes = build("NVIDIA H100", jitted, args, tmp_path)
+    compiled, spilled_bytes, _ = build("NVIDIA H100", jitted, args, tmp_path)
 
     # The assistant's clustered LM head uses the expert matmul too.
     has_experts = "-A" in target or (draft == "assistant" and program != "prefill")
@@ -201,7 +201,7 @@ def test_qwen3_5_27b_with_its_mtp_head_compiles_for_four_h100s(tmp_path, program
     bucket = step.Bucket(512 if program == "prefill" else 4, FULL if "full logits" in program else FUSED, 32)
     jitted = programs.jitted(step.prefill if program == "prefill" else step.decode, structure, mesh, bucket=bucket)
     args += [array("int32", 1)] * (program == "prefill")
-    compiled, spilled_bytes = build("NVIDIA H100", jitted, args, tmp_path, mesh)
+    compiled, spilled_bytes, _ = build("NVIDIA H100", jitted, args, tmp_path, mesh)
 
     assert set(spilled_bytes.values()) == {0}
     assert any("paged_attention" in name for name in spilled_bytes)
@@ -244,6 +244,6 @@ def test_the_audit_detects_a_deliberate_sort_and_loop(tmp_path):
         largest, _ = jax.lax.top_k(logits, 64)
         return jax.lax.fori_loop(0, 31, lambda _, x: jnp.sin(x) - x.sum(), largest)
 
-    compiled, _ = build("NVIDIA H100", jax.jit(sample), [array("float32", 1, 151936)], tmp_path)
+    compiled = build("NVIDIA H100", jax.jit(sample), [array("float32", 1, 151936)], tmp_path).compiled
     figures = audit.structure_of(compiled, tmp_path)
     assert min(figures["sorts"], figures["loops"], figures["outside_them"]) >= 1
