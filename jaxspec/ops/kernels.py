@@ -1,28 +1,25 @@
 """Chooses an implementation of each hot operation: C++ for a CPU, Pallas for a GPU, or XLA."""
 
-import contextlib
+import collections
 import dataclasses
 import functools
-import hashlib
-import importlib
 import warnings
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import jaxlib
 import numpy as np
 
 from jaxspec.cpu_kernels import calls, library
 from jaxspec.errors import JaxspecWarning, KernelError
 from jaxspec.numerics.quantization import Weight
-from jaxspec.ops import argmax, attention, matmul, rows, self_check
+from jaxspec.ops import argmax, attention, matmul, pallas_backends, rows, self_check
+from jaxspec.ops.pallas_backends import OPERATIONS_OF
 from jaxspec.ops.top_k import top_k_without_sort
-from jaxspec.utils import compile_cache
-from jaxspec.utils.progress import status_message
 
 OPERATIONS = ("matmul", "paged_attention", "local_argmax", "expert_matmul")
+AMPERE = 8  # This major compute capability is the first that the Pallas kernels serve.
+XLA_IS_SLOW = "Plain XLA runs instead: it is several times slower, and drafts may gain nothing."
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,11 +62,29 @@ def cpu_kernels(instruction_set: str) -> Kernels:
     return Kernels((f"cpu-{instruction_set}",) * len(OPERATIONS), **native)
 
 
+def pallas_kernels(
+    interpret: bool, backends: tuple[str, ...] | None = None, failed: frozenset[tuple[str, str]] = frozenset()
+) -> Kernels:
+    """Returns the GPU's kernels. A call goes to the first of `backends` that serves it, or else to XLA.
+
+    The default backends are those of a Hopper card. `failed` holds the (backend, operation) pairs to leave out.
+    """
+    return _pallas_kernels(interpret, pallas_backends.installed() if backends is None else backends, failed)
+
+
 @functools.cache  # Engines share compiled programs only if they have the same `Kernels` object.
-def pallas_kernels(interpret: bool, operations: tuple[str, ...] = OPERATIONS[1:]) -> Kernels:
-    """Returns the GPU's kernels: Pallas for these operations, and XLA for the others."""
+def _pallas_kernels(interpret: bool, backends: tuple[str, ...], failed: frozenset[tuple[str, str]]) -> Kernels:
+    candidates = collections.defaultdict(list)
+    for backend, operation in _kernels_of(backends):
+        if (backend, operation) not in failed:
+            candidates[operation].append(pallas_backends.load(backend, operation, interpret))
+    functions: dict[str, Any] = {}
+    for operation, kernels in candidates.items():
+        reference = getattr(XLA, operation)
+        if operation in OPERATIONS_OF["triton"] and "triton" not in backends:
+            reference = pallas_backends.with_warning(operation, reference)
+        functions[operation] = pallas_backends.first_that_serves(kernels, otherwise=reference)
     name = "pallas-interpret" if interpret else "pallas"
-    functions: dict[str, Any] = {operation: _pallas_kernel(operation, interpret) for operation in operations}
     names = tuple(name if operation in functions else "xla" for operation in OPERATIONS)
     return Kernels(names, top_k=top_k_without_sort, unroll_loops=True, **functions)
 
@@ -77,83 +92,61 @@ def pallas_kernels(interpret: bool, operations: tuple[str, ...] = OPERATIONS[1:]
 def choose_kernels(choice: str, device: jax.Device, min_over_hosts: Callable[[int], int] = int) -> Kernels:
     """Returns the named kernels, or raises if they cannot run. `"auto"` picks the fastest that run on every host."""
     if choice == "auto":
-        if _runs_triton(device):
+        if _generation(device) >= AMPERE:
             return checked_pallas_kernels(device, min_over_hosts)
         fastest = {"cpu": "cpu", "gpu": "pallas"}.get(device.platform, "xla")
         try:
             return choose_kernels(fastest, device)
         except KernelError as error:
-            message = f"{error} Plain XLA runs instead: it is several times slower, and drafts may gain nothing."
-            warnings.warn(message, JaxspecWarning, stacklevel=1)
+            warnings.warn(f"{error} {XLA_IS_SLOW}", JaxspecWarning, stacklevel=1)
             return XLA
     if choice == "cpu":
         if device.platform != "cpu":
             raise KernelError(f'kernels="cpu" cannot run on {device.device_kind}. Set JAX_PLATFORMS=cpu.')
         return cpu_kernels(library.usable_instruction_sets()[-1])
-    if choice == "pallas" and not _runs_triton(device):
-        raise KernelError(
-            f"The Pallas kernels need an NVIDIA GPU of compute capability 8.0 or later, not {device.device_kind}. "
-            'kernels="pallas-interpret" checks their logic anywhere.'
+    if choice == "pallas":
+        if _generation(device) < AMPERE:
+            raise KernelError(
+                f"The Pallas kernels need an NVIDIA GPU of compute capability 8.0 or later, not {device.device_kind}. "
+                'kernels="pallas-interpret" checks their logic anywhere.'
+            )
+        return pallas_kernels(False, backends_for(device))
+    return XLA if choice == "xla" else pallas_kernels(interpret=True)
+
+
+def backends_for(device: jax.Device) -> tuple[str, ...]:
+    """Returns the Pallas backends for a GPU from Ampere on, and warns if there is none."""
+    if not (backends := pallas_backends.for_generation(_generation(device))):
+        message = (
+            f"The Pallas kernels for {device.device_kind} need the Triton backend, which JAX {jax.__version__} lacks. "
+            f"{XLA_IS_SLOW} JAX 0.12.1 is the last version that has the backend."
         )
-    return XLA if choice == "xla" else pallas_kernels(interpret=choice == "pallas-interpret")
+        warnings.warn(message, JaxspecWarning, stacklevel=1)
+    return backends
 
 
 def checked_pallas_kernels(device: jax.Device, min_over_hosts: Callable[[int], int] = int) -> Kernels:
-    """Returns the Pallas kernels that pass their self-check on this device. XLA replaces the others, with a warning."""
-    failures = {operation: _run_self_check(operation, device) for operation in self_check.CASES}
-    for operation, failure in failures.items():
+    """Returns the Pallas kernels that pass their self-check on this device, and warns of the others."""
+    backends, failed = backends_for(device), set()
+    # The hosts of one engine must compile the same programs, so they vote on every kernel, even one that they lack.
+    for backend, operation in _kernels_of(OPERATIONS_OF):
+        failure = backend in backends and self_check.run(backend, operation, getattr(XLA, operation), device)
         if failure:
             message = (
-                f"The Pallas kernel {operation} failed its self-check on {device.device_kind} with JAX "
-                f"{jax.__version__}, so XLA runs that operation, more slowly. The cause: {failure}"
+                f"The {backend.title()} kernel {operation} failed its self-check on {device.device_kind} with JAX "
+                f"{jax.__version__}, so a slower kernel or XLA runs that operation. The cause: {failure}"
             )
             warnings.warn(message, JaxspecWarning, stacklevel=1)
-    # The hosts of one engine must compile the same programs.
-    passed = tuple(operation for operation, failure in failures.items() if min_over_hosts(int(not failure)))
-    return pallas_kernels(device.platform != "gpu", passed)
+        if not min_over_hosts(int(backend in backends and not failure)) and backend in backends:
+            failed.add((backend, operation))
+    return pallas_kernels(device.platform != "gpu", backends, frozenset(failed))
 
 
-@functools.cache
-def _run_self_check(operation: str, device: jax.Device) -> str | None:
-    """Runs a kernel's self-check, and returns the error's text or None.
-
-    A success is recorded on disk. A failure is not, because its cause may be temporary, such as a GPU out of memory.
-    """
-    folder = compile_cache.user_cache_folder("checked-kernels")
-    marker = folder and folder / f"{operation}-{_kernel_version(device)}"
-    try:
-        kernel = _pallas_kernel(operation, interpret=device.platform != "gpu")
-        if marker and marker.exists():
-            return None
-        with status_message(f"Checking {operation}"), jax.default_device(device), jax.enable_x64(False):
-            for dtype in self_check.TOLERANCES:
-                self_check.compare(self_check.CASES[operation], kernel, getattr(XLA, operation), dtype)
-    except Exception as error:  # Pallas and its compilers raise errors of many types.
-        return f"{type(error).__name__}: {error}"[:500]
-    if marker:
-        with contextlib.suppress(OSError):
-            marker.touch()
-    return None
+def _kernels_of(backends: Iterable[str]) -> list[tuple[str, str]]:
+    return [(backend, operation) for backend in backends for operation in OPERATIONS_OF[backend]]
 
 
-def _kernel_version(device: jax.Device) -> str:
-    """Returns a hash of the GPU model, the versions of CUDA and JAX, and the source of `pallas_kernels`."""
-    package = Path(__file__).parent.parent
-    sources = [
-        path for name in ("pallas_kernels", "numerics", "ops") for path in sorted((package / name).rglob("*.py"))
-    ]
-    versions = device.device_kind, device.client.platform_version, jax.__version__, jaxlib.__version__
-    return hashlib.sha256(repr([*versions, *map(Path.read_bytes, sources)]).encode()).hexdigest()[:16]
-
-
-def _pallas_kernel(operation: str, interpret: bool) -> Callable[..., Any]:
-    try:  # The import is late so that start-up on a CPU does not pay for Pallas.
-        module = importlib.import_module(f"jaxspec.pallas_kernels.triton.{operation}")
-    except ImportError as error:
-        raise KernelError(f"The Pallas kernels do not import with JAX {jax.__version__} ({error}).") from error
-    return functools.partial(getattr(module, operation), interpret=interpret)
-
-
-def _runs_triton(device: jax.Device) -> bool:
+def _generation(device: jax.Device) -> int:
+    """Returns the major compute capability of an NVIDIA GPU, and 0 for any other device."""
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return device.platform == "gpu" and major.isdecimal() and int(major) >= 8
+    return int(major) if device.platform == "gpu" and major.isdecimal() else 0

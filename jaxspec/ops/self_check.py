@@ -1,18 +1,49 @@
 """Compares a GPU kernel with its XLA reference on a small input, to catch a compiler or driver that breaks it."""
 
+import contextlib
 import functools
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 import numpy as np
 
 from jaxspec.errors import KernelError
+from jaxspec.ops import pallas_backends
+from jaxspec.utils import compile_cache
+from jaxspec.utils.progress import status_message
 
 # A case takes a kernel or its reference, and the dtype of the activations. It returns the operation's results.
 Case = Callable[[Callable[..., Any], str], Any]
-TOLERANCES = {"bfloat16": 2e-2, "float32": 1e-4}  # The two dtypes use different instructions, so both are checked.
+TOLERANCES = {"bfloat16": 2e-2, "float32": 1e-4}
+DTYPES = {"mosaic": ("bfloat16",), "triton": ("bfloat16", "float32")}  # Each dtype uses its own instructions.
+
+
+@functools.cache
+def run(backend: str, operation: str, reference: Callable[..., Any], device: jax.Device) -> str | None:
+    """Runs a kernel's self-check, and returns the error's text or None.
+
+    A success is recorded on disk. A failure is not, because its cause may be temporary, such as a GPU out of memory.
+    """
+    folder = compile_cache.user_cache_folder("checked-kernels")
+    marker = folder and folder / f"{backend}-{operation}-{_kernel_version(device)}"
+    try:
+        kernel = pallas_backends.load(backend, operation, interpret=device.platform != "gpu")
+        if marker and marker.exists():
+            return None
+        with status_message(f"Checking {operation}"), jax.default_device(device), jax.enable_x64(False):
+            for dtype in DTYPES[backend]:
+                compare(CASES[operation], kernel.run, reference, dtype)
+    except Exception as error:  # Pallas and its compilers raise errors of many types.
+        return f"{type(error).__name__}: {error}"[:500]
+    if marker:
+        with contextlib.suppress(OSError):
+            marker.touch()
+    return None
 
 
 def compare(case: Case, kernel: Callable[..., Any], reference: Callable[..., Any], dtype: str) -> float:
@@ -68,6 +99,16 @@ def expert_case(
 
 
 CASES: dict[str, Case] = {"paged_attention": attention_case, "local_argmax": argmax_case, "expert_matmul": expert_case}
+
+
+def _kernel_version(device: jax.Device) -> str:
+    """Returns a hash of the GPU model, the versions of CUDA and JAX, and the source of the kernels."""
+    package = Path(__file__).parent.parent
+    sources = [
+        path for name in ("pallas_kernels", "numerics", "ops") for path in sorted((package / name).rglob("*.py"))
+    ]
+    versions = device.device_kind, device.client.platform_version, jax.__version__, jaxlib.__version__
+    return hashlib.sha256(repr([*versions, *map(Path.read_bytes, sources)]).encode()).hexdigest()[:16]
 
 
 def _normal(rng: np.random.Generator, dtype: str, *shape: int, scale: float = 1) -> np.ndarray:

@@ -9,6 +9,7 @@ import jaxspec
 from jaxspec.errors import JaxspecWarning, KernelError
 from jaxspec.ops import kernels, self_check
 from jaxspec.ops.kernels import XLA, choose_kernels
+from jaxspec.ops.pallas_backends import OPERATIONS_OF
 from jaxspec.pallas_kernels.triton import expert_matmul, local_argmax, paged_attention
 from tests.support import tiny
 
@@ -16,14 +17,14 @@ MODULES = {"paged_attention": paged_attention, "local_argmax": local_argmax, "ex
 
 
 def simulate_new_process():
-    kernels._run_self_check.cache_clear()
-    kernels.pallas_kernels.cache_clear()
+    self_check.run.cache_clear()
+    kernels._pallas_kernels.cache_clear()
 
 
 @pytest.fixture(autouse=True)
 def _unchecked_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(kernels, "_runs_triton", lambda device: True)
+    monkeypatch.setattr(kernels, "_generation", lambda device: 8)
     simulate_new_process()
     yield
     simulate_new_process()
@@ -58,7 +59,7 @@ def test_the_check_runs_once_for_each_version_of_jax(comparisons, monkeypatch):
 
 
 def test_a_kernel_that_fails_on_another_host_is_not_used_on_this_one(comparisons):
-    other_host = iter([1, 0, 1])
+    other_host = iter([1] * len(OPERATIONS_OF["mosaic"]) + [1, 0, 1])
     chosen = choose_kernels("auto", jax.devices()[0], lambda passed: min(passed, next(other_host)))
     assert chosen.names == ("xla", "pallas-interpret", "xla", "pallas-interpret")
 
