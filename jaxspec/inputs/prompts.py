@@ -1,32 +1,26 @@
 """Turns the prompts that users pass into token ids and audio clips."""
 
+import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jinja2
-
-from jaxspec.errors import PromptError
+from jaxspec.errors import PromptError, brief
+from jaxspec.inputs import chats, text
+from jaxspec.inputs.chats import NO_AUDIO, AudioPlaceholder, ChatOptions
+from jaxspec.inputs.text import Tokenizer
 from jaxspec.utils.validation import is_integer, to_python
 
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
-Tokenizer = Any  # This is a transformers tokenizer.
-NO_AUDIO = "This model takes only text. For audio, load a NeMo SpeechLM export."
-
-
-class AudioPlaceholder(NamedTuple):
-    """The token that marks where an audio clip goes in a prompt. Its id may be outside the vocabulary."""
-
-    tag: str
-    token_id: int
-    template_options: Mapping[str, Any] = {}  # These keywords are passed to the chat template.
-    follows_text: bool = False  # This is True if the model was trained with a message's clips after its text.
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any]
+DEFAULT_CHAT_OPTIONS = ChatOptions()
 
 
 def split_batch(prompts: Any) -> tuple[list[Any], bool]:
     """Returns the argument as a list of prompts, and whether it was a batch rather than a single prompt."""
-    prompts = to_python(prompts)
-    is_batch = isinstance(prompts, list) and bool(prompts) and isinstance(to_python(prompts[0]), str | list)
-    return (prompts if is_batch else [prompts]), is_batch
+    prompts = _unwrap_encoding(prompts)
+    if not _is_list(prompts):
+        return [prompts], False
+    is_batch = all(isinstance(first, str) or _is_list(first) or _is_encoding(first) for first in _first(prompts))
+    return ([_unwrap_encoding(one) for one in prompts] if is_batch else [prompts]), is_batch
 
 
 def clips_per_prompt(audio: Any, prompts: int, is_batch: bool) -> list[list[Any]]:
@@ -40,87 +34,89 @@ def clips_per_prompt(audio: Any, prompts: int, is_batch: bool) -> list[list[Any]
 
 
 def encode(
-    prompt: Any, clips: list[Any], tokenizer: Tokenizer | None, vocab_size: int, placeholder: AudioPlaceholder | None
+    prompt: Any,
+    clips: list[Any],
+    tokenizer: Tokenizer | None,
+    vocab_size: int,
+    placeholder: AudioPlaceholder | None,
+    *,
+    tools: Sequence[Any] | None = None,
+    options: ChatOptions = DEFAULT_CHAT_OPTIONS,
+    max_context: int = sys.maxsize,
 ) -> tuple[list[int], list[Any]]:
-    """Returns the prompt's token ids and its clips, which come either from `clips` or from its chat messages."""
-    prompt = to_python(prompt)
+    """Returns the prompt's token ids and its clips, which come either from `clips` or from its chat messages.
+
+    `tools` go to a chat's template. A prompt that is far beyond `max_context` is refused before all of it is read.
+    """
     if clips and placeholder is None:
         raise PromptError(NO_AUDIO)
-    if not isinstance(prompt, str | list):
+    is_string = isinstance(prompt, str)
+    if not is_string and not _is_list(prompt):
         raise PromptError(
             f"A prompt is a string, a list of chat messages or a list of token ids, not {type(prompt).__name__}."
         )
-    if prompt and (isinstance(prompt, str) or isinstance(prompt[0], Mapping)):
+    if not is_string and len(prompt) > max_context:  # Each message takes at least one token too.
+        raise too_long(f"at least {len(prompt)}", max_context)
+    prompt = prompt if is_string else to_python(prompt)
+    if prompt and (is_string or chats.is_message(prompt[0])):
         if tokenizer is None:
             raise PromptError("This model has no tokenizer files, so its prompts must be lists of token ids.")
-        text, inline = (prompt, []) if isinstance(prompt, str) else _render_chat(prompt, tokenizer, placeholder)
+        string, inline = (prompt, []) if is_string else chats.render(prompt, tokenizer, placeholder, options, tools)
         if clips and inline:
             raise PromptError("The clips must be either in the messages or in audio=, not in both.")
-        clips = clips or inline
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise PromptError(f"The prompt is not valid Unicode ({error}). Check how it was decoded.") from None
-        # A chat template writes its own special tokens.
-        prompt = tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False)
+        if text.surely_exceeds(string, tokenizer, max_context):
+            raise too_long(f"{len(string)} characters and over {max_context}", max_context)
+        clips, is_marked = clips or inline, options.sanitize_control_tokens
+        prompt = text.encode_string(string, tokenizer) if is_string else text.encode_chat(string, tokenizer, is_marked)
+    return _checked_ids(prompt, vocab_size, placeholder), clips
+
+
+def too_long(count: int | str, max_context: int) -> PromptError:
+    return PromptError(
+        f"The prompt has {count} tokens, which leaves no room for output within max_context ({max_context}). "
+        "Shorten it."
+    )
+
+
+def _checked_ids(prompt: Sequence[Any], vocab_size: int, placeholder: AudioPlaceholder | None) -> list[int]:
     if not prompt:
         raise PromptError("The prompt is empty. Give at least one token.")
     tokens = [to_python(token) for token in prompt]
     for index, token in enumerate(tokens):
         if not is_integer(token) or not (0 <= token < vocab_size or (placeholder and token == placeholder.token_id)):
-            raise PromptError(f"Prompt token {index} is {token!r}. Token ids are integers from 0 to {vocab_size - 1}.")
-    return tokens, clips
+            raise PromptError(
+                f"Prompt token {index} is {brief(token)}. Token ids are integers from 0 to {vocab_size - 1}."
+            )
+    return tokens
 
 
-def _render_chat(
-    messages: list[Any], tokenizer: Tokenizer, placeholder: AudioPlaceholder | None
-) -> tuple[str, list[Any]]:
-    if not tokenizer.chat_template:
-        raise PromptError("This model has no chat template. Pass a string, or use its instruction-tuned version.")
-    clips: list[Any] = []
-    # A template that mentions the audio placeholder inserts it itself. For any other, it is written into the text.
-    keep_parts = placeholder is not None and placeholder.tag in str(tokenizer.chat_template)
-    messages = [
-        _prepare_message(index, message, placeholder, clips, keep_parts) for index, message in enumerate(messages)
-    ]
-    options = placeholder.template_options if placeholder else {}
-    try:
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **options), clips
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
-        raise PromptError(f"The model's chat template refused the messages: {error}") from error
+def _is_list(value: Any) -> bool:
+    """Returns whether `to_python` would give a list, without building one."""
+    return isinstance(value, list | tuple | range) or (hasattr(value, "tolist") and getattr(value, "ndim", 1) != 0)
 
 
-def _prepare_message(
-    index: int, message: Any, placeholder: AudioPlaceholder | None, clips: list[Any], keep_parts: bool
-) -> dict[str, Any]:
-    """Checks a message and returns it in the form that the chat template takes. Appends its clips to `clips`."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise PromptError(f'Message {index} must be a dict with a "role" and a "content", not {message!r}.')
-    expected = (
-        'text, or parts like {"type": "audio", "audio": clip}' if placeholder else "text, as this model takes only text"
-    )
-    content_error = PromptError(f'The "content" of message {index} must be {expected}.')
+def _first(values: Any) -> list[Any]:
+    """Returns a list with the first value, if there is one. A pandas Series is sliced by position too."""
+    return list(values[:1].tolist() if getattr(values, "ndim", 0) == 1 else values[:1])
 
-    def checked(part: Any) -> dict[str, str]:
-        if isinstance(part, Mapping) and part.get("type") == "audio":
-            if placeholder is None:
-                raise PromptError(NO_AUDIO)
-            if part.keys() <= {"type", "audio", "path"}:
-                # A part with neither key takes its clip from audio=.
-                clips.extend(part[key] for key in ("audio", "path") if key in part)
-                return {"type": "audio", "audio": placeholder.tag}
-        elif isinstance(part, Mapping) and isinstance(part.get("text"), str):
-            return {"type": "text", "text": part["text"]}
-        raise content_error
 
-    content = message.get("content")
-    if isinstance(content, list):
-        parts = [checked(part) for part in content]
-        if placeholder and placeholder.follows_text:
-            parts.sort(key=lambda part: "audio" in part)
-        # NeMo joins text and placeholders with spaces.
-        separator = " " if any("audio" in part for part in parts) else ""
-        return {**message, "content": parts if keep_parts else separator.join(part[part["type"]] for part in parts)}
-    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-        raise content_error
-    return dict(message)
+def _is_encoding(value: Any) -> bool:
+    return isinstance(value, Mapping) and "input_ids" in value
+
+
+def _unwrap_encoding(value: Any) -> Any:
+    """Returns the ids in a tokenizer's result, such as a `BatchEncoding`, without their padding."""
+    if not _is_encoding(value):
+        return value
+    if others := value.keys() & {"pixel_values", "pixel_values_videos", "input_features", "inputs_embeds"}:
+        raise PromptError(f"The prompt holds {min(others)}, but only its input_ids can be used.")
+    mask = value.get("attention_mask")
+    return value["input_ids"] if mask is None else _without_padding(to_python(value["input_ids"]), to_python(mask))
+
+
+def _without_padding(ids: Any, mask: Any) -> list[Any]:
+    if not (isinstance(ids, list) and isinstance(mask, list) and len(ids) == len(mask)):
+        raise PromptError("The prompt's input_ids and attention_mask must be lists or arrays of the same shape.")
+    if ids and _is_list(ids[0]):
+        return [_without_padding(to_python(row), to_python(kept)) for row, kept in zip(ids, mask, strict=True)]
+    return [token for token, is_kept in zip(ids, mask, strict=True) if is_kept]

@@ -72,7 +72,6 @@ def test_a_checkpoint_that_does_not_sample_is_greedy_until_sampling_is_asked_for
     ("prompt", "options", "message"),
     [
         ("", {}, "empty"),
-        ([], {}, "empty"),
         ([[1], []], {}, "Prompt 1: The prompt is empty"),
         ([1] * 128, {}, "128 tokens.*max_context"),
         ([1] * 70, {}, "cache holds 64"),

@@ -1,0 +1,170 @@
+"""Renders a chat with the model's template. Every option that shapes a chat's prompt belongs here."""
+
+import contextlib
+import dataclasses
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxspec.errors import PromptError, brief
+from jaxspec.inputs.text import Tokenizer
+from jaxspec.utils.options import BOOLEAN, Options, option, options_of
+
+NO_AUDIO = "This model takes only text. For audio, load a NeMo SpeechLM export."
+# The application and the model write these messages, and may use markup such as <think> in them.
+ROLES_WITH_MARKUP = ("system", "developer", "assistant")
+READS_PARTS = re.compile(r"""\.text\b|\[["']text["']\]""")  # This matches a template that reads a part's text.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ChatOptions(Options):
+    """The options that go beside a prompt, and decide how a chat becomes tokens."""
+
+    sanitize_control_tokens: bool = option(
+        True, BOOLEAN, "Whether a control token that a message spells out stays text, so that it cannot start a turn."
+    )
+
+
+CHAT_OPTIONS = tuple(options_of(ChatOptions))
+
+
+class AudioPlaceholder(NamedTuple):
+    """The token that marks where an audio clip goes in a prompt. Its id may be outside the vocabulary."""
+
+    tag: str
+    token_id: int
+    template_options: Mapping[str, Any] = {}  # These keywords are passed to the chat template.
+    follows_text: bool = False  # This is True if the model was trained with a message's clips after its text.
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(_as_dict(value), Mapping)
+
+
+def render(
+    messages: Sequence[Any],
+    tokenizer: Tokenizer,
+    placeholder: AudioPlaceholder | None,
+    options: ChatOptions,
+    tools: Sequence[Any] | None = None,
+) -> tuple[str, list[Any]]:
+    """Returns the chat's text and its clips. To sanitize, the text has transformers' marks around control tokens."""
+    from transformers.utils.chat_template_utils import mark_control_tokens  # The import takes seconds.
+
+    if not tokenizer.chat_template:
+        raise PromptError("This model has no chat template. Pass a string, or use its instruction-tuned version.")
+    try:
+        template = tokenizer.get_chat_template(tools=tools)
+        special, control = _control_tokens(tokenizer, template, placeholder)
+        reader = _MessageReader(template, placeholder, control)
+        chat = [reader.read(index, message) for index, message in enumerate(messages)]
+        if options.sanitize_control_tokens:
+            chat = [mark_control_tokens(one, special if one["role"] in ROLES_WITH_MARKUP else control) for one in chat]
+            tools = mark_control_tokens(tools, special)
+        keywords = placeholder.template_options if placeholder else {}
+        text = tokenizer.apply_chat_template(chat, tools=tools, add_generation_prompt=True, tokenize=False, **keywords)
+    except PromptError:
+        raise
+    except Exception as error:  # A template can raise anything.
+        raise PromptError(f"The model's chat template refused the messages: {error}") from None
+    return text, reader.clips
+
+
+def _control_tokens(
+    tokenizer: Tokenizer, template: str, placeholder: AudioPlaceholder | None
+) -> tuple[re.Pattern, re.Pattern]:
+    """Returns a pattern for the special tokens, and one for those and the template's markup, such as <tool_call>.
+
+    Neither matches the audio placeholder, which users write into their messages.
+    """
+    added = [
+        one for one in tokenizer.added_tokens_decoder.values() if not placeholder or one.content != placeholder.tag
+    ]
+    special = [one.content for one in added if one.special]
+    declared = template if tokenizer.chat_control_tokens is None else tokenizer.chat_control_tokens
+    markup = [one.content for one in added if one.content in declared and not one.content.isspace()]
+    return _any_of(special), _any_of(special + markup)
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+class _MessageReader:
+    """Checks messages, and brings them into the form that chat templates take. It collects their `clips`."""
+
+    def __init__(self, template: str, placeholder: AudioPlaceholder | None, control_tokens: re.Pattern):
+        self.clips: list[Any] = []
+        self._placeholder, self._control_tokens = placeholder, control_tokens
+        self._template_reads_parts = bool(READS_PARTS.search(template))
+        self._template_places_audio = placeholder is not None and placeholder.tag in template
+
+    def read(self, index: int, message: Any) -> dict[str, Any]:
+        message = _as_dict(message)
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise PromptError(f'Message {index} must be a dict with a "role" and a "content", not {brief(message)}.')
+        message = dict(message)
+        # OpenAI's clients send an empty list for no calls, and a null content beside calls. Templates fail on both.
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = [_read_tool_call(call) for call in calls]
+            message["content"] = message.get("content") or ""
+        if isinstance(content := message.get("content"), list | tuple):
+            message["content"] = self._content([self._part(index, _as_dict(part)) for part in content])
+        elif not isinstance(content, str):
+            raise self._content_error(index)
+        return message
+
+    def _part(self, index: int, part: Any) -> dict[str, str]:
+        if isinstance(part, Mapping) and part.get("type") == "audio":
+            if self._placeholder is None:
+                raise PromptError(NO_AUDIO)
+            if part.keys() <= {"type", "audio", "path"}:
+                # A part with neither key takes its clip from audio=.
+                self.clips.extend(part[key] for key in ("audio", "path") if key in part)
+                return {"type": "audio", "audio": self._placeholder.tag}
+        elif isinstance(part, Mapping) and isinstance(part.get("text"), str):
+            return {"type": "text", "text": part["text"]}
+        raise self._content_error(index)
+
+    def _content(self, parts: list[dict[str, str]]) -> str | list[dict[str, str]]:
+        """Returns the parts themselves for a template that reads them, and otherwise their joined text."""
+        if self._placeholder and self._placeholder.follows_text:
+            parts.sort(key=lambda part: "audio" in part)
+        texts = [part[part["type"]] for part in parts]
+        if self._template_places_audio:
+            return parts
+        if any("audio" in part for part in parts):
+            return " ".join(texts)  # NeMo joins text and placeholders with spaces.
+        # A control token that spans two parts can be marked only once they are joined.
+        keeps_parts = self._template_reads_parts and len(parts) > 1
+        return (
+            parts if keeps_parts and not self._control_tokens.search("".join(map(str.strip, texts))) else "".join(texts)
+        )
+
+    def _content_error(self, index: int) -> PromptError:
+        parts = (
+            'or parts like {"type": "audio", "audio": clip}' if self._placeholder else "as this model takes only text"
+        )
+        return PromptError(f'The "content" of message {index} must be text, {parts}.')
+
+
+def _read_tool_call(call: Any) -> Any:
+    """OpenAI's clients hold a call's arguments as a JSON string, and templates take a dict."""
+    if not isinstance(call := _as_dict(call), Mapping):
+        raise PromptError(f'"tool_calls" must be a list of dicts, but holds {brief(call)}.')
+    if "function" in call:
+        return {**call, "function": _read_tool_call(call["function"])}
+    if isinstance(arguments := call.get("arguments") or {}, str):
+        with contextlib.suppress(ValueError):  # A model may have written broken JSON, which some templates can show.
+            arguments = json.loads(arguments)
+    return {**call, "arguments": arguments}
+
+
+def _as_dict(value: Any) -> Any:
+    """Converts a dataclass or a Pydantic model, such as a message of OpenAI's SDK. Any other value stays as it is."""
+    if isinstance(value, type):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.model_dump() if hasattr(value, "model_dump") else value

@@ -1,0 +1,46 @@
+"""Tokenizes a prompt's text."""
+
+from typing import Any
+
+from jaxspec.errors import PromptError
+
+Tokenizer = Any  # This is a transformers tokenizer.
+PIECE = 2**16  # A long text is counted in pieces of this many characters.
+TOKENS_PER_CUT = 64  # A cut between pieces splits a word or a special token, which adds fewer tokens than this.
+
+
+def encode_string(text: str, tokenizer: Tokenizer) -> list[int]:
+    """Adds the tokenizer's BOS token, unless the text starts with it, as a rendered chat does."""
+    tokens = _encode(text, tokenizer, add_special_tokens=True)
+    repeats_bos = tokens[:1] == tokens[1:2] == tokenizer.encode("")[:1]
+    return tokens[1:] if repeats_bos else tokens
+
+
+def encode_chat(text: str, tokenizer: Tokenizer, is_marked: bool) -> list[int]:
+    """Adds no special tokens, because a chat template writes its own. Marked control tokens are encoded as text."""
+    return _encode(text, tokenizer, add_special_tokens=False, sanitize_control_tokens=is_marked)
+
+
+def surely_exceeds(text: str, tokenizer: Tokenizer, limit: int) -> bool:
+    """Returns True if the text has more than `limit` tokens, and may return False if it has only a few more.
+
+    A tokenizer needs hundreds of bytes for each character, so this reads only as much of the text as it must.
+    """
+    if len(text) <= max(limit, PIECE):
+        return False
+    count = 0
+    for start in range(0, len(text), PIECE):
+        count += len(_encode(text[start : start + PIECE], tokenizer, add_special_tokens=False)) - TOKENS_PER_CUT
+        if count > limit:
+            return True
+    return False
+
+
+def _encode(text: str, tokenizer: Tokenizer, **options: bool) -> list[int]:
+    try:
+        text.encode()
+        return tokenizer.encode(text, verbose=False, **options)
+    except UnicodeEncodeError as error:
+        raise PromptError(f"The prompt is not valid Unicode ({error}). Check how it was decoded.") from None
+    except ValueError as error:  # Some tokenizers cannot spell a control token as text.
+        raise PromptError(f"The prompt cannot be tokenized: {error}") from None
