@@ -7,11 +7,12 @@ import copy
 import functools
 import hashlib
 import re
+import warnings
 from typing import Any
 
 from jaxspec.convert.checkpoints.drafts import find_format
 from jaxspec.convert.families.registry import FAMILIES, Family
-from jaxspec.convert.files import fp8
+from jaxspec.convert.files import fp8, rope
 from jaxspec.convert.files.generation import read_generation_defaults
 from jaxspec.convert.files.reading import read_tensors
 from jaxspec.convert.files.source import Source
@@ -20,9 +21,10 @@ from jaxspec.convert.files.tokenizer import load_tokenizer
 from jaxspec.convert.files.upstream import read_config
 from jaxspec.convert.names import Plan, WeightMapping
 from jaxspec.convert.weights import locate
-from jaxspec.errors import CheckpointError
+from jaxspec.errors import CheckpointError, JaxspecWarning
 from jaxspec.inputs.prompts import AudioPlaceholder
 from jaxspec.layers.weights import SHAPES_ONLY, Compute
+from jaxspec.models import configs
 from jaxspec.sampling_params import GenerationDefaults
 
 # Exporters often leave these config flags wrong. Each maps to the bias that it adds to a layer.
@@ -47,11 +49,16 @@ class Checkpoint:
         fp8.block_size(self._fields, self.name)
         self._family = _find_family(self._fields, self.name)
         try:
-            self._full_config = read_config(fp8.without_settings(self._fields), self._family.config_type)
+            reconciled, notes = rope.reconcile(fp8.without_settings(self._fields))
+            self._full_config = read_config(reconciled, self._family.config_type)
             self.config = _text_config(self._full_config)
             self.max_context = self.abstract_model(SHAPES_ONLY).max_context
+            configs.require_causal(self.config)
+            notes += _unused_window(self.config)
         except Exception as error:  # This catches our own errors and anything that transformers' validators raise.
             raise CheckpointError(f"config.json of {self.name} cannot be used: {error}") from error
+        for note in notes:
+            warnings.warn(f"config.json of {self.name} {note}", JaxspecWarning, stacklevel=1)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -160,6 +167,17 @@ def _find_family(fields: dict[str, Any], name: str) -> Family:
     if not isinstance(architectures, list) or not accepted & {str(name).lower() for name in architectures}:
         raise CheckpointError(f"{name} is a {architectures}. Of its family, only {family.architecture} is supported.")
     return family
+
+
+def _unused_window(config: Any) -> list[str]:
+    """Returns a note if the config asks for a sliding window in a way that has no effect."""
+    if config.model_type in ("qwen2", "qwen3") and configs.SLIDING in config.layer_types and not config.sliding_window:
+        return [f"lists {configs.SLIDING} layers, but without sliding_window and use_sliding_window they have none."]
+    if config.model_type == "llama" and not hasattr(config, "layer_types"):
+        window = getattr(config, "use_sliding_window", True) and getattr(config, "sliding_window", None)
+        if window and window < config.max_position_embeddings:
+            return ["sets sliding_window, which a Llama uses only in the layers that layer_types lists as sliding."]
+    return []
 
 
 def _text_config(full_config: Any) -> Any:

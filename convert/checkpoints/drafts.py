@@ -45,8 +45,8 @@ class DraftCheckpoint:
             reason = f"its config.json lacks {error}." if isinstance(error, KeyError) else error
             raise CheckpointError(f"The {self._format.NAME} {source.name} cannot be used: {reason}") from error
         weights.locate(plan, self.tensors)
-        if warn and self._pairing.warning:
-            warnings.warn(f"The {self.kind} {source.name} {self._pairing.warning}", JaxspecWarning, stacklevel=1)
+        for note in filter(None, [self._pairing.warning, *self._pairing.notes]) if warn else ():
+            warnings.warn(f"The {self.kind} {source.name} {note}", JaxspecWarning, stacklevel=1)
 
     @property
     def tensors(self) -> Any:

@@ -7,7 +7,7 @@ from jaxspec.convert.names import Plan
 from jaxspec.drafters.dflash import DFlash, DFlashConfig
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.weights import Compute
-from jaxspec.models.configs import FULL, SLIDING
+from jaxspec.models.configs import FULL, SLIDING, layer_types
 from jaxspec.utils.validation import is_integer
 
 NAME = "DFlash draft"
@@ -21,24 +21,28 @@ def recognises(fields: dict) -> bool:
 
 
 def plan(pairing: Pairing, compute: Compute) -> Plan:
-    fields = pairing.fields | pairing.block("dflash_config")
+    fields = pairing.settings("dflash_config", "")
     layers = pairing.layer_config(("qwen3", "llama"))  # Both model types are built as Qwen3 layers.
     _refuse_variants(pairing, fields, layers.hidden_size)
-    if pairing.is_speculators:
-        taps = pairing.taps(fields.get("aux_hidden_state_layer_ids"), ids_are_outputs=False)
-    else:
-        default = _default_target_layers(layers.num_hidden_layers, pairing.target.num_hidden_layers)
-        taps = pairing.taps(fields.get("target_layer_ids") or default, ids_are_outputs=True)
+    default_taps = _default_taps(layers.num_hidden_layers, pairing.target.num_hidden_layers)
+    taps = pairing.taps([] if pairing.is_speculators else default_taps)
+    vocabulary = pairing.vocabulary(layers.hidden_size, DRAFT_NAMES, compute)
+    embedding_scale = _scale(fields, "input_embedding_scale")
+    # The authors' Gemma drafts expect Gemma's own scale. A stated scale replaces it, and speculators trains without it.
+    if embedding_scale != 1 or pairing.is_speculators:
+        embedding_scale /= pairing.borrowed_scale(vocabulary)
     config = DFlashConfig(
         layers,
         taps,
         block_size=_integer(fields, "block_size", range(2, 1025)),
         mask_token=_integer(fields, "mask_token_id", range(layers.vocab_size)),
-        causal_kinds=_causal_kinds(fields),
+        causal_kinds=_causal_kinds(pairing, fields, layers),
         anchored_window=pairing.is_speculators,
-        from_anchor=bool(fields.get("sample_from_anchor")),
+        from_anchor=pairing.switch(fields, "sample_from_anchor"),
+        embedding_scale=embedding_scale,
+        logit_scale=_scale(fields, "output_multiplier"),
+        soft_cap=_scale(fields, "final_logit_softcapping") if fields.get("final_logit_softcapping") else None,
     )
-    vocabulary = pairing.vocabulary(layers.hidden_size, DRAFT_NAMES, compute, may_borrow_head=True)
     return Plan(DFlash(config, vocabulary, compute), DRAFT_NAMES)
 
 
@@ -51,16 +55,17 @@ def _refuse_variants(pairing: Pairing, fields: dict[str, Any], hidden: int) -> N
         pairing.refuse(fields, architectures=None)
     pairing.refuse(fields, use_swa=False, swa_window_size=None, attention_sink_bias=False, attention_value_scale=1)
     pairing.refuse(fields, is_neox_style=True, logit_scale=1, target_hidden_size=hidden)
+    pairing.refuse(fields, add_swa_attention_sink_bias=False, use_aux_hidden_state=True)
     pairing.source.fetch([MASK_FILE])
     if pairing.source.has(MASK_FILE):
         raise CheckpointError(f"{MASK_FILE}, which replaces the mask token's embedding, is not supported.")
 
 
-def _default_target_layers(count: int, target_layers: int) -> list[int]:
-    """Returns the evenly spaced target layers that a draft reads when its config names none."""
+def _default_taps(count: int, target_layers: int) -> list[int]:
+    """Returns the evenly spaced target layers whose inputs a draft reads when its config names none."""
     if count == 1:
-        return [target_layers // 2]
-    return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]
+        return [target_layers // 2 + 1]
+    return [round(1 + index * (target_layers - 4) / (count - 1)) + 1 for index in range(count)]
 
 
 def _integer(fields: dict[str, Any], name: str, allowed: range) -> int:
@@ -69,8 +74,16 @@ def _integer(fields: dict[str, Any], name: str, allowed: range) -> int:
     return fields[name]
 
 
-def _causal_kinds(fields: dict[str, Any]) -> tuple[str, ...]:
+def _scale(fields: dict[str, Any], name: str) -> float:
+    if not isinstance(scale := fields.get(name, 1), int | float) or not 0 < scale < 1e30:
+        raise CheckpointError(f"{name} must be a positive number, not {scale!r}.")
+    return float(scale)
+
+
+def _causal_kinds(pairing: Pairing, fields: dict[str, Any], layers: Any) -> tuple[str, ...]:
     for name in ("is_causal", "causal"):
-        if fields.get(name) is not None:
-            return (FULL, SLIDING) if fields[name] else ()
-    return () if fields.get("sliding_window_non_causal") else (SLIDING,)
+        if name in fields:
+            return (FULL, SLIDING) if pairing.switch(fields, name) else ()
+    if SLIDING in layer_types(layers):
+        pairing.note_disputed_default(fields, "sliding_window_non_causal")
+    return () if pairing.switch(fields, "sliding_window_non_causal") else (SLIDING,)

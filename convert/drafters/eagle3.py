@@ -4,13 +4,21 @@ from collections.abc import Collection
 
 from jaxspec.convert.drafters.pairing import DRAFT_NAMES, Pairing
 from jaxspec.convert.names import Plan, WeightMapping
-from jaxspec.drafters.eagle3 import LAYERS, Eagle3, Eagle3Config
+from jaxspec.drafters.eagle3 import Eagle3, Eagle3Config
+from jaxspec.errors import CheckpointError
 from jaxspec.layers.weights import Compute
 from jaxspec.models import configs
 
 NAME = "EAGLE-3 draft"
-NESTED, TAPS = "eagle_config", "eagle_aux_hidden_state_layer_ids"
+NESTED, MODEL_TYPES = "eagle_config", ("llama", "qwen2", "qwen3")
 SWITCHES = "norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"
+# Trainers copy the target's model type and bias flags whatever layers they build, so these tensors' endings decide.
+TRAITS = {
+    "qk_norm": ("q_norm.weight", "k_norm.weight"),
+    "qkv_bias": ("q_proj.bias", "k_proj.bias", "v_proj.bias"),
+    "output_bias": ("o_proj.bias",),
+    "mlp_bias": ("gate_proj.bias", "up_proj.bias", "down_proj.bias"),
+}
 
 
 def recognises(fields: dict) -> bool:
@@ -21,20 +29,21 @@ def recognises(fields: dict) -> bool:
 
 
 def plan(pairing: Pairing, compute: Compute) -> Plan:
-    nested, layers = pairing.block(NESTED), pairing.layer_config(tuple(LAYERS))
-    fields, count = nested | pairing.fields, pairing.target.num_hidden_layers
-    pairing.refuse(fields, use_aux_hidden_state=True, parallel_drafting=False, logit_scale=1)
-    if nested.get(TAPS) and not pairing.fields.get(TAPS):
-        taps = pairing.taps(nested[TAPS], ids_are_outputs=True)
-    else:
-        taps = pairing.taps(fields.get(TAPS) or [2, count // 2, count - 3], ids_are_outputs=False)
+    fields, layers = pairing.settings("", NESTED), pairing.layer_config(MODEL_TYPES)
+    pairing.refuse(fields, use_aux_hidden_state=True, parallel_drafting=False, logit_scale=1, is_causal=True)
+    pairing.note_disputed_default(fields, "norm_before_residual")
+    count = pairing.target.num_hidden_layers
+    taps = pairing.taps([2, count // 2, count - 3])
     # A `midlayer` draft has one layer, but its config may still give the target's layer count.
     if _has_midlayer(pairing.stored):
         layers.num_hidden_layers, layers.layer_types = 1, configs.layer_types(layers)[:1]
-    switches = {name: bool(fields.get(name)) for name in SWITCHES}
-    config = Eagle3Config(layers, taps, pairing.target.hidden_size, **switches)
+    switches = {name: pairing.switch(fields, name) for name in SWITCHES}
+    traits = {trait: any(name.endswith(endings) for name in pairing.stored) for trait, endings in TRAITS.items()}
+    config = Eagle3Config(layers, taps, pairing.target.hidden_size, **switches, **traits)
     names = _names(pairing.stored)
-    vocabulary = pairing.vocabulary(layers.hidden_size, names, compute, may_borrow_head=False)
+    vocabulary = pairing.vocabulary(layers.hidden_size, names, compute)
+    if pairing.borrowed_scale(vocabulary) != 1:
+        raise CheckpointError("it has no embedding, and does not say whether it expects Gemma's to be scaled.")
     return Plan(Eagle3(config, vocabulary, compute), names)
 
 

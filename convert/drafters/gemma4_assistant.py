@@ -4,7 +4,6 @@ import numpy as np
 
 from jaxspec.convert.drafters.pairing import Pairing
 from jaxspec.convert.files.tensors import Tensors
-from jaxspec.convert.files.upstream import read_config
 from jaxspec.convert.names import COMMON_RENAMES, Plan, WeightMapping
 from jaxspec.drafters.gemma4_assistant import Gemma4Assistant
 from jaxspec.layers.weights import Compute
@@ -19,7 +18,7 @@ def recognises(fields: dict) -> bool:
 
 
 def plan(pairing: Pairing, compute: Compute) -> Plan:
-    config, target = read_config(pairing.fields), pairing.target
+    config, target = pairing.read_config(pairing.fields), pairing.target
     pairing.require_same("family", "gemma4_text", target.model_type)
     pairing.require_same("hidden size", config.backbone_hidden_size, target.hidden_size)
     pairing.require_same("vocabulary size", config.text_config.vocab_size, target.vocab_size)

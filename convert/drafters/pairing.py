@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxspec.convert.families.llama import ROPE_BUFFERS
-from jaxspec.convert.files import fp8
+from jaxspec.convert.files import fp8, rope
 from jaxspec.convert.files.reading import read_tensors
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Header, Tensors
@@ -34,6 +34,19 @@ DRAFT_NAMES = WeightMapping(
     {"vocabulary.lm_head.token_ids": _offsets_to_token_ids},
 )
 
+# These config fields list the target layers that a draft reads, in order of precedence. Each maps to what must be added
+# to its ids to get layer inputs: 1 if it names the layers' outputs.
+TAP_FIELDS = {
+    "aux_hidden_state_layer_ids": 0,
+    "dflash_config.target_layer_ids": 1,
+    "eagle_aux_hidden_state_layer_ids": 0,
+    "eagle_config.eagle_aux_hidden_state_layer_ids": 1,
+    "target_layer_ids": 1,
+    "dflash_config.layer_ids": 0,
+    "eagle_config.layer_ids": 0,
+}
+LAYER_BLOCK = "transformer_layer_config"  # The speculators layout keeps the layers' config in this block.
+
 
 class OtherTargetError(CheckpointError):
     """Reports a drafter that was made for another target. The caller adds the checkpoints' names to the message."""
@@ -44,6 +57,8 @@ class Pairing:
     source: Source
     model: Any  # This is the target's `Checkpoint`.
     warning: str | None = None  # If set, this says why the drafter may have a low acceptance rate, although it runs.
+    # Each note says what was taken where the config is ambiguous.
+    notes: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def target(self) -> Any:
@@ -78,6 +93,36 @@ class Pairing:
             raise CheckpointError(f"{name} must be a block of settings, not {block!r}.")
         return block
 
+    def settings(self, *blocks: str) -> dict[str, Any]:
+        """Returns the non-null fields of several blocks, where "" is the top level. An earlier block overrules."""
+        merged: dict[str, Any] = {}
+        for block in blocks:
+            for name, value in (self.block(block) if block else self.fields).items():
+                if value is not None and merged.setdefault(name, value) != value and name not in TAP_FIELDS:
+                    self.notes.append(f"sets {name} to both {merged[name]!r} and {value!r}. The former is used.")
+        # The layers' config is a whole transformers config, so some of its names mean something else at the top level.
+        return {name: value for name, value in self.block(LAYER_BLOCK).items() if value is not None} | merged
+
+    def switch(self, fields: Mapping[str, Any], name: str) -> bool:
+        """Returns a true-or-false setting, which is false if it is absent."""
+        if fields.get(name, False) not in (True, False):
+            raise CheckpointError(f"{name} must be true or false, not {fields[name]!r}.")
+        return bool(fields.get(name))
+
+    def note_disputed_default(self, fields: Mapping[str, Any], name: str) -> None:
+        """Adds a note if a speculators draft omits a switch whose default is false there, but true in vLLM."""
+        if self.is_speculators and name not in fields:
+            self.notes.append(
+                f"does not set {name}. It is taken as false, as in speculators, but vLLM takes it as true. If few "
+                "drafts are accepted, set it to true in the draft's config.json."
+            )
+
+    def read_config(self, fields: dict[str, Any]) -> Any:
+        """Returns the transformers config for `fields`, and notes any RoPE setting that another overrules."""
+        fields, notes = rope.reconcile(fields)
+        self.notes += notes
+        return read_config(fields)
+
     def refuse(self, fields: Mapping[str, Any], **off_values: Any) -> None:
         """Raises if an unsupported feature is on. Each keyword gives a field and the value that turns it off."""
         for name, off in off_values.items():
@@ -86,12 +131,10 @@ class Pairing:
 
     def layer_config(self, model_types: tuple[str, ...]) -> Any:
         """Returns the transformers config of the draft's own layers, after checking its sizes against the target."""
-        fields = (
-            {"model_type": "qwen3", **self.fields["transformer_layer_config"]} if self.is_speculators else self.fields
-        )
+        fields = {"model_type": "qwen3", **self.fields[LAYER_BLOCK]} if self.is_speculators else self.fields
         if fields.get("model_type") not in model_types:
             raise CheckpointError(f"its layers are {fields.get('model_type')!r}, not {' or '.join(model_types)}.")
-        config = read_config(fields)
+        config = self.read_config(fields)
         if not self.is_speculators and fields.get("use_sliding_window") and not getattr(config, "layer_types", None):
             config.layer_types = [configs.SLIDING] * config.num_hidden_layers
         if config.num_hidden_layers < 1:
@@ -107,26 +150,39 @@ class Pairing:
             self.require_same("number of layers", self.fields["num_target_layers"], self.target.num_hidden_layers)
         return config
 
-    def taps(self, layer_ids: Any, *, ids_are_outputs: bool) -> tuple[int, ...]:
-        """Converts layer ids to `Drafter.taps`, which names layer inputs. The ids may name outputs or inputs."""
-        if not isinstance(layer_ids, list) or not layer_ids or not all(map(is_integer, layer_ids)):
-            raise CheckpointError(f"the target layers that it reads must be a list of integers, not {layer_ids!r}.")
-        taps, layers = tuple(index + ids_are_outputs for index in layer_ids), self.target.num_hidden_layers
+    def taps(self, default: list[int]) -> tuple[int, ...]:
+        """Returns `Drafter.taps`, the target layers whose inputs the draft reads. `default` names inputs too."""
+        stated: dict[str, list[int]] = {}
+        for field, offset in TAP_FIELDS.items():
+            block, _, name = field.rpartition(".")
+            if ids := (self.block(block) if block else self.fields).get(name):
+                if not isinstance(ids, list) or not all(map(is_integer, ids)):
+                    raise CheckpointError(f"{field} must be a list of integers, not {ids!r}.")
+                stated[field] = [index + offset for index in ids]
+        taps, layers = next(iter(stated.values()), default), self.target.num_hidden_layers
+        if overruled := [field for field in stated if stated[field] != taps]:
+            self.notes.append(f"names other layers in {overruled[0]} than in {next(iter(stated))}. The latter is used.")
+        if not taps:
+            raise CheckpointError("it lacks aux_hidden_state_layer_ids, the target layers that it reads.")
         # The last layer's output is refused too, because trainers disagree on whether it is normalised.
         if not all(0 <= tap < layers for tap in taps):
-            raise OtherTargetError(f"it reads the inputs of layers {list(taps)}, but the target has {layers} layers")
-        return taps
+            raise OtherTargetError(f"it reads the inputs of layers {taps}, but the target has {layers} layers")
+        return tuple(taps)
 
-    def vocabulary(self, hidden: int, names: WeightMapping, compute: Compute, *, may_borrow_head: bool) -> Vocabulary:
+    def vocabulary(self, hidden: int, names: WeightMapping, compute: Compute) -> Vocabulary:
         """Returns the draft's vocabulary: its own embedding and LM head if it stores them, or else the target's."""
         size, embedding, head = self.target.vocab_size, None, None
-        if names.rename("vocabulary.embed_tokens.weight") in self.stored or hidden != self.target.hidden_size:
+        can_borrow = hidden == self.target.hidden_size
+        if names.rename("vocabulary.embed_tokens.weight") in self.stored or not can_borrow:
             embedding = VocabEmbedding(size, hidden, compute)
-        elif self.target.model_type.startswith("gemma"):
-            raise CheckpointError("it has no embedding, and does not say whether it expects Gemma's to be scaled.")
         stored_head = self.stored.get(names.rename("vocabulary.lm_head.weight"))
         rows = self.fields.get("draft_vocab_size") or (stored_head.shape[0] if stored_head else size)
         is_mapped = rows != size or names.rename("vocabulary.lm_head.token_ids") in self.stored
-        if stored_head or rows != size or not may_borrow_head:
+        if stored_head or is_mapped or not can_borrow:
             head = VocabEmbedding(rows, hidden, compute, reduced_from=size if is_mapped else 0)
         return Vocabulary(embedding, head)
+
+    def borrowed_scale(self, vocabulary: Vocabulary) -> float:
+        """Returns the factor by which the target scales the embeddings that the draft borrows from it."""
+        is_scaled = vocabulary.embed_tokens is None and self.target.model_type.startswith("gemma")
+        return self.target.hidden_size**0.5 if is_scaled else 1.0

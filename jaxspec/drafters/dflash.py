@@ -21,7 +21,7 @@ from jaxspec.layers.kv_cache import AttentionMetadata, PagedKVCache
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.norm import Norm
-from jaxspec.layers.weights import Compute
+from jaxspec.layers.weights import Compute, replace
 from jaxspec.models import configs, qwen3
 
 
@@ -34,6 +34,9 @@ class DFlashConfig:
     causal_kinds: tuple[str, ...]  # In these layer types, a token of the block does not attend to later ones.
     anchored_window: bool  # If true, all tokens of the block share the window of the context's last token.
     from_anchor: bool  # If true, each output predicts the next position's token, so the first one is a draft too.
+    embedding_scale: float  # This multiplies the block's embeddings.
+    logit_scale: float  # This multiplies the logits, before they are soft-capped.
+    soft_cap: float | None  # This replaces the target's cap, even if the LM head is the target's.
 
 
 class ContextAttention(Attention):
@@ -67,6 +70,8 @@ class DFlash(Drafter):
         self.taps, self.block_size, self.mask_token = config.taps, config.block_size, config.mask_token
         self.first_draft_offset, self.anchored_window = 0 if config.from_anchor else 1, config.anchored_window
         self.max_depth, self.vocabulary = config.block_size - self.first_draft_offset, vocabulary
+        self.embedding_scale, self.logit_scale = config.embedding_scale, config.logit_scale
+        self.soft_cap = config.soft_cap
         self.fc, self.hidden_norm = Linear(len(config.taps) * hidden, hidden, compute), norm(hidden)
 
         def layer(kind: str) -> Block:
@@ -85,12 +90,13 @@ class DFlash(Drafter):
         view = context.view(newest, jnp.where(wanted > 0, self.block_size, 0))
         view = view._replace(anchors=newest - 1 if self.anchored_window else None)
         tokens = jnp.where(jnp.arange(self.block_size) == 0, context.rows.read(newest, 1), self.mask_token)
-        x = view.zero_padding(self.vocabulary.embed(context.target, tokens))
+        x = view.zero_padding(self.vocabulary.embed(context.target, tokens) * self.embedding_scale)
         for index, layer in enumerate(self.layers):  # `observe` later overwrites the keys and values written here.
             x, kv_caches[index], _ = layer(x, kv_caches[index], view)
         hidden = self.norm(lax.slice_in_dim(x, self.first_draft_offset, self.first_draft_offset + depth, axis=1))
+        head = replace(self.vocabulary.head(context.target), soft_cap=self.soft_cap)
         # All drafts are sampled at once, so the penalties for one cannot count the drafts before it.
-        choice = context.sampler.choose(self.vocabulary.head(context.target), hidden, tokens[:, :0])
+        choice = context.sampler.choose(head, hidden * self.logit_scale, tokens[:, :0])
         return Proposal(choice.tokens, wanted), kv_caches
 
     def observe(self, state: list[PagedKVCache], context: Context, verified: Verified) -> list[PagedKVCache]:

@@ -11,13 +11,14 @@ from jaxspec.config import CacheConfig
 from jaxspec.drafters.shifted import Shifted
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.layers.attention import SelfAttention
+from jaxspec.layers.block import Block
 from jaxspec.layers.kv_cache import AttentionMetadata, PagedKVCache
 from jaxspec.layers.linear import Linear
+from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.weights import Compute, replace
-from jaxspec.models import configs, llama, qwen3
+from jaxspec.models import configs
 from jaxspec.models.base import Features
-
-LAYERS = {"llama": llama.layer, "qwen3": qwen3.layer}  # The key is the draft's model_type, not the target's.
+from jaxspec.models.decoder import attention_block
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Eagle3Config:
     norm_before_fc: bool  # If true, the tapped hidden states are concatenated and then normalised.
     fc_norm: bool  # If true, each tapped hidden state has its own norm.
     norm_output: bool  # If true, the hidden state is normalised before it is fed back for the next draft.
+    qk_norm: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
 
 
 class Eagle3(Shifted):
@@ -42,9 +47,14 @@ class Eagle3(Shifted):
         self.fc_norm = nnx.List([norm(config.target_hidden) for _ in config.taps if config.fc_norm])
         self.fc, self.hidden_norm, self.norm = Linear(tapped, hidden, compute), norm(hidden), norm(hidden)
 
-        make_layer = LAYERS[config.layers.model_type]
+        def layer(kind: str) -> Block:
+            biases = {"qkv_bias": config.qkv_bias, "output_bias": config.output_bias}
+            attention = configs.attention(config.layers, kind, qk_norm=config.qk_norm, **biases)
+            mlp = GatedMLP(hidden, config.layers.intermediate_size, compute, bias=config.mlp_bias)
+            return attention_block(config.layers, attention, compute, mlp)
+
         first: Any
-        first, *rest = [make_layer(config.layers, k, compute) for k in configs.layer_types(config.layers)]
+        first, *rest = [layer(kind) for kind in configs.layer_types(config.layers)]
         # The first layer's attention takes the embedding and the hidden state concatenated, so it is twice as wide.
         wide = SelfAttention(hidden, first.mixer.config, norm, compute, inputs=2 * hidden)
         self.layers: Any = nnx.List([replace(first, mixer=wide), *rest])

@@ -21,6 +21,11 @@ def require_silu(config: Any) -> None:
         raise CheckpointError(f"hidden_act {config.hidden_act!r} is not supported for this family, only 'silu'.")
 
 
+def require_causal(config: Any) -> None:
+    if not getattr(config, "is_causal", True):
+        raise CheckpointError("is_causal is false, but a model with bidirectional attention cannot generate.")
+
+
 def layer_types(config: Any, supported: tuple[str, ...] = (FULL, SLIDING)) -> list[str]:
     kinds = getattr(config, "layer_types", None) or [FULL] * config.num_hidden_layers
     if unknown := set(kinds) - set(supported):

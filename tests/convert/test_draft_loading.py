@@ -11,10 +11,12 @@ from jaxspec.convert.files.source import Source
 from jaxspec.distributed.devices import Devices
 from jaxspec.drafters.mtp import MTP
 from jaxspec.drafters.ngram import NGram
+from jaxspec.errors import JaxspecWarning
 from jaxspec.loader import Loader
 from jaxspec.ops.kernels import XLA
-from tests.oracles import dflash, gemma4, qwen
+from tests.oracles import dflash, eagle3, gemma4, qwen
 from tests.support import tiny
+from tests.support.checkpoints import assert_same_engine
 
 EAGLE3, SPECULATORS_DFLASH = "speculators eagle3-llama", "speculators dflash-qwen3"
 EVERY_FORMAT = [
@@ -74,7 +76,8 @@ def test_the_error_names_a_tensor_that_is_missing_or_has_the_wrong_shape(copied,
     assert len(own) > 10
     for tensor in own:
         edits = {"is ": lambda tensors, tensor=tensor: tensors.update({tensor: torch.cat([all_tensors[tensor]] * 2)})}
-        if tensor != "embed_tokens.weight":  # A draft with no embedding uses the target's.
+        # A draft with no embedding uses the target's, and so does one with a full vocabulary and no LM head.
+        if tensor != "embed_tokens.weight" and (name, tensor) != ("eagle3, original", "lm_head.weight"):
             edits["lacks"] = lambda tensors, tensor=tensor: tensors.pop(tensor)
         for fault, edit in edits.items():
             (folder / "model.safetensors").write_bytes(original)
@@ -152,6 +155,11 @@ SETTINGS = {"mask_token_id": 3, "target_layer_ids": [0, 1]}
         ("dflash", {"is_neox_style": False}, "is_neox_style"),
         ("dflash", {"dflash_config": [1]}, "dflash_config must be a block"),
         ("dflash", {"logit_scale": 0.5}, "logit_scale"),
+        ("dflash", {"add_swa_attention_sink_bias": True}, "add_swa_attention_sink_bias"),
+        ("dflash", {"output_multiplier": "2"}, "output_multiplier must be a positive number"),
+        ("dflash", {"is_causal": "false"}, "is_causal must be true or false"),
+        (EAGLE3, {"norm_before_residual": "false"}, "norm_before_residual must be true or false"),
+        ("eagle3, original", {"is_causal": False}, "is_causal"),
         ("dflash", {"block_size": ...}, "block_size"),
         ("dflash", {"hidden_act": "gelu"}, "gelu"),
         ("dflash", {"layer_types": ["sliding_attention"] * 2}, "sliding_window"),
@@ -168,6 +176,84 @@ def test_an_unsupported_draft_variant_is_refused(copied, assert_refused, name, f
     target, draft, _ = copied(name)
     tiny.edit_json(draft / "config.json", **fields)
     assert_refused(target, message, draft=draft)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "taps"),
+    [
+        ("eagle3, original", {"eagle_config": {"layer_ids": [1, 2, 4]}}, (1, 2, 4)),
+        ("eagle3, original", {"target_layer_ids": [1, 2, 4]}, (2, 3, 5)),
+        ("dflash", {"dflash_config": {"mask_token_id": 3, "layer_ids": [0, 2]}}, (0, 2)),
+        ("dflash", {"dflash_config": {"mask_token_id": 3}, "eagle_aux_hidden_state_layer_ids": [0, 2]}, (0, 2)),
+    ],
+)
+def test_each_field_that_vllm_reads_selects_the_target_layers(copied, name, fields, taps):
+    target, draft, _ = copied(name)
+    tiny.edit_json(draft / "config.json", **fields)
+    assert load(target, draft).taps == taps
+
+
+def first_attention(drafter):
+    return drafter.layers[0].mixer.config
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "message", "holds"),
+    [
+        (EAGLE3, {"norm_before_residual": ...}, "residual. It is taken as false", lambda d: not d.norm_before_residual),
+        (
+            "speculators dflash-sliding",
+            {"sliding_window_non_causal": ...},
+            "non_causal. It is taken as false",
+            lambda d: first_attention(d).causal,
+        ),
+        (
+            "dflash",
+            {"dflash_config": SETTINGS | {"layer_ids": [0, 1]}},
+            "other layers in dflash_config.layer_ids than in dflash_config.target_layer_ids",
+            lambda d: d.taps == (1, 2),
+        ),
+        ("dflash", {"dflash_config": SETTINGS | {"block_size": 4}}, "both 4 and 8", lambda d: d.block_size == 4),
+        ("eagle3, original", {"rope_theta": 9.0}, "rope_theta to 9.0", lambda d: first_attention(d).rotary.base == 500),
+    ],
+)
+def test_a_warning_says_what_was_taken_from_an_ambiguous_config(copied, name, fields, message, holds):
+    target, draft, _ = copied(name)
+    tiny.edit_json(draft / "config.json", **fields)
+    with pytest.warns(JaxspecWarning, match=message) as caught:
+        assert holds(load(target, draft))
+    assert len(caught) == 1
+
+
+def test_an_absent_switch_that_changes_nothing_gives_no_warning(copied):
+    target, draft, _ = copied(SPECULATORS_DFLASH)
+    tiny.edit_json(draft / "config.json", sliding_window_non_causal=...)
+    assert not first_attention(load(target, draft)).causal
+
+
+def test_is_causal_is_read_from_the_layer_config_of_speculators(copied):
+    target, draft, _ = copied(SPECULATORS_DFLASH)
+    layers = tiny.read_json(draft / "config.json")["transformer_layer_config"]
+    tiny.edit_json(draft / "config.json", transformer_layer_config=layers | {"is_causal": True})
+    assert first_attention(load(target, draft)).causal
+
+
+@pytest.mark.parametrize("fields", [{"model_type": "qwen2"}, {"model_type": "qwen3"}, {"attention_bias": True}])
+def test_an_eagle3_drafts_tensors_decide_its_biases_and_norms(pair, copied, tmp_path, fields):
+    target, draft, _ = copied("eagle3, original")
+    tiny.edit_json(draft / "config.json", **fields)
+    jaxspec.convert_checkpoint(target, tmp_path / "out", draft)
+    assert_same_engine(target, tmp_path / "out", pair("eagle3, original").draft)
+
+
+def test_drafts_that_borrow_from_the_target_survive_conversion(tmp_path):
+    qwen2 = tiny.save(tiny.model("qwen2", num_hidden_layers=4), tmp_path / "qwen2")
+    gemma = gemma4.save_gemma4(tmp_path / "gemma", "31b")
+    headless = eagle3.save_eagle3(tmp_path / "eagle3", qwen2)
+    for target, draft in (qwen2, headless), (gemma, dflash.save_dflash(tmp_path / "dflash", gemma)):
+        assert_same_engine(target, jaxspec.convert_checkpoint(target, target.with_suffix(".out"), draft).out, draft)
+    with pytest.raises(jaxspec.JaxspecError, match="expects Gemma's to be scaled"):
+        load(gemma, headless)
 
 
 def test_a_mask_embedding_file_is_refused_and_never_opened(copied, assert_refused):

@@ -3,6 +3,7 @@
 Comparing outputs would not do, because a broken drafter gives the same output, only more slowly.
 """
 
+import functools
 import itertools
 
 import jax
@@ -13,6 +14,7 @@ import jaxspec
 from jaxspec.drafters.base import Verified
 from jaxspec.scheduler.depth import DepthController
 from tests.conftest import cases
+from tests.oracles import eagle3
 from tests.support import pairs, tiny
 from tests.support.steering import check_draft_logits, steering
 
@@ -30,6 +32,37 @@ def _release_executables_after_each_test():
 @pytest.mark.parametrize("name", cases(WITH_ORACLE, RUN_IN_CI))
 def test_draft_logits_match_after_accepted_and_rejected_drafts(pair, name):
     check_draft_logits(pair(name))
+
+
+def qwen2_eagle3(folder, **options):
+    target = tiny.save(tiny.model("qwen2", num_hidden_layers=3), folder / "target")
+    draft = eagle3.save_eagle3(folder / "draft", target, **options)
+    return pairs.Pair(target, draft, functools.partial(eagle3.eagle3_logits, draft, target, [0, 1, 2]))
+
+
+SCALED = {"mask_token_id": 3, "layer_ids": [1, 3], "input_embedding_scale": 2.5, "output_multiplier": 0.6}
+# These drafts differ from those of `pairs.PAIRS` only in how their files are read, so no other test needs them.
+VARIANTS = {
+    "dflash, gemma4": functools.partial(pairs.original_dflash, family="gemma4"),
+    "dflash, gemma4, scales and its own cap": functools.partial(
+        pairs.original_dflash, family="gemma4", dflash_config=SCALED, final_logit_softcapping=1.5
+    ),
+    "eagle3, qwen2, no head": functools.partial(qwen2_eagle3, eagle_config={"layer_ids": [0, 1, 2]}),
+}
+
+
+@pytest.mark.parametrize("name", cases(VARIANTS, ["dflash, gemma4, scales and its own cap"]))
+def test_draft_logits_match_for_other_config_fields_and_targets(tmp_path, name):
+    check_draft_logits(VARIANTS[name](tmp_path), prompts=[tiny.prompt(20)])
+
+
+def test_the_eagle3_oracle_gives_the_stored_logits_of_speculators(pair):
+    stored = pair("eagle3, original")
+    layers = tiny.read_json(stored.target / "config.json")["num_hidden_layers"]
+    for depth in range(3):
+        tokens, drafts = stored.script[:40], stored.script[40 : 40 + depth]
+        actual = eagle3.eagle3_logits(stored.draft, stored.target, [2, layers // 2, layers - 3], tokens, drafts)
+        np.testing.assert_allclose(actual, stored.oracle(tokens, drafts), atol=1e-4)
 
 
 @pytest.mark.exhaustive

@@ -101,7 +101,6 @@ def test_dtype_rounds_the_weights(tmp_path, target):
     [
         {"rope_parameters": ..., "rope_theta": 1e6},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
-        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "rope_theta": 1e4},
         {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": LLAMA3 | SHORT_CONTEXT},
         {"rope_parameters": ..., "rope_scaling": {"type": "linear", "factor": 4.0}},
         {"rope_parameters": ..., "rope_scaling": {"type": "yarn", "factor": 4.0} | SHORT_CONTEXT},

@@ -16,6 +16,8 @@ def _taps(fields):
     """Returns the target layers whose outputs the draft reads."""
     if (listed := fields["dflash_config"].get("target_layer_ids")) is not None:
         return listed
+    if (inputs := fields["dflash_config"].get("layer_ids")) is not None:
+        return [index - 1 for index in inputs]
     depth, count = fields["num_target_layers"], fields["num_hidden_layers"]
     return [depth // 2] if count == 1 else [round(1 + j * (depth - 4) / (count - 1)) for j in range(count)]
 
@@ -53,7 +55,7 @@ def save_dflash(folder, target_folder, block_size=5, seed=1, **changes):
         "dflash_config": {"mask_token_id": MASK, "target_layer_ids": sorted({0, target.num_hidden_layers - 2})},
         "dtype": "float32",
         "eos_token_id": None,
-        "head_dim": 32 if getattr(target, "head_dim", None) == 16 else 16,
+        "head_dim": 32 if getattr(target.per_layer_config[0], "head_dim", None) == 16 else 16,
         "hidden_act": "silu",
         "hidden_size": target.hidden_size,
         "intermediate_size": 64,
@@ -111,11 +113,15 @@ def dflash_logits(folder, target_folder, tokens):
         distance = keys[-len(block) :, None] - keys
         visible = (distance >= 0) & (distance < fields["sliding_window"])
         masks["sliding_attention"] = torch.where(visible, 0.0, -torch.inf)[None, None]
+    embedding, scale = target.get_input_embeddings(), settings.get("input_embedding_scale")
     output = draft(
-        noise_embeds=target.get_input_embeddings()(torch.tensor([block])),
+        # Calling the module applies Gemma's scale, and reading its weight does not.
+        noise_embeds=embedding.weight[None, block] * scale if scale else embedding(torch.tensor([block])),
         context_hidden_states=torch.cat([states[tap + 1] for tap in taps], dim=-1),
         attention_mask=masks,
         position_ids=keys[None],
         use_cache=False,
     )
-    return target.lm_head(output.last_hidden_state[0, 1:]).numpy()
+    logits = target.lm_head(output.last_hidden_state[0, 1:]) * settings.get("output_multiplier", 1)
+    cap = settings.get("final_logit_softcapping")
+    return (cap * torch.tanh(logits / cap) if cap else logits).numpy()

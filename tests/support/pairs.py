@@ -121,6 +121,8 @@ def original_dflash(folder, family, layers=3, block_size=8, **options):
     target = folder / "target"
     if family == "qwen3_5":
         qwen.save_qwen3_5(target, steps=0)
+    elif family == "gemma4":
+        gemma4.save_gemma4(target, "31b")
     else:
         tiny.save(tiny.model(family, num_hidden_layers=layers), target)
     draft = dflash.save_dflash(folder / "draft", target, block_size, **options)
