@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 class Bucket:
     """The static arguments that, together with the batch size, select a compiled program."""
 
-    width: int  # The target runs this many tokens of each row: depth + 1, or a prompt chunk.
+    width: int  # The target runs this many tokens of each row: depth + 1, or a row of a prompt chunk.
     mode: SamplerMode = SamplerMode.FUSED
     top_logprobs: int = 0  # The FULL mode returns this many top logprobs per position. Other modes return none.
     deepest: int = 0  # This is the greatest depth that any step of the engine may have.
@@ -98,17 +98,25 @@ def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tup
 def prefill(
     models: Models, state: State, batch: Batch, starts: jax.Array, audio: Audio | None = None, *, bucket: Bucket
 ) -> tuple[State, StepOutput]:
-    """Runs one chunk of each row's prompt, from the positions starts [batch]. The last chunk also samples a token.
+    """Runs a chunk of prompt tokens, from the positions starts [batch]. A row that ends its prompt samples a token.
+
+    A chunk is one wide row, or is packed: several prompts share it, and each takes a run of narrow rows. Each layer
+    writes all rows' keys before it attends, so a row sees the rows before it through their pages.
 
     `audio` covers one position more than the chunk, because the drafter is given the input that follows each position.
     """
     target, drafter = models
     context = _context(target, state, batch, bucket)
     rows = context.rows
+    view = context.view(starts, jnp.where(rows.finished, 0, jnp.minimum(rows.length - starts, bucket.width)))
+    if len(starts) > 1:
+        continues = jnp.pad(batch.slots[1:] == batch.slots[:-1], (1, 0))
+        # Only a request's last row may write to its slot, so the others get the slot of a padding row.
+        slots = jnp.where(jnp.roll(continues, -1), len(state.sequences.length), batch.slots)
+        view, context = view._replace(continues=continues), dataclasses.replace(context, slots=slots)
 
     with jax.named_scope("verify"):
         tokens = rows.read(starts, bucket.width)
-        view = context.view(starts, jnp.where(rows.finished, 0, jnp.minimum(rows.length - starts, bucket.width)))
         chunk_audio, following_audio = (jax.tree.map(lambda x, i=i: x[:, i : i + bucket.width], audio) for i in (0, 1))
         features, cache, pending = target(tokens, state.cache, view, drafter.taps, chunk_audio)
     with jax.named_scope("sample"):
@@ -123,7 +131,8 @@ def prefill(
         following = jnp.where(ends_prompt, choice.tokens, rows.read(starts + 1, bucket.width))
         verified = Verified(view, tokens, following, features, proposed=False, following_audio=following_audio)
         draft_state = drafter.observe(state.draft, dataclasses.replace(context, cache=cache), verified)
-    return State(sequences, cache, draft_state), output._replace(hidden_states=features.hidden)
+    hidden_states = features.hidden.reshape(1, tokens.size, -1)  # The rows of a packed chunk are joined.
+    return State(sequences, cache, draft_state), output._replace(hidden_states=hidden_states)
 
 
 def catch_up(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tuple[State, None]:

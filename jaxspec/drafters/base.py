@@ -105,6 +105,10 @@ class Drafter(nnx.Module):
     # The drafter's KV cache trails the target's by at most this many positions. A page enters the prefix cache only
     # once the target is this far past its end.
     lag: int = 0
+    # If this is true, several prompts may share a chunk, in which a request takes a run of consecutive rows. `observe`
+    # then finds the run in `verified.view.continues`, and only the run's last row has its slot in `context.slots`. That
+    # suits a drafter that keeps its history in pages, or has no state. Otherwise a chunk holds one prompt.
+    observes_packed_chunks: bool = False
 
     # The next two attributes matter only with depth="auto". If `rests` is true, steps of depth 0 skip `observe`, so an
     # unused drafter costs nothing. The engine then calls `catch_up` before the drafter next proposes.

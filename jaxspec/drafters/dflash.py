@@ -62,7 +62,8 @@ class ContextAttention(Attention):
 class DFlash(Drafter):
     """Runs the whole block at any depth, because its tokens attend to one another and a shorter one drafts worse."""
 
-    lookahead, may_be_overruled = 0, True
+    lookahead = 0
+    may_be_overruled = observes_packed_chunks = True
 
     def __init__(self, config: DFlashConfig, vocabulary: Vocabulary, compute: Compute):
         configs.require_silu(config.layers)

@@ -20,7 +20,8 @@ from jaxspec.models import configs, gemma4
 
 
 class Gemma4Assistant(Drafter):
-    lookahead, may_be_overruled = 0, True
+    lookahead = 0
+    may_be_overruled = observes_packed_chunks = True
 
     def __init__(self, config: Any, target_config: Any, compute: Compute):
         """Takes the transformers configs of the assistant and of the target's text model."""

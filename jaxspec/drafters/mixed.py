@@ -34,7 +34,7 @@ class Mixed(Drafter):
 
     def __init__(self, head: Drafter):
         self.head, self.taps, self.max_depth = head, head.taps, head.max_depth
-        self.lookahead, self.lag = head.lookahead, head.lag
+        self.lookahead, self.lag, self.observes_packed_chunks = head.lookahead, head.lag, head.observes_packed_chunks
 
     def init_state(self, layout: CacheConfig) -> MixedState:
         first_drafts, match = jnp.zeros((layout.slots, 2), jnp.int32), jnp.zeros(layout.slots, jnp.int32)

@@ -8,6 +8,8 @@ from jaxspec.sampling.sequences import Sequences
 
 
 class NGram(Drafter):
+    observes_packed_chunks = True
+
     def __init__(self, shortest: int = 2, longest: int = 4):
         self.shortest, self.longest = shortest, longest
 

@@ -7,3 +7,4 @@ class NoDrafter(Drafter):
     """An engine with this drafter has depth 0, so it is never asked to propose."""
 
     max_depth = 0
+    observes_packed_chunks = True

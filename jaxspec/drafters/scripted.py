@@ -15,6 +15,8 @@ class Scripted(Drafter):
     and with None every draft is right.
     """
 
+    observes_packed_chunks = True
+
     def __init__(self, scripts: Sequence[Sequence[int]], right_for: int | None = None):
         width = max(map(len, scripts))
         self.scripts = jnp.array([np.pad(np.array(script, np.int32), (0, width - len(script))) for script in scripts])

@@ -32,7 +32,7 @@ class ShiftedState(NamedTuple):
 class Shifted(Drafter):
     """A subclass implements `init_caches` and `forward`, and may override `from_target` and `to_head`."""
 
-    may_be_overruled = True
+    may_be_overruled = observes_packed_chunks = True
 
     def __init__(self, hidden: int, vocabulary: Vocabulary, compute: Compute, steps: int = 1):
         self.hidden, self.vocabulary, self.dtype = hidden, vocabulary, compute.dtype
@@ -92,7 +92,7 @@ class Shifted(Drafter):
         return Proposal(drafts, wanted), state._replace(caches=caches)
 
     def observe(self, state: ShiftedState, context: Context, verified: Verified) -> ShiftedState:
-        view, earlier = verified.view, state.newest[context.slots]
+        view, stored = verified.view, state.newest[verified.view.slots]
         embeddings, audio = self.vocabulary.embed(context.target, verified.following), verified.following_audio
         # The frames fit only a drafter of the target's hidden size.
         if audio and audio.frames.shape == embeddings.shape:
@@ -101,7 +101,10 @@ class Shifted(Drafter):
         for step, cache in enumerate(state.caches):
             step_view = view._replace(starts=view.starts - step)
             outputs, cache = self._run(step, embeddings, states, cache, step_view, context)
-            states = jnp.concatenate([earlier[:, step : step + 1], outputs[:, :-1]], axis=1)
+            earlier = stored[:, step : step + 1]
+            if view.continues is not None:
+                earlier = jnp.where(view.continues[:, None, None], jnp.roll(outputs[:, -1:], 1, axis=0), earlier)
+            states = jnp.concatenate([earlier, outputs[:, :-1]], axis=1)
             caches.append(cache)
             newest.append(view.newest(outputs))
         return ShiftedState(caches, state.newest.at[context.slots].set(jnp.concatenate(newest, 1), mode="drop"))

@@ -1,5 +1,6 @@
 """Converts between the scheduler's Python objects and the arrays of the device's programs."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,32 +48,61 @@ def pack_rows(rows: Sequence[RunningRequest], size: int, cache_config: CacheConf
     return Batch._make([slots, page_table])
 
 
+def pack_chunk(batch: SchedulerOutput, cache_config: CacheConfig) -> tuple[Batch, np.ndarray]:
+    """Returns a prompt chunk's rows, and the position [rows] at which each starts."""
+    pairs = zip(batch.rows, batch.spans, strict=True)
+    rows, starts = zip(*((running, start) for running, span in pairs for start in span[:: batch.width]), strict=True)
+    padded_starts = np.pad(np.array(starts, np.int32), (0, batch.shape.rows - len(starts)))
+    return pack_rows(rows, batch.shape.rows, cache_config), padded_starts
+
+
+def following_tokens(batch: SchedulerOutput) -> np.ndarray:
+    """Returns the prompt token that follows each of a chunk's, as [1, rows * width]."""
+    following = np.zeros((1, batch.shape.rows * batch.width), np.int32)
+    for running, span, offset in zip(batch.rows, batch.spans, _offsets(batch), strict=True):
+        tokens = running.request.tokens[span.start + 1 : span.stop + 1]
+        following[0, offset : offset + len(tokens)] = tokens
+    return following
+
+
 def unpack(batch: SchedulerOutput, output: StepOutput, scores: Logprobs | None, seconds: float) -> list[RequestOutput]:
-    """Splits a batch's results by request. `scores` [1, width] are for the tokens that follow a prompt chunk's."""
+    """Splits a batch's results by request. `scores` [1, rows * width] are for a chunk's `following_tokens`."""
     tokens, counts, drafted, accepted, finishes = (array.tolist() for array in output[:5])
-    start, results = batch.chunk_start, []
+    offsets, results = _offsets(batch), []
     for row, request in enumerate(running.request for running in batch.rows):
-        count, reason = counts[row], FINISH_REASONS[finishes[row]]
         extras: dict[str, Any] = {}
+        if batch.spans:
+            span, offset = batch.spans[row], offsets[row]
+            row = (offset + len(span) - 1) // batch.width  # A request's last row has its first output token.
+            extras["chunk_start"], states = span.start, np.s_[0, offset : offset + len(span)]
+            if scores is not None and request.needs_prompt_logprobs:
+                extras["prompt_logprobs"] = _prompt_logprobs(request, span, offset, scores)
+        else:
+            states = np.s_[row, : counts[row]]
+        count, reason = counts[row], FINISH_REASONS[finishes[row]]
         if output.logprobs is not None and (top := request.params.logprobs) is not None:
             extras["logprobs"] = [_logprobs_at(output.logprobs, (row, index), top) for index in range(count)]
-        if scores is not None and start is not None:
-            extras["prompt_logprobs"] = _prompt_logprobs(request, start, scores)
         if output.hidden_states is not None and request.return_hidden_states:
-            extras["hidden_states"] = output.hidden_states[
-                row, : count if start is None else len(request.tokens) - start
-            ]
+            extras["hidden_states"] = output.hidden_states[states]
         error = NO_TOKEN if reason == "error" else None
         results.append(
-            RequestOutput(tokens[row][:count], reason, error, start, drafted[row], accepted[row], seconds, **extras)
+            RequestOutput(tokens[row][:count], reason, error, drafted[row], accepted[row], seconds, **extras)
         )
     return results
 
 
-def _prompt_logprobs(request: Request, start: int, scores: Logprobs) -> dict[int, dict[int, float] | None]:
+def _offsets(batch: SchedulerOutput) -> list[int]:
+    """Returns where each request begins among a chunk's rows * width tokens."""
+    sizes = [len(span[:: batch.width]) * batch.width for span in batch.spans]
+    return [*itertools.accumulate(sizes, initial=0)][:-1]
+
+
+def _prompt_logprobs(
+    request: Request, span: range, offset: int, scores: Logprobs
+) -> dict[int, dict[int, float] | None]:
     entries: dict[int, dict[int, float] | None] = {}
-    for position in range(start + 1, min(start + 1 + scores.chosen.shape[1], len(request.prompt))):
-        own, likeliest = _logprobs_at(scores, (0, position - start - 1), request.params.prompt_logprobs or 0)
+    for index, position in enumerate(range(span.start + 1, min(span.stop + 1, len(request.prompt))), offset):
+        own, likeliest = _logprobs_at(scores, (0, index), request.params.prompt_logprobs or 0)
         is_audio = request.audio and position in request.audio.positions
         entries[position] = None if is_audio else {request.prompt[position]: own, **likeliest}
     return entries

@@ -6,13 +6,14 @@ from collections.abc import Callable
 
 import jax
 
-from jaxspec.config import EngineConfig
+from jaxspec.config import PAGE_SIZE, EngineConfig
 from jaxspec.decoding.step import Models
 from jaxspec.distributed.devices import Devices
 from jaxspec.drafters.mixed import with_ngrams
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.engine.cache_planner import plan_cache
 from jaxspec.engine.model_runner import AudioEncodingError, Future, ModelRunner
+from jaxspec.ops import recurrence
 from jaxspec.scheduler.buckets import Buckets
 from jaxspec.scheduler.depth import DepthController, candidate_depths
 from jaxspec.scheduler.request import Request
@@ -41,12 +42,17 @@ class EngineCore:
         longest_write = max(chunk_tokens, depths[-1] + 1)
 
         self.cache_config, prefix_cache = plan_cache(models, config, max_context, longest_write, devices, engines)
-        self.buckets = Buckets(self.cache_config.max_batch, target.vocab_size, chunk_tokens, padding_is_free)
+        # A recurrent layer runs the rows of a packed chunk in turn, and on a GPU each turn costs many launches.
+        row_width = recurrence.BLOCK if target.recurrent and platform != "cpu" else PAGE_SIZE
+        packed_width = row_width if models.drafter.observes_packed_chunks else None
+        max_batch = self.cache_config.max_batch
+        self.buckets = Buckets(max_batch, target.vocab_size, chunk_tokens, padding_is_free, packed_width)
         self.depths = DepthController(depths, platform, padding_is_free=padding_is_free)
         self.scheduler = Scheduler(self.cache_config, prefix_cache, self.buckets, self.depths, models.drafter.rests)
         self.runner = ModelRunner(models, self.cache_config, self.buckets, depths, devices)
         self._in_flight: collections.deque[Future] = collections.deque()
         self._interrupt: KeyboardInterrupt | None = None
+        self._needs_reset = False  # This is set while the state is changing, so it stays set if that is interrupted.
 
     def add_request(self, request: Request) -> None:
         self.scheduler.add_request(request)
@@ -86,13 +92,17 @@ class EngineCore:
 
     def _guard(self, work: Callable[[], None]) -> None:
         """Resets if `work` raises, since neither the scheduler's state nor the device's can then be trusted."""
-        self._interrupt = None
+        if self._needs_reset:  # A second Ctrl-C may have interrupted the reset below.
+            self.reset()
+        self._interrupt, self._needs_reset = None, True
         try:
             work()
             if not self.scheduler.running:  # All requests of the batch in flight have left, so it is never fetched.
                 self._in_flight.clear()
+            self._needs_reset = False
         except BaseException:
             self.reset()
+            self._needs_reset = False
             raise
         if self._interrupt:
             raise self._interrupt
@@ -101,9 +111,9 @@ class EngineCore:
         """Returns whether this is the newest batch, and can wait until the next one has been dispatched."""
         if len(self._in_flight) > 1 or future.error:
             return False
-        # A lone request's first token should not wait while its decode step compiles.
+        # The first tokens of a call should not wait while its decode step compiles.
         is_alone = self.scheduler.running == future.batch.rows and not self.scheduler.waiting
-        return not is_alone or future.batch.chunk_start is None or future.batch.rows[0].is_prefilling
+        return not is_alone or not future.batch.spans or future.batch.rows[-1].is_prefilling
 
     def _fetch(self, idle_seconds: float) -> None:
         future = self._in_flight.popleft()

@@ -13,7 +13,7 @@ from jaxspec.config import CacheConfig
 from jaxspec.decoding import programs, step
 from jaxspec.distributed.devices import Devices
 from jaxspec.distributed.memory import Reservation
-from jaxspec.engine.batch_arrays import pack_request, pack_rows, unpack
+from jaxspec.engine.batch_arrays import following_tokens, pack_chunk, pack_request, pack_rows, unpack
 from jaxspec.engine.cache_planner import state_bytes
 from jaxspec.models.base import Audio
 from jaxspec.sampling.sampler import Logprobs
@@ -73,8 +73,8 @@ class ModelRunner:
             encoding_seconds, began = self._encode_audio(batch), self.clock()
             for running in batch.catching_up:
                 self._catch_up([running])
-            if batch.chunk_start is not None:
-                results = self._prefill(batch, batch.chunk_start)
+            if batch.spans:
+                results = self._prefill(batch)
             else:
                 results = self._decode(batch.rows, batch.shape, batch.width), None
             return Future(batch, began, jax.copy_to_host_async(results), encoding_seconds)
@@ -97,12 +97,13 @@ class ModelRunner:
         self._admit(config.slots, Request([0], SamplingParams(), max_length=1), reused=0)
         if config.spare_slots:
             self.run(step.copy_slot, np.int32(0), np.int32(0))
-        for mode, width in itertools.product(SamplerMode, buckets.chunk_widths):
-            chunk = step.prefill, pack_rows([], 1, config), np.zeros(1, np.int32)
+        chunk_shapes = buckets.chunk_shapes(packed=False) + buckets.chunk_shapes(packed=True)
+        for mode, (rows, width) in itertools.product(SamplerMode, chunk_shapes):
+            chunk = step.prefill, pack_rows([], rows, config), np.zeros(rows, np.int32)
             bucket = step.Bucket(width, mode, buckets.shape(1, mode).top_logprobs)
             hidden = self.run(*chunk, None, bucket=bucket).hidden_states
-            self.run(step.score_prompt, hidden, np.zeros((1, width), np.int32), top=buckets.top_width(0))
-            if with_audio:
+            self.run(step.score_prompt, hidden, np.zeros(hidden.shape[:2], np.int32), top=buckets.top_width(0))
+            if with_audio and rows == 1:
                 frames: Any = np.zeros((1, width + 1, hidden.shape[2]), np.float32), np.zeros((1, width + 1), bool)
                 self.run(*chunk, Audio(*frames), bucket=bucket)
         shapes = {buckets.shape(rows, mode) for rows in range(1, config.max_batch + 1) for mode in SamplerMode}
@@ -157,8 +158,8 @@ class ModelRunner:
 
     def _encode_audio(self, batch: SchedulerOutput) -> float:
         """Encodes a request's clips before the first chunk that needs them. Returns the seconds that this took."""
-        audio = batch.rows[0].request.audio
-        if batch.chunk_start is None or not audio or not audio.needs_encoding(batch.chunk_start):
+        audio = batch.rows[0].request.audio  # A request with audio has its chunks to itself.
+        if not batch.spans or not audio or not audio.needs_encoding(batch.spans[0].start):
             return 0.0
         with self._pause_clock():
             try:
@@ -166,16 +167,14 @@ class ModelRunner:
             except Exception as error:
                 raise AudioEncodingError(f"Its audio could not be encoded: {error!r}") from error
 
-    def _prefill(self, batch: SchedulerOutput, start: int) -> tuple[step.StepOutput, Logprobs | None]:
-        request, width, shape = batch.rows[0].request, batch.width, batch.shape
-        rows, bucket = pack_rows(batch.rows, 1, self._cache_config), step.Bucket(width, shape.mode, shape.top_logprobs)
-        audio, scores = request.audio.window(start, width + 1) if request.audio else None, None
-        output = self.run(step.prefill, rows, np.array([start], np.int32), audio, bucket=bucket)
-        if request.needs_prompt_logprobs:
-            following = np.array(request.tokens[start + 1 : start + 1 + width], np.int32)
-            following = np.pad(following, (0, width - len(following)))[None]
-            top = self._buckets.top_width(request.params.prompt_logprobs or 0)
-            scores = self.run(step.score_prompt, output.hidden_states, following, top=top)
+    def _prefill(self, batch: SchedulerOutput) -> tuple[step.StepOutput, Logprobs | None]:
+        requests, width, shape = [running.request for running in batch.rows], batch.width, batch.shape
+        audio = requests[0].audio.window(batch.spans[0].start, width + 1) if requests[0].audio else None
+        bucket, scores = step.Bucket(width, shape.mode, shape.top_logprobs), None
+        output = self.run(step.prefill, *pack_chunk(batch, self._cache_config), audio, bucket=bucket)
+        if tops := [request.params.prompt_logprobs or 0 for request in requests if request.needs_prompt_logprobs]:
+            top = self._buckets.top_width(max(tops))
+            scores = self.run(step.score_prompt, output.hidden_states, following_tokens(batch), top=top)
         return output if shape.hidden_states else output._replace(hidden_states=None), scores
 
     def _decode(self, rows: Sequence[RunningRequest], shape: BatchShape, width: int) -> step.StepOutput:

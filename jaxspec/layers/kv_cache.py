@@ -20,6 +20,8 @@ class AttentionMetadata(NamedTuple):
     starts: jax.Array  # [batch]: the position of each row's first token
     counts: jax.Array  # [batch]: how many of its tokens are real; the rest are padding
     anchors: jax.Array | None = None  # [batch]: positions past which a sliding window stops moving
+    # bool [batch], only in a packed prompt chunk: whether a row continues the request of the row before it
+    continues: jax.Array | None = None
 
     def positions(self, width: int) -> jax.Array:
         return self.starts[:, None] + jnp.arange(width)

@@ -1,4 +1,4 @@
-"""The base of the recurrent layers. Their convolution state and SSM state change only in `commit`."""
+"""The base of the recurrent layers. Their convolution state and SSM state change only through `commit`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -48,6 +48,9 @@ class StateUpdates(NamedTuple):
     decays: jax.Array
 
 
+Pending = tuple[jax.Array, StateUpdates]  # `commit` takes the convolution's inputs and the changes to the SSM state.
+
+
 class Convolution(nnx.Module):
     """A causal depthwise convolution, followed by SiLU."""
 
@@ -95,8 +98,24 @@ class Recurrent(nnx.Module):
 
     def __call__(
         self, x: jax.Array, state: RecurrentState, view: AttentionMetadata
-    ) -> tuple[jax.Array, RecurrentState, tuple[jax.Array, StateUpdates]]:
-        projected, previous = self.in_proj(x), state.read(view, x)
+    ) -> tuple[jax.Array, RecurrentState, Pending | None]:
+        projected = self.in_proj(x)
+        if view.continues is None:
+            outputs, pending = self._run(projected, state.read(view, x))
+            return self.out_proj(outputs.astype(x.dtype)), state, pending
+
+        # A row of a packed chunk may start from the state that the row before it leaves. So the rows run in turn, and
+        # each is committed at once, which is safe because no prompt token is ever rejected.
+        def run_row(state: RecurrentState, inputs: tuple) -> tuple[RecurrentState, jax.Array]:
+            row, row_view = jax.tree.map(lambda part: part[None], inputs)
+            outputs, pending = self._run(row, state.read(row_view, row))
+            return self.commit(state, pending, row_view, row_view.counts), outputs[0]
+
+        state, outputs = lax.scan(run_row, state, (projected, view))
+        return self.out_proj(outputs.astype(x.dtype)), state, None
+
+    def _run(self, projected: jax.Array, previous: RecurrentState) -> tuple[jax.Array, Pending]:
+        """Takes the output of `in_proj` [batch, width, ...], and returns the input of `out_proj`."""
         # A matmul over the block would spread one token's NaN to earlier tokens, because 0 * NaN is NaN. So a token
         # that is not finite is zeroed here, and NaN is added afterwards to that token and the later ones only.
         is_finite = jnp.isfinite(projected).all(axis=2, keepdims=True)
@@ -107,13 +126,14 @@ class Recurrent(nnx.Module):
         inputs = jnp.concatenate([previous.conv_state, channels], 1)
         unconvolved = jnp.concatenate([leading, trailing], 2)
         outputs, changes = self.mix(self.conv1d(inputs), unconvolved.astype(jnp.float32), previous.ssm_state)
-        pending = inputs, changes._replace(decays=changes.decays + nan_mask[:, None])
-        return self.out_proj((outputs + nan_mask).astype(x.dtype)), state, pending
+        return outputs + nan_mask, (inputs, changes._replace(decays=changes.decays + nan_mask[:, None]))
 
     def commit(
-        self, state: RecurrentState, pending: tuple[jax.Array, StateUpdates], view: AttentionMetadata, kept: jax.Array
+        self, state: RecurrentState, pending: Pending | None, view: AttentionMetadata, kept: jax.Array
     ) -> RecurrentState:
         """Advances each row's state over its first `kept` tokens, so that rejected drafts leave no trace."""
+        if pending is None:
+            return state
         inputs, (keys, updates, decays) = pending
         is_kept = view._replace(counts=kept).is_real(keys.shape[2])[:, None, :, None]
         updates, decays = jnp.where(is_kept, updates, 0), jnp.where(is_kept, decays, 0)

@@ -12,7 +12,7 @@ NARROW_CHUNK = 128  # Up to about this width, a pass on an H100 takes only as lo
 
 
 class BatchShape(NamedTuple):
-    """All that selects a batch's program, except its depth or its chunk width."""
+    """All that selects a batch's program, except its depth or the width of its rows."""
 
     rows: int
     mode: SamplerMode = SamplerMode.FUSED
@@ -26,15 +26,25 @@ class Buckets:
     vocab_size: int
     chunk_tokens: int
     padding_is_free: bool  # The CPU kernels skip padding, so they need only one chunk width.
+    packed_width: int | None = None  # The rows of a packed chunk have this width. With None, no chunk is packed.
     min_batch: int = 1  # Raising this saves compiling the programs for small batches.
 
-    @property
-    def chunk_widths(self) -> list[int]:
-        return [NARROW_CHUNK] * (not self.padding_is_free and self.chunk_tokens > NARROW_CHUNK) + [self.chunk_tokens]
+    def chunk_shapes(self, *, packed: bool) -> list[tuple[int, int]]:
+        """Returns the (rows, width) that a prompt chunk may have, from the smallest to the largest."""
+        sizes = [NARROW_CHUNK] * (not self.padding_is_free and self.chunk_tokens > NARROW_CHUNK) + [self.chunk_tokens]
+        if not packed:
+            return [(1, size) for size in sizes]
+        return [(size // width, width) for size in sizes if (width := self.packed_width) and size >= 2 * width]
 
-    def chunk_width(self, remaining: int) -> int:
-        """Returns the narrowest width that holds the rest of a prompt, or else the widest."""
-        return next((width for width in self.chunk_widths if remaining <= width), self.chunk_tokens)
+    def chunk_shape(self, lengths: Sequence[int]) -> tuple[int, int]:
+        """Returns the smallest (rows, width) that holds these many tokens of each of one or more prompts."""
+        shapes = self.chunk_shapes(packed=len(lengths) > 1)
+        return next((rows, width) for rows, width in shapes if _rows_for(lengths, width) <= rows)
+
+    def room_beside(self, lengths: Sequence[int]) -> int:
+        """Returns how many tokens of a further prompt fit in a chunk that has these many tokens of earlier ones."""
+        shapes = self.chunk_shapes(packed=True)
+        return max([0, *((rows - _rows_for(lengths, width)) * width for rows, width in shapes)])
 
     def shape_of(self, requests: Sequence[Request]) -> BatchShape:
         mode = max(request.sampler_mode for request in requests)
@@ -47,6 +57,10 @@ class Buckets:
 
     def top_width(self, top_logprobs: int) -> int:
         return min(_next_power_of_two(max(top_logprobs, FEWEST_TOP_LOGPROBS)), self.vocab_size)
+
+
+def _rows_for(lengths: Sequence[int], width: int) -> int:
+    return sum(-(-length // width) for length in lengths)
 
 
 def _next_power_of_two(number: int) -> int:

@@ -82,12 +82,13 @@ class KVCacheManager:
             self.pages.cache(page_hash, running.pages[running.cached_pages])
             running.cached_pages += 1
 
-    def allocate_snapshot(self, running: RunningRequest, start: int, width: int) -> int | None:
-        """Returns a slot for a snapshot if the prompt ends in this chunk, or diverges here from a cached prompt."""
+    def allocate_snapshot(self, running: RunningRequest, span: range) -> int | None:
+        """Returns a slot for a snapshot if the prompt ends in this span, or diverges there from a cached prompt."""
+        start = span.start
         if (config := self._prefix_cache) is None or not config.needs_snapshot or not start or start % PAGE_SIZE:
             return None
         near_end = len(running.request.tokens) - max(SNAPSHOT_MARGIN, config.lookahead)
-        if not any(start <= position < start + width for position in (near_end, running.matched)):
+        if near_end not in span and running.matched not in span:
             return None
         page_hash = running.request.page_hash(start // PAGE_SIZE - 1, config.lookahead)
         if self.slots.lookup(page_hash) is not None:

@@ -21,10 +21,10 @@ class RequestOutput(NamedTuple):
     token_ids: Sequence[int] = ()
     finish_reason: FinishReason | None = None
     error: str | None = None
-    chunk_start: int | None = None  # This is None for a decode step.
     drafted: int = 0
     accepted: int = 0
     seconds: float = 0.0
+    chunk_start: int | None = None  # This is None for a decode step.
     logprobs: Sequence[tuple[float, dict[int, float]]] = ()  # Each token has its own, and the likeliest tokens'.
     prompt_logprobs: Mapping[int, dict[int, float] | None] = {}  # The keys are positions.
     hidden_states: np.ndarray | None = None  # [positions, hidden], for the positions that the target ran and kept
@@ -48,7 +48,8 @@ class Request:
         self.outputs: list[RequestOutput] = []
         self.tokens = list(self.prompt)  # The output follows the prompt here.
         self.sampler_mode = sampler_mode(self.params)
-        self.runs_alone = False  # This is set once a batch that held the request has failed.
+        self.device_errors = 0  # This many batches that held the request have failed.
+        self.solo_steps = 0  # After such a failure, it runs alone until it has completed this many steps.
         self._page_hashes: list[bytes] = []
 
     @property
@@ -59,6 +60,10 @@ class Request:
     def needs_prompt_logprobs(self) -> bool:
         """The whole prompt has been scored once there is an output token, so a preemption does not score it again."""
         return self.params.prompt_logprobs is not None and len(self.tokens) == len(self.prompt)
+
+    @property
+    def may_share_a_chunk(self) -> bool:
+        return not self.audio and not self.solo_steps
 
     def append(self, output: RequestOutput) -> None:
         self.outputs.append(output)

@@ -5,6 +5,7 @@ length limits itself, and because each request has pages for all the tokens that
 """
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,16 +15,18 @@ from jaxspec.scheduler.depth import DepthController
 from jaxspec.scheduler.kv_cache_manager import KVCacheManager, PrefixCacheConfig, RunningRequest
 from jaxspec.scheduler.request import Request, RequestOutput
 
-MOST_CHUNKS_IN_A_ROW = 8  # Prompts go first, which fills the batch, but they must not starve the running requests.
+# Chunks that end a prompt go before decode steps, because they fill the batch, but they must not starve it.
+MOST_CHUNKS_IN_A_ROW = 8
+SOLO_BACKOFF = 4  # Each further device error multiplies a request's solo steps by this, in case batching is the cause.
 
 
 class SchedulerOutput(NamedTuple):
     """One batch for the model runner."""
 
-    rows: list[RunningRequest]
+    rows: list[RunningRequest]  # In a packed chunk, each of these takes one or more of the shape's rows.
     shape: BatchShape
-    width: int  # The target runs this many tokens of each row: a chunk, or depth + 1.
-    chunk_start: int | None = None  # This is None for a decode step.
+    width: int  # The target runs this many tokens of each of the shape's rows. In a decode step, it is depth + 1.
+    spans: Sequence[range] = ()  # A prompt chunk runs these positions of each request. A decode step has no spans.
     # Before the forward pass, the runner does these three things in order:
     admitted: Sequence[RunningRequest] = ()  # These requests are written to their slots.
     slot_copies: Sequence[tuple[int, int]] = ()  # Snapshots are restored or taken, from one slot to another.
@@ -31,7 +34,7 @@ class SchedulerOutput(NamedTuple):
 
     @property
     def most_new_tokens(self) -> int:
-        return self.width if self.chunk_start is None else 1
+        return 1 if self.spans else self.width
 
 
 class Scheduler:
@@ -46,7 +49,9 @@ class Scheduler:
         self._cache_config, self._prefix_cache, self._buckets = cache_config, prefix_cache, buckets
         self._depths, self._drafter_rests = depths, drafter_rests
         self._unfinished: dict[Request, None] = {}  # This is in order of arrival. `reset` rebuilds all else from it.
-        self._chunks_in_a_row = 0
+        self._chunks_before_step = MOST_CHUNKS_IN_A_ROW
+        self._idle_rows = 0  # This sums the free slots over the steps since the last chunk, while requests waited.
+        self._was_solo_step = False
         self.reset()
 
     def reset(self) -> None:
@@ -78,21 +83,26 @@ class Scheduler:
         """
         if not self._reserve_pages():
             return None
-        decoding, prefilling = self._ready_to_decode(), None
-        if self._chunks_in_a_row < MOST_CHUNKS_IN_A_ROW or not decoding:
-            # Prompts run one at a time, so that each can reuse the pages of those before it.
-            prefilling = next((running for running in self.running if running.is_prefilling), None) or self._admit()
-        self._chunks_in_a_row = self._chunks_in_a_row + 1 if prefilling else 0
-        if not prefilling and not decoding:
+        decoding, batch = self._ready_to_decode(), None
+        if not decoding or (self._chunks_before_step and not self._waits_to_fill_a_chunk(len(decoding))):
+            batch = self._schedule_chunk()
+        if batch:
+            # A long prompt takes turns with the running requests, a chunk and a step at a time.
+            self._chunks_before_step = 0 if batch.rows[0].is_prefilling else max(self._chunks_before_step - 1, 0)
+            self._idle_rows = 0
+        elif decoding:
+            batch = self._schedule_step(decoding, compile_seconds)
+            self._chunks_before_step = MOST_CHUNKS_IN_A_ROW
+            self._idle_rows += self._free_slots if self.waiting else 0
+        else:
             return None
-        batch = self._schedule_chunk(prefilling) if prefilling else self._schedule_step(decoding, compile_seconds)
         for running in batch.rows:
             running.pending_tokens += batch.most_new_tokens
         return batch
 
     def update(self, batch: SchedulerOutput, outputs: list[RequestOutput], idle_seconds: float = 0) -> None:
         """Appends a batch's results to its requests. The host was away for `idle_seconds` while the batch ran."""
-        is_step, seconds = batch.chunk_start is None, outputs[0].seconds
+        is_step, seconds = not batch.spans, outputs[0].seconds
         if is_step:
             is_pure_step_time = not batch.catching_up and idle_seconds < seconds / 2
             counts = [(row.drafted, row.accepted) for row in outputs if row.token_ids]
@@ -102,6 +112,7 @@ class Scheduler:
                 continue
             running.pending_tokens -= batch.most_new_tokens
             running.request.append(row)
+            running.request.solo_steps = max(running.request.solo_steps - is_step, 0)
             if not is_step:
                 self.kv_cache.cache_pages(running, running.prefilled)
             # A drafter that rests is skipped at depth 0 and writes no KV, so those pages must not be cached.
@@ -117,11 +128,12 @@ class Scheduler:
         self.abort(request)
 
     def isolate(self, batch: SchedulerOutput, reason: str) -> None:
-        """Makes the requests of a failed batch run one at a time. One that already ran alone fails."""
+        """Makes the requests of a failed batch run alone for a while. One that already ran alone fails."""
         for request in (running.request for running in batch.rows if running in self.running):
-            if request.runs_alone:
+            if request.solo_steps:
                 self.fail(request, reason)
-            request.runs_alone = True
+            request.solo_steps = SOLO_BACKOFF**request.device_errors
+            request.device_errors += 1
 
     def _reserve_pages(self) -> bool:
         """Gives each running request the pages for its next step, and preempts the newest if there are too few.
@@ -137,27 +149,67 @@ class Scheduler:
             running.pages += self.kv_cache.pages.allocate(self._missing_pages(running))
         return True
 
+    @property
+    def _free_slots(self) -> int:
+        return self._cache_config.max_batch - len(self.running)
+
+    def _waits_to_fill_a_chunk(self, batch_size: int) -> bool:
+        """Returns whether to keep the free slots until more are free, so that several prompts can share a chunk.
+
+        A chunk costs about as much as a step, so the wait ends once the free slots have missed a whole batch of rows.
+        """
+        if not self._buckets.chunk_shapes(packed=True) or any(running.is_prefilling for running in self.running):
+            return False
+        tokens = sum(len(request.tokens) for request in itertools.islice(self.waiting, self._free_slots))
+        could_hold_more = len(self.waiting) > self._free_slots and tokens < self._buckets.chunk_tokens
+        return could_hold_more and self._idle_rows < batch_size
+
     def _admit(self) -> RunningRequest | None:
         if not self.waiting:
             return None
-        for earlier in self.running:  # A chunk in flight runs before the new request does, so it can be shared already.
+        # A chunk's keys are written before anything attends to them, so its pages can be shared once it is scheduled.
+        for earlier in self.running:
             self.kv_cache.cache_pages(earlier, earlier.prefilled)
         if running := self.kv_cache.allocate(self.waiting[0], self._pages_needed(self.waiting[0], 1)):
             self.waiting.popleft()
             self.running.append(running)
         return running
 
-    def _schedule_chunk(self, running: RunningRequest) -> SchedulerOutput:
-        start, is_new = running.prefilled, running.prefilled == running.reused
-        width = self._buckets.chunk_width(running.prefill_length - start)
-        running.prefilled = min(start + width, running.prefill_length)
-        copies = [(running.snapshot, running.slot)] if is_new and running.snapshot is not None else []
-        if (snapshot := self.kv_cache.allocate_snapshot(running, start, width)) is not None:
-            copies.append((running.slot, snapshot))
-        shape = self._buckets.shape_of([running.request])._replace(rows=1)
-        return SchedulerOutput([running], shape, width, start, [running] * is_new, copies)
+    def _schedule_chunk(self) -> SchedulerOutput | None:
+        """Fills a chunk with prompts, in order of arrival. Only the last of them may be left unfinished."""
+        rows: list[RunningRequest] = []
+        spans, admitted, copies, room = [], [], [], self._buckets.chunk_tokens
+        running = next((running for running in self.running if running.is_prefilling), None) or self._admit()
+        while running:
+            span = range(running.prefilled, min(running.prefilled + room, running.prefill_length))
+            if span.start == running.reused:
+                admitted.append(running)
+                copies += [] if running.snapshot is None else [(running.snapshot, running.slot)]
+            if (snapshot := self.kv_cache.allocate_snapshot(running, span)) is not None:
+                copies.append((running.slot, snapshot))
+            running.prefilled = span.stop
+            rows.append(running)
+            spans.append(span)
+            room = self._buckets.room_beside([*map(len, spans)])
+            running = self._admit() if running.request.may_share_a_chunk and self._next_may_join(room) else None
+        if not rows:
+            return None
+        row_count, width = self._buckets.chunk_shape([*map(len, spans)])
+        shape = self._buckets.shape_of([running.request for running in rows])._replace(rows=row_count)
+        return SchedulerOutput(rows, shape, width, spans, admitted, copies)
+
+    def _next_may_join(self, room: int) -> bool:
+        """Returns whether the first waiting request should start in a chunk that has room for this many more tokens."""
+        if not room or not self.waiting or not self.waiting[0].may_share_a_chunk:
+            return False
+        # A prompt that takes the last free slot must fit, or the rest of it would need a chunk to itself.
+        return self._free_slots > 1 or len(self.waiting[0].tokens) <= room
 
     def _schedule_step(self, rows: list[RunningRequest], compile_seconds: float) -> SchedulerOutput:
+        # Requests that must run alone take turns with one another, and with the batch of all the others.
+        others = [running for running in rows if not running.request.solo_steps]
+        self._was_solo_step = len(others) < len(rows) and not (self._was_solo_step and others)
+        rows = [max(rows, key=lambda running: running.request.solo_steps)] if self._was_solo_step else others
         shape = self._buckets.shape_of([running.request for running in rows])
         depth = self._depths.choose(shape, compile_seconds, sum(running.backlog for running in rows))
         catching_up = [running for running in rows if depth and running.backlog]
@@ -167,13 +219,12 @@ class Scheduler:
 
     def _ready_to_decode(self) -> list[RunningRequest]:
         """Returns the requests for the next step. It leaves out those that the batch in flight is sure to finish."""
-        rows = [
+        return [
             running
             for running in self.running
             if not running.is_prefilling
             and len(running.request.tokens) + min(running.pending_tokens, 1) < running.request.max_length
         ]
-        return [running for running in rows if running.request.runs_alone][:1] or rows
 
     def _free(self, running: RunningRequest) -> None:
         self.running.remove(running)

@@ -19,6 +19,7 @@ MODELS = {
     "qwen3": lambda folder: tiny.save(tiny.model("qwen3", hidden_size=52, head_dim=22), folder),
     "gemma4": lambda folder: gemma4.save_gemma4(folder, "e2b"),
 }
+# The second engine packs its prompts into shared chunks.
 ENGINE_OPTIONS = [{"depth": 1, "chunk_tokens": 7, "max_batch": 1}, {"depth": 6, "chunk_tokens": 64, "max_batch": 3}]
 
 

@@ -211,7 +211,7 @@ def test_an_engine_settles_on_the_best_depth_for_its_runner(fake, accepts, best_
     engine.core.runner.accepts = accepts
     for seed in range(6):
         assert engine.generate([seed], max_tokens=120).token_ids == continuation([seed], 120)
-    depths = [batch.width - 1 for batch in engine.core.runner.batches if batch.chunk_start is None]
+    depths = [batch.width - 1 for batch in engine.core.runner.batches if not batch.spans]
     assert depths[0] == 4
     assert statistics.mode(depths[-60:]) == best_depth
 

@@ -13,7 +13,11 @@ from tests.support.traffic import Traffic
 
 
 def step_sizes(engine):
-    return [len(batch.rows) for batch in engine.core.runner.batches if batch.chunk_start is None]
+    return [len(batch.rows) for batch in engine.core.runner.batches if not batch.spans]
+
+
+def kinds_of_batch(engine):
+    return "".join("c" if batch.spans else "s" for batch in engine.core.runner.batches)
 
 
 def test_a_free_row_is_filled_while_a_long_request_runs(fake):
@@ -41,10 +45,19 @@ def test_an_open_stream_gets_a_step_after_every_eight_prompt_chunks(fake):
     engine = fake(depth=0)
     stream = engine.stream([1], max_tokens=100)
     next(stream)
-    engine.generate([[token] for token in range(40)] + [tiny.prompt(120)] * 2, max_tokens=1, prompt_logprobs=0)
-    kinds = "".join("s" if batch.chunk_start is None else "c" for batch in engine.core.runner.batches)
-    assert kinds.count("c") == 1 + 40 + 2 * 8
+    engine.generate([[token] for token in range(40)] + [tiny.prompt(16)] * 2, max_tokens=1, prompt_logprobs=0)
+    kinds = kinds_of_batch(engine)
+    assert kinds.count("c") == 1 + 40 + 2
     assert max(map(len, kinds.split("s"))) == 8
+    assert [*stream][-1].completion.token_ids == continuation([1], 100)
+
+
+def test_a_long_prompt_takes_turns_with_an_open_stream(fake):
+    engine = fake(depth=0)
+    stream = engine.stream([1], max_tokens=100)
+    next(stream)
+    assert engine.generate(tiny.prompt(120), max_tokens=1).token_ids == continuation(tiny.prompt(120), 1)
+    assert kinds_of_batch(engine).startswith("c" + "cs" * 8)
     assert [*stream][-1].completion.token_ids == continuation([1], 100)
 
 
@@ -72,16 +85,18 @@ def test_a_stop_string_ends_a_request_that_the_device_would_continue(fake):
 def test_the_rest_of_a_prompt_runs_in_a_narrow_chunk_where_padding_costs_time(tmp_path, kernels, widths):
     loaded = load_models(tiny.save(tiny.model(max_position_embeddings=512), tmp_path), EngineConfig(kernels=kernels))
     engine = fake_engine(loaded, chunk_tokens=160, reuse_prefixes=False)
-    engine.generate([tiny.prompt(length) for length in (128, 129, 170)], max_tokens=1)
+    for length in 128, 129, 170:
+        engine.generate(tiny.prompt(length), max_tokens=1)
     assert [batch.width for batch in engine.core.runner.batches] == widths
 
 
 @pytest.mark.parametrize(
     ("name", "depth"), [("ngram", 0), ("ngram", 4), ("model", "auto"), ("mtp, mimo, three steps", 2), ("mtp", 4)]
 )
-def test_random_traffic_in_a_small_cache_gives_each_request_its_own_tokens(pair, name, depth):
+@pytest.mark.parametrize("chunk_tokens", [16, 48], ids=["one prompt in a chunk", "packed"])
+def test_random_traffic_in_a_small_cache_gives_each_request_its_own_tokens(pair, name, depth, chunk_tokens):
     """The pairs differ in what the scheduler must know: a resting drafter, a head that reads ahead, and snapshots."""
     loaded = load_models(pair(name).target, EngineConfig(pair(name).draft))
-    engine = fake_engine(loaded, depth=depth, cache_tokens=96, max_batch=3)
+    engine = fake_engine(loaded, depth=depth, cache_tokens=96, max_batch=3, chunk_tokens=chunk_tokens)
     alone = fake_engine(loaded, depth=0, reuse_prefixes=False)
     run_state_machine_as_test(lambda: Traffic(engine, alone), settings=settings(max_examples=8, stateful_step_count=25))

@@ -49,8 +49,7 @@ class FakeRunner(ModelRunner):
         return super().dispatch(batch)
 
     def wait_for(self, future):
-        is_step = future.batch.chunk_start is None
-        self.now += STEP_SECONDS + DRAFT_SECONDS * (future.batch.width - 1) if is_step else CHUNK_SECONDS
+        self.now += CHUNK_SECONDS if future.batch.spans else STEP_SECONDS + DRAFT_SECONDS * (future.batch.width - 1)
 
     def clock(self):
         return self.now
@@ -71,10 +70,14 @@ class FakeRunner(ModelRunner):
         return Logprobs(-1.0 * following, np.zeros((*following.shape, top), int), np.zeros((*following.shape, top)))
 
     def prefill(self, batch, starts, audio, bucket):
-        (slot,), (table,), (start,) = batch.slots, batch.page_table, starts
-        end = min(start + bucket.width, len(self.rows[slot].tokens))
-        token = self._forward(slot, table, start, end)
-        return _output([self._append(slot, token) if end == len(self.rows[slot].tokens) else ([], None)], 1, [0])
+        results = []
+        for slot, table, start in zip(batch.slots, batch.page_table, starts, strict=True):
+            results.append(([], None))
+            if row := self.rows.get(slot):
+                token = self._forward(slot, table, start, end := min(start + bucket.width, len(row.tokens)))
+                if end == len(row.tokens):
+                    results[-1] = self._append(slot, token)
+        return _output(results, 1, [0] * len(results))
 
     def decode(self, batch, bucket):
         results, drafted = [], []

@@ -29,6 +29,7 @@ class Steered(jaxspec.Drafter):
     def __init__(self, inner, scripts, calls):
         self.inner, self.taps, self.oracle = inner, inner.taps, Scripted(scripts)
         self.lookahead, self.lag, self.rests = inner.lookahead, inner.lag, inner.rests
+        self.observes_packed_chunks = inner.observes_packed_chunks
 
         def note(tokens, length, room, drafts, first, logits, chosen):
             for row, column in np.argwhere(first + np.arange(chosen.shape[1]) < room[:, None] - 1):
