@@ -20,11 +20,13 @@ from jaxspec.convert.report import Report
 from jaxspec.errors import CheckpointError, OptionError, OutputError
 from jaxspec.layers.weights import SHAPES_ONLY
 from jaxspec.utils import validation
+from jaxspec.utils.jax_settings import default_jax_settings
 from jaxspec.utils.progress import progress_bar
 
 DRAFTER_LABELS = {"none": "none", "mtp": "its own MTP head", "ngram": "n-grams"}
 
 
+@default_jax_settings()
 def convert_checkpoint(
     source: str | os.PathLike,
     out: str | os.PathLike,

@@ -75,8 +75,7 @@ def _run_jaxspec(checkpoint: Checkpoint, tokens: np.ndarray) -> list[np.ndarray]
         features, _, _ = model(jnp.asarray(tokens)[None], cache, view, tuple(range(len(model.layers))))
         return [*features.taps, features.hidden, model.head.local_logits(features.hidden, model.vocab_size)]
 
-    with jax.enable_x64(False):
-        return [np.asarray(states[0]) for states in jax.jit(run)(arrays)]
+    return [np.asarray(states[0]) for states in jax.jit(run)(arrays)]
 
 
 def _run_transformers(checkpoint: Checkpoint, contents: Contents, tokens: np.ndarray) -> list[np.ndarray]:

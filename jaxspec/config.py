@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxspec.errors import OptionError
 from jaxspec.utils import validation
-from jaxspec.utils.options import BOOLEAN, UNCHECKED, Kind, Options, choice, integer, option, options_of
+from jaxspec.utils.options import BOOLEAN, SEED, UNCHECKED, Kind, Options, choice, integer, option, options_of
 
 MAX_DEPTH = 64
 DTYPES = ("auto", "float32", "bfloat16")
@@ -66,9 +66,13 @@ class EngineConfig(Options):
         '"auto" takes the fastest kernels that run here. Any other choice runs or raises.',
     )
     revision: str | None = option(None, UNCHECKED, "The model's branch, tag or commit on the hub.")
+    seed: int | None = option(
+        None, SEED, "Makes a run repeatable. Each request without a seed of its own draws a different one from this."
+    )
 
 
-ENGINE_OPTIONS = tuple(options_of(EngineConfig))
+# Where one call or command takes both engine and sampling options, `seed` is the sampling option.
+ENGINE_OPTIONS = tuple(name for name in options_of(EngineConfig) if name != "seed")
 
 
 def pages_for(tokens: int) -> int:

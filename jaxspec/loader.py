@@ -34,6 +34,7 @@ from jaxspec.models.base import Target
 from jaxspec.ops.kernels import Kernels, choose_kernels
 from jaxspec.sampling_params import GenerationDefaults
 from jaxspec.scheduler.depth import candidate_depths
+from jaxspec.utils.jax_settings import default_jax_settings
 from jaxspec.utils.progress import status_message
 
 INT8 = jnp.dtype("int8")
@@ -63,6 +64,7 @@ class LoadedModels(NamedTuple):
     devices: Devices
 
 
+@default_jax_settings()
 def load_models(model: str | os.PathLike, config: EngineConfig) -> LoadedModels:
     """The target's weights come last, so that no other fault waits for their download."""
     devices = Devices(config.tensor_parallel)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxspec.errors import OptionError
 from jaxspec.utils import validation
-from jaxspec.utils.options import SWITCH, Kind, Options, describe, integer, option, options_of, real
+from jaxspec.utils.options import SEED, SWITCH, Kind, Options, describe, integer, option, options_of, real
 
 SMALL_TOP_K = 64  # This covers the defaults of Qwen (20), transformers (50) and Gemma (64).
 LARGE = 1e30  # This stays finite in float32 after a logit or the noise is added to it.
@@ -111,7 +111,7 @@ class SamplingParams(Options):
         neutral=0,
         is_filter=True,
     )
-    seed: int | None = option(None, integer(-(2**63), 2**64 - 1), "Fixes the sample. By default, each call draws one.")
+    seed: int | None = option(None, SEED, "Fixes the sample. By default, each call draws one.")
     n: int = option(1, integer(1), "Samples per prompt.")
     stop: str | Sequence[str] | None = option(None, STRINGS, "Strings that end the output, and are left out of it.")
     stop_token_ids: Sequence[int] | None = option(None, TOKEN_IDS, "Tokens that end the output, besides EOS.")

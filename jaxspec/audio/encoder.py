@@ -3,7 +3,6 @@
 import itertools
 import time
 
-import jax
 import numpy as np
 
 from jaxspec.audio.features import log_mel
@@ -11,6 +10,7 @@ from jaxspec.audio.limits import RATE, check_not_too_long, check_not_too_short
 from jaxspec.audio.stages import Stages
 from jaxspec.audio.tower import Tower
 from jaxspec.errors import PromptError
+from jaxspec.utils.jax_settings import default_jax_settings
 
 MIN_CHUNK_FRAMES = 2  # Normalising the features needs a variance, and so at least two frames.
 
@@ -40,7 +40,7 @@ class AudioEncoder:
                 "in the model's config.json."
             )
 
-    @jax.enable_x64(False)  # The kernels take 32-bit arrays, even if the user's code has enabled x64.
+    @default_jax_settings()
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         """Encodes mono 16 kHz [samples], as `read_clip` returns them, to float32 [positions, hidden]."""
         self.check(len(samples))

@@ -17,6 +17,7 @@ from jaxspec.errors import OptionError
 from jaxspec.loader import load_models
 from jaxspec.sampling_params import SAMPLING_OPTIONS, SamplingParams
 from jaxspec.utils import validation
+from jaxspec.utils.jax_settings import default_jax_settings
 from jaxspec.utils.progress import progress_bar
 
 DEFAULTS = {"max_tokens": 64, "seed": 0, "max_batch": 1, "reuse_prefixes": False}
@@ -24,6 +25,7 @@ DEFAULTS = {"max_tokens": 64, "seed": 0, "max_batch": 1, "reuse_prefixes": False
 ENABLES_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "seed"}
 
 
+@default_jax_settings()
 def benchmark(
     model: str | os.PathLike,
     prompts: Any = None,

@@ -1,24 +1,26 @@
 """The flags that several commands share."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
-from jaxspec.config import EngineConfig
-from jaxspec.sampling_params import SamplingParams
+from jaxspec.config import ENGINE_OPTIONS, EngineConfig
+from jaxspec.sampling_params import SAMPLING_OPTIONS, SamplingParams
 from jaxspec.utils.options import options_of
 
 
 def add_engine_options(command: argparse.ArgumentParser) -> None:
-    _add_options(command, EngineConfig, "engine")
+    _add_options(command, EngineConfig, ENGINE_OPTIONS, "engine")
 
 
 def add_sampling_options(command: argparse.ArgumentParser) -> None:
-    _add_options(command, SamplingParams, "sampling (defaults come from the checkpoint)")
+    _add_options(command, SamplingParams, SAMPLING_OPTIONS, "sampling (defaults come from the checkpoint)")
 
 
-def _add_options(command: argparse.ArgumentParser, options_class: type, title: str) -> None:
+def _add_options(command: argparse.ArgumentParser, options_class: type, names: Sequence[str], title: str) -> None:
     group = command.add_argument_group(title)
-    for name, option in options_of(options_class).items():
+    for name in names:
+        option = options_of(options_class)[name]
         flags = [f"--{name.replace('_', '-')}", *[f"-{name}"] * (len(name) == 1)]
         group.add_argument(*flags, help=option.help, **option.kind.flag)
 

@@ -10,12 +10,14 @@ from jax.experimental import multihost_utils
 
 from jaxspec.distributed.sharding import AXIS, Shards
 from jaxspec.errors import OptionError
+from jaxspec.utils.fork import check_not_forked
 
 
 class Devices:
     """Places arrays on the devices. An array is either replicated, or is its shards concatenated along axis 0."""
 
     def __init__(self, count: int = 1):
+        check_not_forked()
         self.shards = Shards(count)
         self.all: list[Any] = _choose_devices(count)
         self.local = [device for device in self.all if device.process_index == jax.process_index()]

@@ -69,19 +69,19 @@ def unpack(batch: SchedulerOutput, output: StepOutput, scores: Logprobs | None, 
     """Splits a batch's results by request. `scores` [1, rows * width] are for a chunk's `following_tokens`."""
     tokens, counts, drafted, accepted, finishes = (array.tolist() for array in output[:5])
     offsets, results = _offsets(batch), []
-    for row, request in enumerate(running.request for running in batch.rows):
+    for index, request in enumerate(running.request for running in batch.rows):
         extras: dict[str, Any] = {}
         if batch.spans:
-            span, offset = batch.spans[row], offsets[row]
+            span, offset = batch.spans[index], offsets[index]
             row = (offset + len(span) - 1) // batch.width  # A request's last row has its first output token.
-            extras["chunk_start"], states = span.start, np.s_[0, offset : offset + len(span)]
+            extras["chunk_start"], states = span.start, (0, slice(offset, offset + len(span)))
             if scores is not None and request.needs_prompt_logprobs:
                 extras["prompt_logprobs"] = _prompt_logprobs(request, span, offset, scores)
         else:
-            states = np.s_[row, : counts[row]]
+            row, states = index, (index, slice(0, counts[index]))
         count, reason = counts[row], FINISH_REASONS[finishes[row]]
         if output.logprobs is not None and (top := request.params.logprobs) is not None:
-            extras["logprobs"] = [_logprobs_at(output.logprobs, (row, index), top) for index in range(count)]
+            extras["logprobs"] = [_logprobs_at(output.logprobs, (row, column), top) for column in range(count)]
         if output.hidden_states is not None and request.return_hidden_states:
             extras["hidden_states"] = output.hidden_states[states]
         error = NO_TOKEN if reason == "error" else None

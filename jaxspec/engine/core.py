@@ -18,6 +18,7 @@ from jaxspec.scheduler.buckets import Buckets
 from jaxspec.scheduler.depth import DepthController, candidate_depths
 from jaxspec.scheduler.request import Request
 from jaxspec.scheduler.scheduler import Scheduler
+from jaxspec.utils.jax_settings import default_jax_settings
 
 logger = logging.getLogger("jaxspec")
 
@@ -28,6 +29,7 @@ class EngineCore:
     Results are appended to each request's `outputs` and not returned, so an interrupted caller loses none of them.
     """
 
+    @default_jax_settings()
     def __init__(self, models: Models, config: EngineConfig, devices: Devices, engines: int = 1):
         """A default KV cache leaves room for this many `engines` with equal caches."""
         target, drafter = models
@@ -90,6 +92,7 @@ class EngineCore:
         self.scheduler.reset()
         self.runner.reset()
 
+    @default_jax_settings()
     def _guard(self, work: Callable[[], None]) -> None:
         """Resets if `work` raises, since neither the scheduler's state nor the device's can then be trusted."""
         if self._needs_reset:  # A second Ctrl-C may have interrupted the reset below.

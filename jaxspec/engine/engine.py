@@ -8,9 +8,12 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
+from flax import nnx
+
 from jaxspec.config import ENGINE_OPTIONS, EngineConfig
 from jaxspec.decoding.step import Models
 from jaxspec.drafters.base import Drafter
+from jaxspec.engine.advice import Advice
 from jaxspec.engine.core import EngineCore
 from jaxspec.engine.input_processor import InputProcessor, Params, params_per_prompt
 from jaxspec.engine.lock import FairLock
@@ -41,10 +44,13 @@ class Engine:
         loaded, config, input_processor, core: The engine's parts, for jaxspec's own tools. They may change.
     """
 
+    _advice: Advice | None = None  # The engines that jaxspec's own tools build give no advice.
+
     @takes_options_of(EngineConfig)
     def __init__(self, model: str | os.PathLike, *args: Any, **options: Any):
         config = EngineConfig(*args, **options)
         self._start(load_models(model, config), config)
+        self._advice = Advice(drafter_has_weights=bool(nnx.state(self.loaded.drafter)))
 
     @classmethod
     def from_models(cls, loaded: LoadedModels, config: EngineConfig, engines: int = 1) -> Self:
@@ -63,7 +69,7 @@ class Engine:
         self.loaded, self.config = loaded, config
         self.core = EngineCore(Models(loaded.target, loaded.drafter), config, loaded.devices, engines)
         sizes, depths = self.core.cache_config, self.core.depths
-        self.input_processor = InputProcessor(loaded, sizes)
+        self.input_processor = InputProcessor(loaded, sizes, config.seed)
         self.tokenizer, self.kernels = loaded.tokenizer, dict(zip(OPERATIONS, loaded.kernels.names, strict=True))
         self.audio_token = loaded.placeholder.tag if loaded.placeholder else None
         self.audio_token_id = loaded.placeholder.token_id if loaded.placeholder else None
@@ -137,6 +143,8 @@ class Engine:
                 self._step()
             return len(processors) - len(waiting) - sum(not one.completion for one in submitted)
 
+        if self._advice:
+            self._advice.check_seeds((one.request for one in processors), stacklevel=3)
         finished, show = 0, False if progress is None and len(processors) == 1 else progress
         try:
             with progress_bar(len(processors), " completions", show) as bar:
@@ -145,7 +153,7 @@ class Engine:
                     bar.update(finished - before)
         finally:
             self._lock.run_soon(lambda: self._remove(processors))
-        self._warn_if_the_cache_ended(processors, stacklevel=4)
+        self._warn_about_results(processors, stacklevel=4)
 
     def _stream_pieces(self, processor: OutputProcessor) -> Iterator[Piece]:
         def step_and_read() -> Piece | None:
@@ -159,7 +167,7 @@ class Engine:
             while not (piece := self._lock.run(step_and_read)) or not piece.completion:
                 if piece:
                     yield piece
-            self._warn_if_the_cache_ended([processor], stacklevel=3)
+            self._warn_about_results([processor], stacklevel=3)
             yield piece
         finally:
             self._lock.run_soon(lambda: self._remove([processor]))
@@ -185,7 +193,9 @@ class Engine:
                 del self._active[processor]
                 processor.request.release()
 
-    def _warn_if_the_cache_ended(self, processors: list[OutputProcessor], stacklevel: int) -> None:
+    def _warn_about_results(self, processors: list[OutputProcessor], stacklevel: int) -> None:
+        if self._advice:
+            self._advice.check_acceptance([one.completion for one in processors], stacklevel)
         limited = (one.completion for one in processors if one.request.is_limited_by_cache)
         if any(completion and completion.finish_reason == "length" for completion in limited):
             message = f"An output ended early because it filled the cache. Raise cache_tokens ({self.cache_tokens})."
@@ -206,7 +216,7 @@ def generate(
 ) -> Any:
     """Loads a model and generates, in one call. Keywords are those of `Engine` and of `SamplingParams`.
 
-    To generate more than once, keep an `Engine`.
+    `seed` is that of `SamplingParams`. To generate more than once, keep an `Engine`.
     """
     validation.known_names(options, ENGINE_OPTIONS + SAMPLING_OPTIONS)
     engine_options = {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}

@@ -19,10 +19,10 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class InputProcessor:
-    def __init__(self, loaded: LoadedModels, cache_config: CacheConfig):
+    def __init__(self, loaded: LoadedModels, cache_config: CacheConfig, seed: int | None):
         self._loaded, self._cache_config, self._vocab_size = loaded, cache_config, loaded.target.vocab_size
         # This gives seeds to the requests that have none. It draws the same ones on every host of an engine.
-        self._seeds = random.Random(loaded.devices.entropy())
+        self._seeds = random.Random(loaded.devices.entropy() if seed is None else seed % 2**64)
 
     def make_requests(self, prompt: Any, params: Params, audio: Any = None, **options: Any) -> list[list[Request]]:
         """Takes the arguments of `Engine.generate`. Returns, for each prompt, a request for each of its samples."""

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from jaxspec.utils.fork import check_not_forked
+
 Result = TypeVar("Result")
 
 
@@ -19,6 +21,7 @@ class FairLock:
 
         This is not a context manager, because Ctrl-C in the Python code of `__enter__` would leave the lock held.
         """
+        check_not_forked()
         try:
             self._thread.is_inside = True
             with self._outer:

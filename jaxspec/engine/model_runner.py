@@ -115,9 +115,6 @@ class ModelRunner:
 
     def run(self, program: programs.Program, *args: Any, **static: Hashable) -> Any:
         """Queues one program of `step` on the state, compiling it if need be, and returns its other results."""
-        if jax.enable_x64.value:  # The kernels take 32-bit arrays, whatever the user's own code has switched on.
-            with jax.enable_x64(False):
-                return self.run(program, *args, **static)
         if self._state is None:
             self._state, self._reservation.is_allocated = programs.FlatState.of(self._init_state()), True
         key = program, *static.values(), *[leaf.shape for leaf in jax.tree.leaves(args)]

@@ -23,6 +23,7 @@ from jaxspec.train.progress import Point, TrainProgress
 from jaxspec.train.run import Run
 from jaxspec.train.teacher import Teacher, engine_sizes
 from jaxspec.utils import validation
+from jaxspec.utils.jax_settings import default_jax_settings
 from jaxspec.utils.progress import progress_bar
 
 DEFAULT_MINUTES = 30
@@ -43,6 +44,7 @@ class Training:
         return f"Wrote {self.out}\n{_describe(self.curve[-1])}"
 
 
+@default_jax_settings()
 def train_head(
     model: str | os.PathLike,
     out: str | os.PathLike,
@@ -107,7 +109,7 @@ def train_head(
     start = initial.Start.of(init, checkpoint)
     settings["draft_vocab_size"] = min(settings["draft_vocab_size"], config.vocab_size)
     settings |= {"model": checkpoint.fingerprint, "init": start.name, "data": records and records.identity}
-    with staging.writing(path), quiet_orbax(), jax.enable_x64(False):
+    with staging.writing(path), quiet_orbax():
         (folder := path / STATE_FOLDER / "checkpoints").mkdir(parents=True, exist_ok=True)
         checkpoints = Checkpoints(folder)
         new_settings = settings | {"batch_size": batch_size or default_batch}

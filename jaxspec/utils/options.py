@@ -94,6 +94,7 @@ def choice(*names: str, if_none: str | None = None) -> Kind:
     )
 
 
+SEED = integer(-(2**63), 2**64 - 1)
 SWITCH = Kind(validation.boolean, {"action": "store_true"})
 BOOLEAN = Kind(validation.boolean, {"action": argparse.BooleanOptionalAction})
 UNCHECKED = Kind(lambda name, value: value)  # The code that uses the value checks it.

@@ -12,7 +12,7 @@ from jaxspec.audio.encoder import AudioEncoder
 from jaxspec.engine.core import EngineCore
 from jaxspec.engine.detokenizer import Detokenizer
 from tests.support import pairs, tiny
-from tests.support.fake_runner import FakeRunner
+from tests.support.fake_runner import FakeRunner, continuation
 
 
 def check_only_the_second_fails(outs, expected, reason):
@@ -57,6 +57,36 @@ def test_a_device_error_fails_only_the_request_that_causes_it(fake, monkeypatch,
     check_only_the_second_fails(engine.generate(prompts, max_tokens=9), expected, "RESOURCE_EXHAUSTED")
     assert "RESOURCE_EXHAUSTED" in caplog.text
     tiny.assert_no_page_is_held(engine)
+
+
+def fail_steps(monkeypatch, fails):
+    """Makes each decode step raise for which `fails(runner)` is true."""
+    decode = FakeRunner.decode
+    monkeypatch.setattr(
+        FakeRunner, "decode", lambda *args, **kw: np.asarray(FailedArray()) if fails(args[0]) else decode(*args, **kw)
+    )
+
+
+def test_after_one_device_error_requests_rejoin_the_batch_and_stall_no_other(fake, monkeypatch):
+    engine, prompts = fake(depth=0, max_batch=6), [[token] for token in range(6)]
+    fail_steps(monkeypatch, lambda runner: len(runner.batches) == 12)
+    streams = [engine.stream(prompt, max_tokens=60) for prompt in prompts[:4]]
+    while len(engine.core.runner.batches) < 12:
+        for stream in streams:
+            next(stream)
+    outs = engine.generate(prompts[4:], max_tokens=20) + [[*stream][-1].completion for stream in streams]
+    expected = [continuation(prompt, 20) for prompt in prompts[4:]] + [continuation(one, 60) for one in prompts[:4]]
+    assert [out.token_ids for out in outs] == expected
+    sizes = [len(batch.rows) for batch in engine.core.runner.batches[12:] if not batch.spans]
+    assert max(sizes[:12]) == 6
+
+
+def test_a_batch_size_that_always_fails_is_retried_ever_more_rarely(fake, monkeypatch, caplog):
+    engine, prompts = fake(depth=0), [[1], [2], [3]]
+    fail_steps(monkeypatch, lambda runner: len(runner.batches[-1].rows) > 1)
+    outs = engine.generate(prompts, max_tokens=80)
+    assert [out.token_ids for out in outs] == [continuation(prompt, 80) for prompt in prompts]
+    assert len(caplog.records) <= 3 * 4  # Each request runs alone for 1, 4, 16 and then 64 steps.
 
 
 def test_a_real_engine_recovers_from_a_device_error(engine, monkeypatch):

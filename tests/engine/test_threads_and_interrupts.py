@@ -3,10 +3,12 @@
 import concurrent.futures
 import gc
 import itertools
+import multiprocessing
 import sys
 import threading
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
@@ -100,31 +102,38 @@ def test_ctrl_c_in_the_detokenizer_leaves_another_callers_stream_whole(engine, m
     tiny.assert_no_page_is_held(speculative)
 
 
-def test_ctrl_c_at_any_call_leaves_the_engine_and_an_open_stream_to_other_threads(fake):
+@pytest.mark.parametrize("is_second", [False, True], ids=["first", "second, during the clean-up"])
+def test_ctrl_c_at_any_call_leaves_the_engine_and_an_open_stream_to_other_threads(fake, is_second):
     engine, folders = fake(depth=1, max_batch=2), (str(PACKAGE / "engine"), str(PACKAGE / "scheduler"))
     expected = engine.generate([1], max_tokens=12)
 
     def generate_until(point):
         """Returns whether the call reached that point, and so was interrupted."""
-        points = itertools.count()
+        points, fetch = itertools.count(), engine.core.runner.fetch
 
         def interrupt(frame, event, argument):  # Python looks for signals where these two events occur.
             is_ours = frame.f_code.co_filename.startswith(folders) and frame.f_code.co_name != "<genexpr>"
             if event in ("call", "c_return") and is_ours and next(points) == point:
                 raise KeyboardInterrupt
 
-        try:
+        def lose_the_results(future):
             sys.setprofile(interrupt)
-            engine.generate([2], max_tokens=2)
+            raise KeyboardInterrupt
+
+        try:
+            with mock.patch.object(engine.core.runner, "fetch", lose_the_results if is_second else fetch):
+                sys.setprofile(None if is_second else interrupt)
+                engine.generate([2], max_tokens=2)
         except KeyboardInterrupt:
-            return True
+            if not is_second:
+                return True
         finally:
             sys.setprofile(None)
         return next(points) > point
 
     for point in itertools.count():
         stream = engine.stream([1], max_tokens=12)
-        pieces, was_interrupted = [next(stream)], generate_until(point)
+        pieces, was_interrupted = [next(stream), next(stream)], generate_until(point)
         other = threading.Thread(target=pieces.extend, args=[stream], daemon=True)
         other.start()
         other.join(timeout=60)
@@ -133,7 +142,28 @@ def test_ctrl_c_at_any_call_leaves_the_engine_and_an_open_stream_to_other_thread
         tiny.assert_no_page_is_held(engine)
         if not was_interrupted:
             break
-    assert point > 300
+    assert point > (30 if is_second else 300)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("use", ["generate", "an open stream", "a new engine"])
+def test_a_forked_process_is_told_to_use_spawn(fake, target, use):
+    engine = fake()
+    next(stream := engine.stream([1]))
+    uses = {
+        "generate": lambda: engine.generate([1]),
+        "an open stream": lambda: next(stream),
+        "a new engine": lambda: jaxspec.Engine(target),
+    }
+
+    def in_the_child():
+        with pytest.raises(jaxspec.JaxspecError, match="spawn"):
+            uses[use]()
+
+    (child := multiprocessing.get_context("fork").Process(target=in_the_child)).start()
+    child.join(timeout=60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_ctrl_c_while_waiting_for_the_device_keeps_the_prefix_cache(engine, monkeypatch):

@@ -69,7 +69,7 @@ def test_the_throughput_benchmarks_prompts_take_at_most_16_chunks_with_a_gpus_de
 
 
 def test_a_free_slot_waits_for_another_only_as_long_as_a_chunk_costs(fake):
-    """Three requests go on running, so the slot may miss three steps after the one that was in flight as it came free."""
+    """Three requests go on running, so the slot may miss three steps after the one that is in flight."""
     engine = fake(chunk_tokens=64, max_batch=4, depth=0)
     run(engine, [[token] for token in range(6)], [2, 50, 50, 50, 20, 20])
     sizes = [0 if batch.spans else len(batch.rows) for batch in engine.core.runner.batches]

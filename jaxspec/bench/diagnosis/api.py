@@ -18,9 +18,11 @@ from jaxspec.outputs.completion import Completion
 from jaxspec.sampling_params import UNFILTERED, SamplingParams
 from jaxspec.scheduler.depth import candidate_depths
 from jaxspec.utils import validation
+from jaxspec.utils.jax_settings import default_jax_settings
 from jaxspec.utils.progress import progress_bar
 
 
+@default_jax_settings()
 def check(
     model: str | os.PathLike,
     prompts: Any = None,
