@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
 
 from jaxspec import SamplingParams
+from jaxspec.decoding import programs
 from jaxspec.engine.model_runner import ModelRunner
 from tests.conftest import cases
 from tests.support import tiny
@@ -72,7 +73,7 @@ class DrafterEngines:
 @pytest.fixture(scope="module", params=DRAFTERS)
 def drafter(request, pair):
     yield DrafterEngines(request.param, pair(request.param))
-    jax.clear_caches()
+    programs.jitted.cache_clear()
 
 
 SAMPLER_MODES = pytest.mark.parametrize("params", [FUSED, FULL], ids=["fused", "full"])
