@@ -1,0 +1,194 @@
+"""Compares every implementation of paged attention and of the cache write with float64 NumPy and with XLA."""
+
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import special
+
+from jaxspec.config import PAGE_SIZE
+from jaxspec.cpu_kernels.library import usable_instruction_sets
+from jaxspec.ops import pallas_backends
+from jaxspec.ops.kernels import XLA, cpu_kernels
+from tests.conftest import cases
+
+ON_GPU = jax.default_backend() == "gpu"
+# The GPU check runs from a bare checkout, where the CPU kernels are not built.
+WITHOUT_NATIVE = ON_GPU or os.environ.get("JAXSPEC_TEST_WITHOUT_CPU_KERNELS")
+NATIVE = [] if WITHOUT_NATIVE else [f"cpu-{name}" for name in usable_instruction_sets()]
+PALLAS = ["pallas-triton", "pallas-mosaic"]
+EVERY_BACKEND = ["xla", *PALLAS, *NATIVE]
+
+
+def each(*backends):
+    """Runs a test with each of these backends. CI skips every CPU build but the one that an engine would choose."""
+    return pytest.mark.parametrize("backend", cases(backends, set(backends) - set(NATIVE[:-1])))
+
+
+def kernel(backend, operation="paged_attention"):
+    """Returns the backend's own kernel, with no fallback, or skips the test if this JAX lacks the backend."""
+    family, _, name = backend.partition("-")
+    if family != "pallas":
+        return getattr(cpu_kernels(name) if name else XLA, operation)
+    if name not in pallas_backends.installed():
+        pytest.skip(f"JAX {jax.__version__} cannot run the {name} kernels")
+    return pallas_backends.load(name, operation, interpret=not ON_GPU).run
+
+
+def rounded(array, dtype):
+    return np.asarray(array).astype(jnp.dtype(dtype))
+
+
+def in_layout(backend, pages):
+    """Returns the pages in the layout that the backend reads. The native kernels keep each page's keys transposed."""
+    if backend not in NATIVE:
+        return pages
+    return np.stack([pages[:, 0].swapaxes(2, 3).reshape(pages[:, 0].shape), pages[:, 1]], axis=1)
+
+
+def attention_case(backend, seed, width, kv_heads, group, dim, dtype=None, starts=None, capacity=0):
+    """Returns attention inputs for sequences in shuffled pages. The rest of the cache is NaN.
+
+    Mosaic GPU takes only 16-bit types and multiples of 64 dimensions, so its head size is rounded up.
+    """
+    if backend == "pallas-mosaic":
+        dim, dtype = dim + -dim % 64, dtype or "bfloat16"
+    rng = np.random.default_rng(seed)
+    table_width = max(max(starts or [150]) + width, capacity) // PAGE_SIZE + 2
+    starts = rng.integers(0, 150, 3, np.int32) if starts is None else np.int32(starts)
+    counts = rng.integers(0, width + 1, len(starts), np.int32)
+    counts[0] = width
+    table = 1 + rng.permutation(len(starts) * table_width).reshape(-1, table_width).astype(np.int32)
+    pages = np.full((table.size + 1, 2, kv_heads, PAGE_SIZE, dim), np.nan)
+    for row, length in enumerate(starts + counts):
+        columns, offsets = np.divmod(np.arange(length), PAGE_SIZE)
+        pages[table[row, columns], :, :, offsets] = rng.normal(size=(length, 2, kv_heads, dim))
+        table[row, -(-length // PAGE_SIZE) :] = 0
+    queries = rng.normal(size=(len(starts), width, kv_heads * group, dim))
+    return rounded(queries, dtype or "f4"), rounded(pages, dtype or "f4"), table, starts, counts
+
+
+def dense_attention(queries, pages, table, starts, counts, scale, window, causal, anchors):
+    out, group = np.zeros(queries.shape), queries.shape[2] // pages.shape[2]
+    for row, (start, count) in enumerate(zip(starts, counts, strict=True)):
+        for index in range(count):
+            edge = start + index if anchors is None else min(start + index, anchors[row])
+            seen = np.arange(max(edge + 1 - window, 0) if window else 0, start + (index + 1 if causal else count))
+            entries = pages[table[row, seen // PAGE_SIZE], :, :, seen % PAGE_SIZE].astype(float).repeat(group, axis=2)
+            scores = np.einsum("hd,khd->hk", queries[row, index].astype(float), entries[:, 0]) * scale
+            out[row, index] = np.einsum("hk,khd->hd", special.softmax(scores, axis=1), entries[:, 1])
+    return out
+
+
+def attend(backend, queries, pages, *arrays, **options):
+    run = jax.jit(functools.partial(kernel(backend), **{"scale": queries.shape[-1] ** -0.5} | options))
+    return np.asarray(run(queries, in_layout(backend, pages), *arrays))
+
+
+def check_attention(backend, case, **options):
+    options = {"scale": case[0].shape[-1] ** -0.5, "window": None, "causal": True, "anchors": None} | options
+    actual = attend(backend, *case, **options)
+    assert actual.dtype == case[0].dtype
+    tolerance = 1e-5 if actual.dtype == np.float32 else 2e-2
+    for expected in dense_attention(*case, **options), attend("xla", *case, **options):
+        np.testing.assert_allclose(actual.astype(float), expected.astype(float), atol=tolerance, equal_nan=False)
+
+
+@each(*EVERY_BACKEND)
+def test_attention_matches_numpy_at_random_shapes(backend):
+    kernel(backend)
+
+    @settings(max_examples=6 if backend == "pallas-mosaic" else 20)  # Its interpreter takes seconds for each.
+    @given(
+        st.integers(0, 2**32 - 1),
+        st.sampled_from([1, 2, 5, 19]),
+        st.integers(1, 3),
+        st.sampled_from([1, 3, 4]),
+        st.sampled_from([6, 16, 24, 64]),
+        st.sampled_from([None, 1, 8, 40]),
+        st.booleans(),
+    )
+    def check(seed, width, kv_heads, group, dim, window, causal):
+        check_attention(backend, attention_case(backend, seed, width, kv_heads, group, dim), window=window, causal=causal)
+
+    check()
+
+
+@each(*EVERY_BACKEND)
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_sliding_window_stops_moving_at_its_anchor(backend, causal):
+    case = attention_case(backend, 3, 19, 2, 2, 16)
+    check_attention(backend, case, window=8, causal=causal, anchors=case[3] + np.int32([-1, -20, 4]))
+
+
+HEAD_SIZES = [
+    *[("pallas-triton", dim, dtype) for dim in (64, 80, 128, 256, 512) for dtype in ("f4", "bfloat16")],
+    *[("pallas-mosaic", dim, "bfloat16") for dim in (64, 128, 192, 256, 512)],
+    ("pallas-mosaic", 128, "float16"),
+]
+
+
+@pytest.mark.parametrize(
+    ("backend", "dim", "dtype"),
+    [pytest.param(*one, marks=[pytest.mark.exhaustive] * (one[1] not in (80, 256))) for one in HEAD_SIZES],
+)
+@pytest.mark.parametrize("width", [2, 70], ids=["splits in parallel", "splits in turn"])
+def test_pallas_attention_matches_numpy_at_each_head_size(backend, dim, dtype, width):
+    check_attention(backend, attention_case(backend, dim, width, 1, 2, dim, dtype, starts=(255, 3)))
+
+
+@each(*PALLAS)
+@pytest.mark.parametrize(("longest", "window"), [(4400, None), (1100, 300)])
+def test_pallas_attention_matches_numpy_when_a_split_has_several_stripes(backend, longest, window):
+    case = attention_case(backend, 1, 3, 1, 2, 16, starts=(longest, 254, 0))
+    check_attention(backend, case, window=window, scale=0.4)  # The scale lets every lost key show.
+
+
+@each("pallas-mosaic")
+def test_a_mosaic_program_takes_several_tasks_in_turn(backend, monkeypatch):
+    module = pytest.importorskip("jaxspec.pallas_kernels.mosaic.paged_attention")
+    choose = module.choose_tiling
+    monkeypatch.setattr(module, "choose_tiling", lambda *args: choose(*args)._replace(programs=5))
+    check_attention(backend, attention_case(backend, 0, 2, 2, 3, 64, starts=(300, 40, 130), capacity=900), scale=0.11)
+
+
+@each(*EVERY_BACKEND)
+def test_a_nan_key_reaches_only_the_queries_that_see_it(backend):
+    queries, pages, table, starts, counts = attention_case(backend, 0, 5, 1, 2, 16, starts=(254, 20))
+    position = starts[0] + 3
+    pages[table[0, position // PAGE_SIZE], 0, :, position % PAGE_SIZE, 0] = np.nan
+    out = attend(backend, queries, pages, table, starts, counts, scale=1.0).astype(float)
+    assert np.isnan(out[0, 3:]).all()
+    assert np.isfinite(out[0, :3]).all()
+    assert np.isfinite(out[1:]).all()
+
+
+@each(*PALLAS, *NATIVE)
+@pytest.mark.parametrize(("dim", "window"), [(64, None), (22, 300)])
+def test_a_tokens_bits_do_not_depend_on_the_depth_the_chunk_or_the_batch(backend, dim, window):
+    """The chunk merges its splits in one program, and the narrower calls give each split a program of its own."""
+    queries, pages, table, starts, counts = attention_case(backend, 2, 70, 1, 3, dim, starts=(740, 9))
+    chunk = attend(backend, queries, pages, table, starts, counts, window=window)[0]
+    for first, width, rows in [(69, 1, [0]), (26, 5, [1, 0])]:
+        part, lengths = queries[rows, first : first + width], (starts[rows] + first, np.int32([0, width])[-len(rows) :])
+        wider_table = np.pad(table[rows], ((0, 0), (0, 40)))
+        alone = attend(backend, part, pages, wider_table, *lengths, window=window)[-1]
+        np.testing.assert_array_equal(alone, chunk[first : first + width])
+
+
+@each("xla", *NATIVE)
+def test_write_pages_stores_tokens_drops_padding_and_marks_non_finite_values(backend):
+    rng = np.random.default_rng(0)
+    pages, keys, values = (rng.normal(size=shape).astype("f4") for shape in [(4, 2, 3, 16, 6), *[(2, 2, 3, 6)] * 2])
+    values[1, 0, 2, 5] = np.inf
+    ids, offsets, expected = np.int32([[3, 1], [1, 4]]), np.int32([[15, 0], [7, 2]]), pages.copy()
+    for place in [(0, 0), (0, 1), (1, 0)]:
+        expected[ids[place], :, :, offsets[place]] = keys[place], values[place]
+    expected[1, :, 2, 7, 5] = np.nan, 0
+    written = kernel(backend, "write_pages")(jnp.asarray(in_layout(backend, pages)), keys, values, ids, offsets)
+    np.testing.assert_array_equal(written, in_layout(backend, expected))
