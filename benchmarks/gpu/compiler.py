@@ -17,7 +17,7 @@ from jaxspec.layers.weights import Matrix, split_of
 
 # Each card has its compute capability, its number of SMs, and the most shared memory that a block may use.
 CARDS = {"NVIDIA A100": (8, 108, 166912), "NVIDIA H100": (9, 132, 232448)}
-TRITON_KERNELS = "paged_attention|local_argmax|expert_matmul"
+TRITON_KERNELS = "paged_attention|merge_splits|local_argmax|expert_matmul"
 
 
 class Build(NamedTuple):

@@ -23,7 +23,7 @@ from jaxspec.pallas_kernels.split_softmax import Mask, Partial, Split, count_use
 
 ROWS = BLOCK_SIZE = WGMMA_ROWS  # A tile has this many rows of queries, and a block this many keys.
 WGMMA_OPERAND = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
-FLOAT32_TILES = (plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128))
+FLOAT32_TILES = (plgpu.TilingTransform((8, 8)),)  # A warp reads one such tile at a time.
 
 
 class Tiling(NamedTuple):
@@ -47,7 +47,12 @@ def choose_tiling(dim: int, in_parallel: bool) -> Tiling:
 def serves(queries: jax.Array, pages: jax.Array, *arrays: jax.Array, **options: Any) -> bool:
     _, _, kv_heads, page_size, dim = pages.shape
     has_dtypes = queries.dtype == pages.dtype and pages.dtype in WGMMA_DTYPES
-    return has_dtypes and dim in range(64, 513, 64) and page_size in (8, 16, 32, 64) and queries.shape[2] <= ROWS * kv_heads
+    return (
+        has_dtypes
+        and dim in range(64, 513, 64)
+        and page_size in (8, 16, 32, 64)
+        and queries.shape[2] <= ROWS * kv_heads
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "causal", "interpret"))
@@ -87,7 +92,7 @@ def paged_attention(
         name="paged_attention",
         grid={"program": plan.programs},
         results=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in partial_shapes] if in_parallel else [output],
-        scratch=[plgpu.SMEM((ROWS, dim), queries.dtype, transforms=WGMMA_OPERAND), barriers],
+        scratch=[plgpu.SMEM((1, ROWS, dim), queries.dtype, transforms=WGMMA_OPERAND), barriers],
         interpret=interpret,
     )(queries, pages, page_table, (starts, counts, anchors))
     if in_parallel:
@@ -226,17 +231,22 @@ def _attend_to_split(
 
     def run(keys: Ref, values: Ref, weights: Ref) -> Partial:
         fetch_keys = functools.partial(fetch, part=0, columns=pl.ds(0, dim), buffer=keys, barrier=barriers.keys)
-        fetch_values = functools.partial(fetch, part=1, columns=plan.columns(task), buffer=values, barrier=barriers.values)
+        fetch_values = functools.partial(
+            fetch, part=1, columns=plan.columns(task), buffer=values, barrier=barriers.values
+        )
 
         def add_block(block: jax.Array, partial: Partial) -> Partial:
             first_position = split.first_position(block)
-            key_stage, value_stage = lax.rem(block, tiling.key_stages), lax.rem(block, tiling.value_stages)
+            # The compiler cannot tell that this is 0. If it could, it would compute every matmul instruction's
+            # addresses before the loop, and holding them would spill registers.
+            zero = jnp.minimum(end - first_position, 0)
+            key_stage, value_stage = (zero + lax.rem(block, buffer.shape[0]) for buffer in (keys, values))
             plgpu.barrier_wait(barriers.keys.at[key_stage])
-            products = _matmul(queries, keys.at[key_stage].transpose((1, 0)))
+            products = _matmul(queries.at[zero], keys.at[key_stage].transpose((1, 0)))
             fetch_keys(block + tiling.key_stages)
 
             def weigh_values(block_weights: jax.Array) -> jax.Array:
-                weights[...] = block_weights.astype(dtype)
+                weights[zero] = block_weights.astype(dtype)
                 plgpu.barrier_wait(barriers.values.at[value_stage])
 
                 @pl.when(first_position + BLOCK_SIZE > end)  # Memory past the end may hold NaN, and 0 * NaN is NaN.
@@ -245,7 +255,7 @@ def _attend_to_split(
                     values[value_stage] = jnp.where(is_inside, values[value_stage], 0)
 
                 plgpu.commit_smem()
-                weighted = _matmul(weights, values.at[value_stage])
+                weighted = _matmul(weights.at[zero], values.at[value_stage])
                 fetch_values(block + tiling.value_stages)
                 return weighted
 
@@ -257,14 +267,15 @@ def _attend_to_split(
         pl.loop(first_block, first_block + tiling.value_stages)(fetch_values)
         return lax.fori_loop(first_block, end_block, add_block, Partial.empty(ROWS, tiling.columns))
 
-    shapes = (tiling.key_stages, BLOCK_SIZE, dim), (tiling.value_stages, BLOCK_SIZE, tiling.columns), (ROWS, BLOCK_SIZE)
+    shapes = [(tiling.key_stages, BLOCK_SIZE, dim), (tiling.value_stages, BLOCK_SIZE, tiling.columns)]
+    shapes += [(1, ROWS, BLOCK_SIZE)]
     return pl.run_scoped(run, *(plgpu.SMEM(shape, dtype, transforms=WGMMA_OPERAND) for shape in shapes))
 
 
 def _load_queries(plan: _Plan, task: _Task, queries_ref: Ref, queries: Ref, barrier: Ref) -> None:
     """Gathers the tile's rows in a plain buffer first, since a copy into a swizzled one moves 8 rows at a time."""
     columns = plan.tiling.columns
-    column_tiles = [pl.ds(first, columns) for first in range(0, queries.shape[1], columns)]
+    column_tiles = [pl.ds(first, columns) for first in range(0, queries.shape[-1], columns)]
 
     def gather(staged: Ref) -> None:
         @pl.loop(0, plan.tokens)
@@ -276,7 +287,7 @@ def _load_queries(plan: _Plan, task: _Task, queries_ref: Ref, queries: Ref, barr
 
         plgpu.barrier_wait(barrier)
         for index, column_tile in enumerate(column_tiles):
-            queries[:, column_tile] = plgpu.load(staged.at[index], layout=plgpu.Layout.WGMMA, optimized=False)
+            queries[0, :, column_tile] = plgpu.load(staged.at[index], layout=plgpu.Layout.WGMMA, optimized=False)
         plgpu.commit_smem()
 
     pl.run_scoped(gather, plgpu.SMEM((len(column_tiles), ROWS, columns), queries.dtype))
@@ -290,10 +301,10 @@ def _store_rows(plan: _Plan, task: _Task, rows: jax.Array, output_ref: Ref) -> N
         staged[...] = rows.astype(staged.dtype)
         plgpu.commit_smem()
 
-        @pl.loop(0, jnp.minimum(plan.tokens, output_ref.shape[1] - first_token))
+        @pl.loop(first_token, jnp.minimum(first_token + plan.tokens, output_ref.shape[1]))
         def _(token: jax.Array) -> None:
-            destination = output_ref.at[task.sequence, first_token + token, plan.heads(task), plan.columns(task)]
-            plgpu.copy_smem_to_gmem(staged.at[pl.ds(token * plan.group, plan.group)], destination)
+            source = staged.at[pl.ds(lax.rem(token, plan.tokens) * plan.group, plan.group)]
+            plgpu.copy_smem_to_gmem(source, output_ref.at[task.sequence, token, plan.heads(task), plan.columns(task)])
 
         plgpu.wait_smem_to_gmem(0)
 

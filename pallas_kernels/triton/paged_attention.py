@@ -1,22 +1,22 @@
-"""Paged attention, split over the KV length as in Flash-Decoding.
+"""Paged attention, split over the KV length as `split_softmax` describes.
 
-A program takes one sequence, one KV head, a tile of the queries that share that head, and one split of the keys that
-the tile sees. It computes an online softmax over its keys. XLA then merges the splits.
+A program takes one sequence, one KV head, a tile of the queries that share that head, and either one split of the keys
+or all of them. Row r of a KV head's queries is token r // group, and that token's head r % group.
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
 
+from jaxspec.pallas_kernels import split_softmax
+from jaxspec.pallas_kernels.split_softmax import Mask, Partial, Split, count_used_splits
 from jaxspec.pallas_kernels.triton.backend import Ref, dot, launch, load_tile, tile_size
-
-LOWEST = float(jnp.finfo(jnp.float32).min)
-TARGET_PROGRAMS = 256  # This is about two for each of an H100's 132 multiprocessors.
-MAX_SPLITS = 32
 
 
 class Tiling(NamedTuple):
@@ -27,15 +27,18 @@ class Tiling(NamedTuple):
     stages: int = 2
 
 
-def choose_tiling(query_rows: int, dim: int, dtype: jnp.dtype) -> Tiling:
-    """Returns smaller tiles for larger heads, so that a program does not spill registers."""
+def choose_tiling(dim: int, dtype: jnp.dtype) -> Tiling:
+    """Returns smaller tiles for larger heads, so that a program does not spill registers.
+
+    The tile decides the order of a row's sums, so it must not depend on the number of queries.
+    """
     dim = tile_size(dim, 1024)
     if dtype == jnp.float32:  # Exact float32 matmuls run without tensor cores, with their operands in registers.
         return Tiling(16, 16, dim, warps=8)
-    return Tiling(tile_size(query_rows, min(64, 8192 // dim)), tile_size(64, 8192 // dim), dim, 4 if dim <= 128 else 8)
+    return Tiling(tile_size(32, 8192 // dim), tile_size(64, 8192 // dim), dim, 4 if dim <= 64 else 8)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "causal", "splits", "interpret"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "causal", "interpret"))
 def paged_attention(
     queries: jax.Array,
     pages: jax.Array,
@@ -47,100 +50,123 @@ def paged_attention(
     window: int | None = None,
     anchors: jax.Array | None = None,
     causal: bool = True,
-    splits: int | None = None,
     interpret: bool = False,
 ) -> jax.Array:
-    """See `jaxspec.ops.attention.paged_attention`. By default there are enough `splits` to fill the GPU."""
+    """See `jaxspec.ops.attention.paged_attention`."""
     batch, width, heads, dim = queries.shape
     _, _, kv_heads, page_size, _ = pages.shape
-    group = heads // kv_heads
-    tiling = choose_tiling(width * group, dim, queries.dtype)
-    tiles = pl.cdiv(width * group, tiling.queries)
-    if splits is None:
-        max_splits = min(MAX_SPLITS, pl.cdiv(page_table.shape[1] * page_size, tiling.keys))
-        splits = max(1, min(TARGET_PROGRAMS // (batch * kv_heads * tiles), max_splits))
+    capacity, group, tiling = page_table.shape[1] * page_size, heads // kv_heads, choose_tiling(dim, queries.dtype)
+    splits = split_softmax.count_splits(capacity, window)
+    in_parallel = splits > 1 and split_softmax.runs_splits_in_parallel(batch, width)
+    plan = _Plan(tiling, width, group, kv_heads, page_size, splits, scale, capacity, window, causal)
+    tiles, lengths = pl.cdiv(width * group, tiling.queries), (starts, counts, anchors)
 
-    kernel = functools.partial(
-        _attention_kernel, tiling=tiling, width=width, group=group, kv_heads=kv_heads, page_size=page_size,
-        splits=splits, scale=scale, window=window, causal=causal,
-    )  # fmt: skip
-    partial_shape = (batch, kv_heads, splits, tiles * tiling.queries)
-    shapes = (partial_shape, partial_shape, (*partial_shape, tiling.dim))
-    maxima, sums, accs = launch(
-        kernel,
+    output = jax.ShapeDtypeStruct((batch * width * heads, dim), queries.dtype)
+    rows = batch, kv_heads, splits, tiles * tiling.queries
+    partials = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (rows, rows, (*rows, tiling.dim))]
+    launch_tiles = functools.partial(launch, warps=tiling.warps, stages=tiling.stages, interpret=interpret)
+    results = launch_tiles(
+        functools.partial(_attention_kernel, plan),
         name="paged_attention",
-        grid=(tiles * splits, kv_heads, batch),
-        results=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
-        warps=tiling.warps,
-        stages=tiling.stages,
-        interpret=interpret,
-    )(queries.reshape(-1, dim), pages.reshape(-1, dim), page_table, starts, counts, anchors)
+        grid=(tiles * splits if in_parallel else tiles, kv_heads, batch),
+        results=partials if in_parallel else [output],
+    )(queries.reshape(-1, dim), pages.reshape(-1, dim), page_table, lengths)
+    if in_parallel:
+        merge = functools.partial(_merge_kernel, plan)
+        results = launch_tiles(merge, name="merge_splits", grid=(tiles, kv_heads, batch), results=[output])(
+            Partial(*results), lengths
+        )
+    return results[0].reshape(queries.shape)
 
-    rescale = jnp.exp(maxima - maxima.max(axis=2, keepdims=True))
-    row_sum = (rescale * sums).sum(axis=2)
-    attended = (rescale[..., None] * accs).sum(axis=2) / jnp.where(row_sum == 0, 1, row_sum)[..., None]
-    attended = attended[:, :, : width * group, :dim].reshape(batch, kv_heads, width, group, dim)
-    return attended.transpose(0, 2, 1, 3, 4).reshape(queries.shape).astype(queries.dtype)
+
+class _Plan(NamedTuple):
+    """Holds what is known at compile time."""
+
+    tiling: Tiling
+    width: int
+    group: int
+    kv_heads: int
+    page_size: int
+    splits: int
+    scale: float
+    capacity: int
+    window: int | None
+    causal: bool
+
+
+class _Tile:
+    """Locates a program's queries, and the keys that they see."""
+
+    def __init__(self, plan: _Plan, length_refs: tuple[Ref, Ref, Ref | None], index: jax.Array):
+        self.plan, self.kv_head, self.sequence = plan, pl.program_id(1), pl.program_id(2)
+        start, count, anchor = jax.tree.map(lambda ref: ref[self.sequence], length_refs)
+        self.mask = Mask(start, count, anchor, plan.capacity, plan.window, plan.causal)
+        self.rows = pl.ds(index * plan.tiling.queries, plan.tiling.queries)
+        rows = self.rows.start + jnp.arange(self.rows.size)
+        self.tokens = rows // plan.group
+        token_rows = self.sequence * plan.width + jnp.minimum(self.tokens, plan.width - 1)
+        self.query_rows = (token_rows * plan.kv_heads + self.kv_head) * plan.group + rows % plan.group
+        self.begin, self.end = self.mask.span(self.tokens.min(), self.tokens.max())
+        self.used_splits = count_used_splits(self.end, plan.splits)
+
+    def empty(self) -> Partial:
+        return Partial.empty(self.plan.tiling.queries, self.plan.tiling.dim)
+
+    def store_merged(self, partial_of: Callable[[jax.Array], Partial], output_ref: Ref) -> None:
+        """Merges the splits in order, and stores the output of the rows that exist."""
+        merged = lax.fori_loop(0, self.used_splits, lambda split, rest: rest.merge(partial_of(split)), self.empty())
+        columns = jnp.arange(self.plan.tiling.dim)[None]
+        exists = (self.tokens < self.plan.width)[:, None] & (columns < output_ref.shape[1])
+        # The interpreter writes the old value back where the mask is false, so those rows must lie out of range.
+        rows = jnp.where(self.tokens < self.plan.width, self.query_rows, output_ref.shape[0])
+        triton.store(output_ref.at[rows[:, None], columns], merged.result().astype(output_ref.dtype), mask=exists)
 
 
 def _attention_kernel(
+    plan: _Plan,
     queries_ref: Ref,  # [batch * width * heads, dim]
     pages_ref: Ref,  # [pages * 2 * kv_heads * page_size, dim]
     table_ref: Ref,
-    starts_ref: Ref,
-    counts_ref: Ref,
-    anchors_ref: Ref | None,
-    maxima_ref: Ref,
-    sums_ref: Ref,
-    accs_ref: Ref,
-    *,
-    tiling: Tiling,
-    width: int,
-    group: int,
-    kv_heads: int,
-    page_size: int,
-    splits: int,
-    scale: float,
-    window: int | None,
-    causal: bool,
+    lengths: Any,
+    *result_refs: Ref,
 ) -> None:
-    tile, split = pl.program_id(0) // splits, pl.program_id(0) % splits
-    kv_head, sequence = pl.program_id(1), pl.program_id(2)
-    start, count = starts_ref[sequence], counts_ref[sequence]
+    """Writes the output or, if each split has a program of its own, the three fields of its `Partial`."""
+    programs_per_tile = 1 if len(result_refs) == 1 else plan.splits
+    tile, own_split = _Tile(plan, lengths, pl.program_id(0) // programs_per_tile), pl.program_id(0) % programs_per_tile
+    tiling, page_size = plan.tiling, plan.page_size
 
-    rows = tile * tiling.queries + jnp.arange(tiling.queries)
-    tokens = rows // group
-    query_rows = ((sequence * width + jnp.minimum(tokens, width - 1)) * kv_heads + kv_head) * group + rows % group
-    queries = load_tile(queries_ref, query_rows, 0, tiling.dim)
+    def attend(split_number: jax.Array) -> Partial:
+        split = Split(split_number, plan.splits, tiling.keys)
+        queries = load_tile(queries_ref, tile.query_rows, 0, tiling.dim)
+        begins, ends = tile.mask.begin(tile.tokens)[:, None], tile.mask.end(tile.tokens)[:, None]
 
-    ends = start + (tokens + 1 if causal else count)
-    ends = jnp.where(tokens < count, jnp.minimum(ends, table_ref.shape[1] * page_size), 0)
-    measured_from = start + tokens if anchors_ref is None else jnp.minimum(start + tokens, anchors_ref[sequence])
-    begins = jnp.maximum(measured_from + 1 - window, 0) if window else jnp.zeros_like(tokens)
-    end = ends.max()
-    first_block, last_block = begins.min() // tiling.keys, pl.cdiv(end, tiling.keys)
-    blocks_per_split = pl.cdiv(jnp.maximum(last_block - first_block, 0), splits)
-    first_block += split * blocks_per_split
+        def add_block(block: jax.Array, partial: Partial) -> Partial:
+            positions = split.first_position(block) + jnp.arange(tiling.keys)
+            readable = jnp.minimum(positions, tile.end - 1)  # Nothing is read past the sequence's end.
+            page_ids = table_ref[tile.sequence, lax.div(readable, page_size)]
+            key_rows = (page_ids * 2 * plan.kv_heads + tile.kv_head) * page_size + lax.rem(readable, page_size)
+            keys = load_tile(pages_ref, key_rows, 0, tiling.dim)
+            values = load_tile(pages_ref, key_rows + plan.kv_heads * page_size, 0, tiling.dim)
+            visible = (begins <= positions[None]) & (positions[None] < ends)
+            products = dot(queries, keys, 1)
+            return partial.add_block(products, visible, plan.scale, lambda w: dot(w.astype(values.dtype), values, 0))
 
-    def add_block(block: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        row_max, row_sum, acc = carry
-        positions = block * tiling.keys + jnp.arange(tiling.keys)
-        readable = jnp.minimum(positions, end - 1)  # The page table is never read past the sequence's end.
-        page_ids = table_ref[sequence, lax.div(readable, page_size)]
-        key_rows = (page_ids * 2 * kv_heads + kv_head) * page_size + lax.rem(readable, page_size)
-        keys = load_tile(pages_ref, key_rows, 0, tiling.dim)
-        values = load_tile(pages_ref, key_rows + kv_heads * page_size, 0, tiling.dim)
-        visible = (begins[:, None] <= positions[None]) & (positions[None] < ends[:, None])
-        scores = jnp.where(visible, dot(queries, keys, 1) * scale, -jnp.inf)
-        new_max = jnp.maximum(row_max, scores.max(axis=1))
-        weights, rescale = jnp.exp(scores - new_max[:, None]), jnp.exp(row_max - new_max)
-        block_output = dot(weights.astype(values.dtype), values, 0)
-        return new_max, rescale * row_sum + weights.sum(axis=1), rescale[:, None] * acc + block_output
+        return lax.fori_loop(*split.blocks_between(tile.begin, tile.end), add_block, tile.empty())
 
-    zeros = jnp.zeros(tiling.queries, jnp.float32)
-    initial = (zeros + LOWEST, zeros, jnp.zeros((tiling.queries, tiling.dim), jnp.float32))
-    row_max, row_sum, acc = lax.fori_loop(
-        first_block, jnp.minimum(first_block + blocks_per_split, last_block), add_block, initial
-    )
-    out_index = (sequence, kv_head, split, pl.ds(tile * tiling.queries, tiling.queries))
-    maxima_ref[out_index], sums_ref[out_index], accs_ref[out_index] = row_max, row_sum, acc
+    if len(result_refs) == 1:
+        tile.store_merged(attend, *result_refs)
+        return
+
+    @pl.when(own_split < tile.used_splits)
+    def _() -> None:
+        for ref, field in zip(result_refs, attend(own_split), strict=True):
+            ref[tile.sequence, tile.kv_head, own_split, tile.rows] = field
+
+
+def _merge_kernel(plan: _Plan, partial_refs: Partial, lengths: Any, output_ref: Ref) -> None:
+    tile = _Tile(plan, lengths, pl.program_id(0))
+
+    def load(split: jax.Array) -> Partial:
+        return Partial(*(ref[tile.sequence, tile.kv_head, split, tile.rows] for ref in partial_refs))
+
+    tile.store_merged(load, output_ref)

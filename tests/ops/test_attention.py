@@ -114,7 +114,9 @@ def test_attention_matches_numpy_at_random_shapes(backend):
         st.booleans(),
     )
     def check(seed, width, kv_heads, group, dim, window, causal):
-        check_attention(backend, attention_case(backend, seed, width, kv_heads, group, dim), window=window, causal=causal)
+        check_attention(
+            backend, attention_case(backend, seed, width, kv_heads, group, dim), window=window, causal=causal
+        )
 
     check()
 

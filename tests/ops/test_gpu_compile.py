@@ -59,7 +59,7 @@ def test_attention_compiles_without_spills(tmp_path, card, dtype, dim, width, op
         per_row,
     )
     attend = jax.jit(functools.partial(KERNELS.paged_attention, scale=0.1, **options))
-    assert list(build(card, attend, args, tmp_path).spilled_bytes.values()) == [0]
+    assert set(build(card, attend, args, tmp_path).spilled_bytes.values()) == {0}
 
 
 @pytest.mark.parametrize("card", CARDS)

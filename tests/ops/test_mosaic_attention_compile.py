@@ -1,0 +1,62 @@
+"""Compiles the Mosaic GPU kernels of an attention layer for an H100. Nothing is executed, and PyTorch is not needed."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from benchmarks.gpu.compiler import build
+from jaxspec.config import PAGE_SIZE
+from jaxspec.ops import pallas_backends
+
+pytestmark = [
+    pytest.mark.gpu_compile,
+    pytest.mark.optimised_code,
+    pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA plugin exists only for Linux"),
+    pytest.mark.skipif("mosaic" not in pallas_backends.installed(), reason="This JAX is too old for these kernels"),
+]
+HEADS = {64: (9, 3), 128: (32, 8), 256: (24, 4), 512: (8, 1)}  # Each head size has a real model's heads and KV heads.
+
+
+def array(dtype, *shape):
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def kernel_names(built):
+    return sorted(name.rpartition("_")[0] for name in built.spilled_bytes)
+
+
+@pytest.mark.parametrize("dim", HEADS)
+@pytest.mark.parametrize(
+    ("batch", "width", "options", "has_partials"),
+    [
+        pytest.param(32, 5, {}, True, id="verify"),
+        pytest.param(1, 512, {}, False, id="prompt"),
+        pytest.param(1, 1, {}, True, id="decode", marks=pytest.mark.exhaustive),
+        pytest.param(2, 16, {"causal": False, "window": 1024}, True, id="block", marks=pytest.mark.exhaustive),
+        pytest.param(16, 32, {"window": 1024}, False, id="packed prompts", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_attention_compiles_without_spills_and_a_prompt_chunk_stores_no_partials(
+    tmp_path, dim, batch, width, options, has_partials
+):
+    (heads, kv_heads), per_row = HEADS[dim], array("int32", batch)
+    queries, pages = array("bfloat16", batch, width, heads, dim), array("bfloat16", 999, 2, kv_heads, PAGE_SIZE, dim)
+    args = queries, pages, array("int32", batch, 40960 // PAGE_SIZE), per_row, per_row
+    kernel = pallas_backends.load("mosaic", "paged_attention", interpret=False)
+    assert kernel.serves(*args, scale=0.1, **options)
+
+    def attend(*args):
+        return kernel.run(*args, scale=0.1, anchors=args[-2] if "causal" in options else None, **options)
+
+    built = build("NVIDIA H100", jax.jit(attend), args, tmp_path)
+    assert kernel_names(built) == ["merge_splits"] * has_partials + ["paged_attention"]
+    assert set(built.spilled_bytes.values()) == {0}
+    assert (built.compiled.memory_analysis().temp_size_in_bytes > 2 * queries.size) == has_partials
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [("float32", 128), ("bfloat16", 96), ("bfloat16", 1024)])
+def test_attention_declines_what_it_cannot_compile(dtype, dim):
+    serves = pallas_backends.load("mosaic", "paged_attention", interpret=False).serves
+    assert not serves(array(dtype, 1, 5, 8, dim), array(dtype, 9, 2, 2, PAGE_SIZE, dim), None, None, None, scale=1)
