@@ -60,7 +60,7 @@ def attention_case(
     attend: Callable[..., Any],
     dtype: str,
     *,
-    starts: tuple[int, ...] = (3, 150),
+    starts: tuple[int, ...] = (3, 300),  # The longer sequence has two splits.
     width: int = 5,
     heads: tuple[int, int] = (8, 2),
     dim: int = 128,

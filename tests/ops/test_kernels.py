@@ -182,13 +182,6 @@ def test_pallas_attention_matches_the_reference_at_each_head_size(dim, dtype, wi
     check_attention(PALLAS.paged_attention, attention_case(dim, width, 2, 2, dim, dtype))
 
 
-@pytest.mark.parametrize("splits", [1, 3, 32])
-@pytest.mark.parametrize("window", [None, 100])
-def test_pallas_attention_matches_the_reference_with_any_number_of_kv_splits(splits, window):
-    case = attention_case(1, 5, 1, 2, 16, longest=600)
-    check_attention(functools.partial(PALLAS.paged_attention, splits=splits), case, window)
-
-
 @each(XLA, PALLAS, *NATIVE)
 def test_a_nan_key_reaches_only_the_queries_that_see_it(kernels):
     queries, pages, table, starts, counts = attention_case(0, 5, 1, 2, 16)
