@@ -74,8 +74,7 @@ class Contents:
     def write(self, folder: Path, on_written: Callable[[int], Any], default_draft: str = "auto") -> None:
         folder.mkdir(exist_ok=True)
         listing = store.write(folder, self.headers, on_written)
-        for name, content in self.files.items():
-            (folder / name).write_bytes(content)
+        tokenizer.write_files(self.files, folder)
         Manifest(self.origin, listing, default_draft).write(folder)
 
 

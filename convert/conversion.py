@@ -6,6 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
+from jaxspec.config import check_draft
 from jaxspec.convert import verification, weights
 from jaxspec.convert.checkpoints.checkpoint import Checkpoint
 from jaxspec.convert.checkpoints.drafts import DraftCheckpoint
@@ -65,7 +66,7 @@ def convert_checkpoint(
     _check_output(path, overwrite or dry_run)
 
     target = open_model(Source(source, revision, "source", headers_only=dry_run), base)
-    choice = resolve_draft(draft, target)
+    choice = resolve_draft(check_draft("draft", draft), target)
     bundled = open_draft(choice, target) if isinstance(choice, Source) else None
     head = _plan_head(target, choice)
     plans = target.plan(SHAPES_ONLY), head, target.plan_tower(SHAPES_ONLY)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxspec.config import DTYPES
+from jaxspec.config import check_dtype
 from jaxspec.convert.files.tensors import Tensors
 from jaxspec.convert.names import Plan
 from jaxspec.distributed.devices import Devices
@@ -17,7 +17,6 @@ from jaxspec.errors import CheckpointError
 from jaxspec.layers.weights import Constant, Matrix, TokenIds, Unrounded, split_of
 from jaxspec.numerics.quantization import Int8, quantise
 from jaxspec.ops.kernels import Kernels
-from jaxspec.utils import validation
 
 
 class LocatedWeight(NamedTuple):
@@ -28,7 +27,7 @@ class LocatedWeight(NamedTuple):
 
 def parse_dtype(name: str) -> np.dtype | None:
     """Returns the dtype with this name, or None for "auto", which keeps the weights as they are stored."""
-    return None if validation.one_of("dtype", name, DTYPES) == "auto" else jnp.dtype(name)
+    return None if (name := check_dtype("dtype", name)) == "auto" else jnp.dtype(name)
 
 
 def requested_dtype(variable: nnx.Variable, dtype: np.dtype | None) -> np.dtype | None:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxspec.errors import OptionError
+from jaxspec.errors import OptionError, brief
 from jaxspec.utils import validation
 from jaxspec.utils.options import BOOLEAN, SEED, UNCHECKED, Kind, Options, choice, integer, option, options_of
 
@@ -13,11 +13,22 @@ PAGE_SIZE = 16
 NULL_PAGE = 0  # This page pads every page table and belongs to no request, so stray writes to it are harmless.
 
 
+def check_draft(name: str, draft: Any) -> Any:
+    """Returns None for "none". The code that opens a draft checks any other value."""
+    return None if isinstance(draft, str) and draft.lower() == "none" else draft
+
+
+def check_dtype(name: str, dtype: Any) -> str:
+    """Returns the name of a dtype, which may be a type of JAX, NumPy or PyTorch."""
+    spelled = "auto" if dtype is None else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    return validation.one_of(name, spelled, DTYPES)
+
+
 def _check_depth(name: str, depth: Any) -> int | str:
     if depth is None or depth == "auto":
         return "auto"
     if isinstance(depth, str):
-        raise OptionError(f'depth must be "auto" or an integer from 0 to {MAX_DEPTH}, not {depth!r}.')
+        raise OptionError(f'depth must be "auto" or an integer from 0 to {MAX_DEPTH}, not {brief(depth)}.')
     return validation.integer(name, depth, 0, MAX_DEPTH)
 
 
@@ -27,9 +38,9 @@ class EngineConfig(Options):
 
     draft: Any = option(
         "auto",
-        UNCHECKED,
-        'The drafter: None for plain decoding, "mtp" for the checkpoint\'s own head, "ngram", the hub id or folder of '
-        'a draft, or a Drafter. "auto" takes a converted folder\'s default, else the MTP head, else n-grams.',
+        Kind(check_draft),
+        'The drafter: "none" for plain decoding, "mtp" for the checkpoint\'s own head, "ngram", the hub id or folder '
+        'of a draft, or a Drafter. "auto" takes a converted folder\'s default, else the MTP head, else n-grams.',
     )
     _: dataclasses.KW_ONLY
     depth: int | str = option(
@@ -37,7 +48,9 @@ class EngineConfig(Options):
         Kind(_check_depth, {"type": lambda word: int(word) if word.isdecimal() else word}),
         'Draft tokens per step. The default, "auto", follows measured step times and acceptance, down to 0.',
     )
-    dtype: str = option("auto", choice(*DTYPES), 'The type of the weights. "auto" keeps them as stored.')
+    dtype: str = option(
+        "auto", Kind(check_dtype, {"choices": DTYPES}), 'The type of the weights. "auto" keeps them as stored.'
+    )
     quantize: str | None = option(
         "auto",
         choice("auto", "none", "int8", if_none="none"),

@@ -28,7 +28,8 @@ from jaxspec.drafters.ngram import NGram
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.errors import OptionError
-from jaxspec.inputs.prompts import AudioPlaceholder, Tokenizer
+from jaxspec.inputs.chats import AudioPlaceholder
+from jaxspec.inputs.text import Tokenizer
 from jaxspec.layers.weights import SHAPES_ONLY, Compute, Matrix, Trimming, replace, split_of
 from jaxspec.models.base import Target
 from jaxspec.ops.kernels import Kernels, choose_kernels
@@ -75,7 +76,7 @@ def load_models(model: str | os.PathLike, config: EngineConfig) -> LoadedModels:
     if (config.max_context or 0) > checkpoint.max_context:
         raise OptionError(f"max_context is {config.max_context}, but the model's limit is {checkpoint.max_context}.")
     loader.check_fit(checkpoint)
-    drafter, draft_info = loader.drafter(config.draft, checkpoint)
+    drafter, draft_info = loader.drafter(None if config.depth == 0 else config.draft, checkpoint)
     if candidate_depths(config.depth, drafter.max_depth) == (0,):
         drafter = NoDrafter()
     audio = checkpoint.placeholder, loader.audio_encoder(checkpoint)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxspec.errors import OptionError
+from jaxspec.errors import OptionError, brief
 from jaxspec.utils import validation
 from jaxspec.utils.options import SEED, SWITCH, Kind, Options, describe, integer, option, options_of, real
 
 SMALL_TOP_K = 64  # This covers the defaults of Qwen (20), transformers (50) and Gemma (64).
 LARGE = 1e30  # This stays finite in float32 after a logit or the noise is added to it.
+ALL_LOGPROBS = -1  # As in vLLM, this asks for the logprobs of the whole vocabulary.
+MAX_SAMPLES, MAX_STOP_STRINGS, MAX_TOKEN_IDS = 2**16, 2**10, 2**20
 
 
 class SamplerMode(enum.IntEnum):
@@ -28,17 +31,26 @@ class SamplerMode(enum.IntEnum):
 FUSED, TOP_K, FULL = SamplerMode
 
 
+def _at_most(limit: int, name: str, values: Iterable[Any]) -> tuple[Any, ...]:
+    """Reads no further than the limit, because an iterator may have no end."""
+    if len(first := tuple(itertools.islice(values, limit + 1))) > limit:
+        raise OptionError(f"{name} may hold at most {limit} entries.")
+    return first
+
+
 def _check_strings(name: str, value: Any) -> tuple[str, ...]:
-    strings = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    is_list = isinstance(value, Iterable) and not isinstance(value, str)
+    strings = _at_most(MAX_STOP_STRINGS, name, value) if is_list else (value,)
     if not all(isinstance(string, str) and string for string in strings):
-        raise OptionError(f"{name} must be a string or a list of strings, none of them empty, not {value!r}.")
+        raise OptionError(f"{name} must be a string or a list of strings, none of them empty, not {brief(value)}.")
     return strings
 
 
 def _check_token_ids(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, Iterable) or isinstance(value, str | bytes):
-        raise OptionError(f"{name} must be a list of token ids, not {value!r}.")
-    return tuple(validation.integer(f"Each id in {name}", validation.to_python(token), 0) for token in value)
+        raise OptionError(f"{name} must be a list of token ids, not {brief(value)}.")
+    tokens = _at_most(MAX_TOKEN_IDS, name, value)
+    return tuple(validation.integer(f"Each id in {name}", validation.to_python(token), 0) for token in tokens)
 
 
 def _check_some_token_ids(name: str, value: Any) -> tuple[int, ...]:
@@ -49,7 +61,7 @@ def _check_some_token_ids(name: str, value: Any) -> tuple[int, ...]:
 
 def _check_biases(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
-        raise OptionError(f"{name} must be a dict from token id to bias, not {value!r}.")
+        raise OptionError(f"{name} must be a dict from token id to bias, not {brief(value)}.")
     # JSON turns integer keys into strings.
     tokens = _check_token_ids(name, [int(key) if isinstance(key, str) and key.isdecimal() else key for key in value])
     biases = [validation.real(f"Each bias in {name}", bias, -math.inf, LARGE) for bias in value.values()]
@@ -85,8 +97,8 @@ BIASES = Kind(_check_biases, {"type": json.loads, "metavar": "JSON"}, _bias_arra
 class SamplingParams(Options):
     """How to generate for one prompt. Names and meanings are vLLM's. A field left at None takes the model's default.
 
-    If the checkpoint does not sample, the default is greedy too, unless `seed`, `n`, `top_k`, `top_p` or `min_p` asks
-    for sampling.
+    If the checkpoint does not sample, the default is greedy too, unless `seed`, `n` or a filter that is not off
+    (`top_k`, `top_p` or `min_p`) asks for sampling.
     """
 
     max_tokens: int | None = option(None, integer(1), "The most tokens to generate.")
@@ -112,7 +124,7 @@ class SamplingParams(Options):
         is_filter=True,
     )
     seed: int | None = option(None, SEED, "Fixes the sample. By default, each call draws one.")
-    n: int = option(1, integer(1), "Samples per prompt.")
+    n: int = option(1, integer(1, MAX_SAMPLES), "Samples per prompt.")
     stop: str | Sequence[str] | None = option(None, STRINGS, "Strings that end the output, and are left out of it.")
     stop_token_ids: Sequence[int] | None = option(None, TOKEN_IDS, "Tokens that end the output, besides EOS.")
     ignore_eos: bool = option(False, SWITCH, "Go on past EOS.")
@@ -129,8 +141,10 @@ class SamplingParams(Options):
         None, BIASES, 'Added to logits by token id, as in {"42": -100}. -inf bans a token.', mode=TOP_K, neutral={}
     )
     allowed_token_ids: Sequence[int] | None = option(None, TOKEN_MASK, "Only these may be generated.", mode=TOP_K)
-    logprobs: int | None = option(None, integer(0), "Return each token's logprob, and this many likeliest tokens'.")
-    prompt_logprobs: int | None = option(None, integer(0), "Return the same for the prompt's tokens.")
+    logprobs: int | None = option(
+        None, integer(ALL_LOGPROBS), "Return each token's logprob, and this many likeliest tokens'. -1 returns all."
+    )
+    prompt_logprobs: int | None = option(None, integer(ALL_LOGPROBS), "Return the same for the prompt's tokens.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -183,7 +197,8 @@ class GenerationDefaults:
         }
         merged["logit_bias"] = {**(self.params.logit_bias or {}), **(given.logit_bias or {})}
         if given.temperature is None:
-            asks_to_sample = given.n > 1 or (given.seed, given.top_k, given.top_p, given.min_p) != (None,) * 4
+            has_filter = (given.top_k or 0) > 0 or (given.top_p or 1) < 1 or bool(given.min_p)
+            asks_to_sample = given.n > 1 or given.seed is not None or has_filter
             merged["temperature"] = merged.get("temperature", 1.0) if self.samples or asks_to_sample else 0.0
         # A default never contradicts what the caller asked for.
         if merged.get("min_tokens", 0) > merged.get("max_tokens", math.inf):

@@ -22,7 +22,7 @@ from jaxspec.convert.files.upstream import read_config
 from jaxspec.convert.names import Plan, WeightMapping
 from jaxspec.convert.weights import locate
 from jaxspec.errors import CheckpointError, JaxspecWarning
-from jaxspec.inputs.prompts import AudioPlaceholder
+from jaxspec.inputs.chats import AudioPlaceholder
 from jaxspec.layers.weights import SHAPES_ONLY, Compute
 from jaxspec.models import configs
 from jaxspec.sampling_params import GenerationDefaults
@@ -85,7 +85,7 @@ class Checkpoint:
 
     @functools.cached_property
     def generation_defaults(self) -> GenerationDefaults:
-        return read_generation_defaults(self.generation_source, self.config, self.tokenizer)
+        return read_generation_defaults(self.generation_source, self._fields, self.config, self.tokenizer)
 
     @functools.cached_property
     def tensors(self) -> Tensors:

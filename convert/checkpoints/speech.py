@@ -14,7 +14,7 @@ from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Tensors
 from jaxspec.convert.names import Plan, WeightMapping
 from jaxspec.errors import CheckpointError, JaxspecError
-from jaxspec.inputs.prompts import AudioPlaceholder
+from jaxspec.inputs.chats import AudioPlaceholder
 from jaxspec.layers.weights import Compute, replace
 
 BACKBONE, TOP_LEVEL_EMBEDDING = "llm_backbone", "embed_tokens.weight"

@@ -1,4 +1,4 @@
-"""Reads generation_config.json."""
+"""Reads a checkpoint's default sampling options and its EOS tokens."""
 
 import math
 import warnings
@@ -7,11 +7,12 @@ from typing import Any
 from jaxspec.convert.files.source import Source
 from jaxspec.errors import CheckpointError, JaxspecWarning, OptionError
 from jaxspec.sampling_params import GenerationDefaults, SamplingParams
-from jaxspec.utils.validation import is_integer
+from jaxspec.utils import validation
 
 FILENAME = "generation_config.json"
 SAME_NAME = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
 RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
+LEAST_TOP_P = 1e-9  # The likeliest token of any vocabulary has a higher probability.
 # These settings change transformers' output but are not implemented here. Each maps to the value that turns it off.
 UNSUPPORTED: dict[str, Any] = {
     "bad_words_ids": [],
@@ -40,25 +41,47 @@ UNSUPPORTED: dict[str, Any] = {
 }
 
 
-def read_generation_defaults(source: Source, config: Any, tokenizer: Any) -> GenerationDefaults:
-    stored = source.read_json(FILENAME) if source.has(FILENAME) else {}
-    stored = {name: value for name, value in stored.items() if value is not None}
+def read_generation_defaults(source: Source, fields: dict[str, Any], config: Any, tokenizer: Any) -> GenerationDefaults:
+    """`fields` are those of the model's config.json, and `config` is the transformers config of its text model."""
+    filename, stored = _stored_settings(source, fields)
     if ignored := [name for name, off in UNSUPPORTED.items() if stored.get(name, off) != off]:
-        message = f"{FILENAME} of {source.name} sets {', '.join(ignored)}, which jaxspec does not apply."
+        message = f"{filename} of {source.name} sets {', '.join(ignored)}, which jaxspec does not apply."
         warnings.warn(message, JaxspecWarning, stacklevel=1)
-
-    options = {RENAMED.get(name, name): stored[name] for name in (*SAME_NAME, *RENAMED) if name in stored}
     try:
-        banned = {token: -math.inf for token in stored.get("suppress_tokens", ()) if token < config.vocab_size}
-        params = SamplingParams(logit_bias=banned, **options)
+        params, samples = _sampling_params(stored, config.vocab_size), _samples(stored.get("do_sample", False))
     except (OptionError, TypeError) as error:
-        raise CheckpointError(f"In {FILENAME} of {source.name}: {error}") from error
+        raise CheckpointError(f"In {filename} of {source.name}: {error}") from error
 
-    # config.json may give only the end-of-text token, while the tokenizer gives the end-of-turn token, so use both.
-    fallback = [config.eos_token_id, getattr(tokenizer, "eos_token_id", None)]
-    named = [stored["eos_token_id"]] if "eos_token_id" in stored else fallback
+    # A config may give only the end-of-text token while the tokenizer gives the end-of-turn token, so vLLM uses both.
+    configured = stored.get("eos_token_id", config.eos_token_id) if filename == FILENAME else config.eos_token_id
+    named = [configured, getattr(tokenizer, "eos_token_id", None)]
     eos = [token for one in named if one is not None for token in (one if isinstance(one, list) else [one])]
-    if not all(map(is_integer, eos)):
+    if not all(map(validation.is_integer, eos)):
         raise CheckpointError(f"eos_token_id of {source.name} must be a token id or a list of them, not {eos!r}.")
     in_vocabulary = tuple(token for token in dict.fromkeys(eos) if 0 <= token < config.vocab_size)
-    return GenerationDefaults(params, bool(stored.get("do_sample")), in_vocabulary)
+    return GenerationDefaults(params, samples, in_vocabulary)
+
+
+def _stored_settings(source: Source, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Returns the file that holds the settings, and those that are set. Older checkpoints have them in config.json."""
+    if source.has(FILENAME):
+        filename, levels = FILENAME, [source.read_json(FILENAME)]
+    else:
+        filename, levels = "config.json", [fields.get("text_config") or {}, fields]
+    return filename, {name: value for level in levels for name, value in level.items() if value is not None}
+
+
+def _sampling_params(stored: dict[str, Any], vocab_size: int) -> SamplingParams:
+    options = {RENAMED.get(name, name): stored[name] for name in (*SAME_NAME, *RENAMED) if name in stored}
+    # transformers allows these two cases: a top_p of 0 keeps the likeliest token, and the maximum beats the minimum.
+    if options.get("top_p") == 0:
+        options["top_p"] = LEAST_TOP_P
+    if options.keys() >= {"min_tokens", "max_tokens"}:
+        options["min_tokens"] = min(options["min_tokens"], options["max_tokens"])
+    banned = {token: -math.inf for token in stored.get("suppress_tokens", ()) if token < vocab_size}
+    return SamplingParams(logit_bias=banned, **options)
+
+
+def _samples(do_sample: Any) -> bool:
+    """A file that was edited by hand may hold the word in quotes."""
+    return validation.boolean("do_sample", {"true": True, "false": False}.get(str(do_sample).lower(), do_sample))

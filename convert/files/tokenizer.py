@@ -1,6 +1,7 @@
 """Loads and compares tokenizers."""
 
 import codecs
+import json
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,11 +11,13 @@ from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.upstream import transformers
 from jaxspec.errors import CheckpointError
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-FILES: tuple[str, ...] = (
-    *VOCABULARY_FILES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-    "chat_template.jinja", "chat_template.json",
-)  # fmt: skip
+SETTINGS = "tokenizer_config.json"
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+# These are glob patterns. The settings may name a versioned file, such as tokenizer.4.0.json.
+FILES = (*VOCABULARY_FILES, "tokenizer.*.json", "merges.txt", SETTINGS, "special_tokens_map.json", "added_tokens.json")
+TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+# Without template files, the first of these with a "chat_template" field gives it. The last two are a processor's.
+TEMPLATE_HOLDERS = (SETTINGS, "chat_template.json", "processor_config.json")
 
 
 def is_in(source: Source) -> bool:
@@ -22,21 +25,39 @@ def is_in(source: Source) -> bool:
 
 
 def read_files(sources: Sequence[Source]) -> dict[str, bytes]:
-    """Returns the contents of the tokenizer's files. A later source's files override an earlier one's.
+    """Returns the tokenizer's files, in a form that `AutoTokenizer` reads.
 
-    Byte-order marks are removed, because transformers would refuse them or put them in every chat prompt.
+    A later source's files override an earlier one's. All chat templates come from the last source that has any.
     """
-    owners = {name: source for source in sources for name in FILES if source.has(name)}
-    # tokenizer.json makes tokenizer.model redundant, and the latter may be an unnoticed Git LFS pointer.
-    if "tokenizer.json" in owners:
-        owners.pop("tokenizer.model", None)
-    if (latest := owners.get("tokenizer_config.json")) not in (None, sources[0]) and _has_template_inline(latest):
-        owners = {name: one for name, one in owners.items() if one is latest or not name.startswith("chat_template")}
-    return {name: source.path(name).read_bytes().removeprefix(codecs.BOM_UTF8) for name, source in owners.items()}
+    owners = {name: source for source in sources for name in _matching(source, FILES)}
+    if "tokenizer.json" in owners:  # It makes these redundant, and they may be unnoticed Git LFS pointers.
+        owners = {name: source for name, source in owners.items() if name not in ("tokenizer.model", "tekken.json")}
+    files = {name: _read(source, name) for name, source in owners.items()}
+    for source in reversed(sources):
+        if names := _matching(source, TEMPLATE_FILES):
+            return files | {name: _read(source, name) for name in names}
+        for holder in filter(source.has, TEMPLATE_HOLDERS):
+            if template := source.read_json(holder).get("chat_template"):
+                settings = owners[SETTINGS].read_json(SETTINGS) if SETTINGS in owners else {}
+                return files | {SETTINGS: json.dumps(settings | {"chat_template": template}, indent=2).encode()}
+    return files
 
 
-def _has_template_inline(source: Any) -> bool:
-    return bool(source.read_json("tokenizer_config.json").get("chat_template"))
+def write_files(files: dict[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def _matching(source: Source, patterns: Sequence[str]) -> list[str]:
+    """A plain name is kept without a search, so that a broken link is reported when it is read."""
+    names = (path.relative_to(source.folder).as_posix() for one in patterns for path in source.folder.glob(one))
+    return sorted(filter(source.has, {*names, *patterns}))
+
+
+def _read(source: Source, name: str) -> bytes:
+    """Removes a byte-order mark, because transformers would refuse it or put it in every chat prompt."""
+    return source.path(name).read_bytes().removeprefix(codecs.BOM_UTF8)
 
 
 def load_tokenizer(sources: Sequence[Source], config: Any) -> Any:
@@ -46,8 +67,7 @@ def load_tokenizer(sources: Sequence[Source], config: Any) -> Any:
     files, name = read_files(sources), sources[-1].name
     try:
         with tempfile.TemporaryDirectory() as folder:
-            for filename, content in files.items():
-                (Path(folder) / filename).write_bytes(content)
+            write_files(files, Path(folder))
             tokenizer = transformers().AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise CheckpointError(f"The tokenizer files of {name} cannot be read: {error}") from error

@@ -24,17 +24,19 @@ def transformers() -> Any:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Silences transformers' warnings and progress bars inside the block."""
+    """Silences transformers' warnings and progress bars inside the block.
+
+    It uses a hook, because transformers' switch for its bars also overwrites the user's choice for the hub's bars.
+    """
     settings = transformers().logging
-    verbosity, had_bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
+    verbosity = settings.get_verbosity()
     settings.set_verbosity_error()
-    settings.disable_progress_bar()
+    hook = settings.set_tqdm_hook(lambda tqdm, args, options: tqdm(*args, **options | {"disable": True}))
     try:
         yield
     finally:
         settings.set_verbosity(verbosity)
-        if had_bars:
-            settings.enable_progress_bar()
+        settings.set_tqdm_hook(hook)
 
 
 def read_config(fields: dict[str, Any], model_type: str | None = None) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxspec.audio.clips import read_clip
 from jaxspec.audio.encoder import AudioEncoder
 from jaxspec.errors import PromptError
-from jaxspec.inputs.prompts import AudioPlaceholder
+from jaxspec.inputs.chats import AudioPlaceholder
 from jaxspec.models.base import Audio
 
 

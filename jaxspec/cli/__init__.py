@@ -1,10 +1,12 @@
 """The command line. Each command has a file, and its flags mirror the keywords of a Python function."""
 
 import argparse
+import contextlib
+import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jaxspec.cli import bench, check, convert, generate, train
 from jaxspec.errors import JaxspecError
@@ -22,22 +24,36 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(
             commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
         )
-    args = vars(parser.parse_args(argv))
-    if args.get("draft", "").lower() == "none":
-        args["draft"] = None
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _standard_output():
             warnings.showwarning = lambda message, *details: _report(message)
+            args = vars(parser.parse_args(argv))
             return COMMANDS[args.pop("command")].run(args)
     except JaxspecError as error:
         _report(error)
         return 2
     except KeyboardInterrupt:
         return 130
-    # The reader closed the pipe, as `head` does. Redirect stdout, so that the flush on exit does not fail too.
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader closed the pipe, as `head` does.
         return 141
+    except OSError as error:  # Standard output may be a file on a full disk.
+        _report(error)
+        return 1
+
+
+@contextlib.contextmanager
+def _standard_output() -> Iterator[None]:
+    """Escapes the characters that standard output cannot encode, and raises now if it cannot be written."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        yield
+    finally:
+        try:
+            print(end="", flush=True)
+        except OSError:  # Redirect it, so that the flush on exit does not fail too.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise
 
 
 def _report(message: object) -> None:

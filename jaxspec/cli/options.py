@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxspec.config import ENGINE_OPTIONS, EngineConfig
+from jaxspec.inputs.chats import CHAT_OPTIONS, ChatOptions
 from jaxspec.sampling_params import SAMPLING_OPTIONS, SamplingParams
 from jaxspec.utils.options import options_of
 
@@ -15,6 +16,10 @@ def add_engine_options(command: argparse.ArgumentParser) -> None:
 
 def add_sampling_options(command: argparse.ArgumentParser) -> None:
     _add_options(command, SamplingParams, SAMPLING_OPTIONS, "sampling (defaults come from the checkpoint)")
+
+
+def add_chat_options(command: argparse.ArgumentParser) -> None:
+    _add_options(command, ChatOptions, CHAT_OPTIONS, "chat")
 
 
 def _add_options(command: argparse.ArgumentParser, options_class: type, names: Sequence[str], title: str) -> None:

@@ -3,7 +3,28 @@
 import bisect
 from collections.abc import Iterator, Sequence
 
-from jaxspec.inputs.prompts import Tokenizer
+from jaxspec.inputs.text import Tokenizer
+
+REPLACEMENT = "\ufffd"  # A tokenizer decodes invalid bytes and unfinished characters as this.
+MOST_UNFINISHED = 3  # An unfinished character has at most this many bytes, and each may decode as one REPLACEMENT.
+MAX_PENDING = 24  # Each new token decodes the pending ones again, so they are limited.
+
+
+class StopString:
+    """Finds one stop string in text that arrives in parts."""
+
+    def __init__(self, text: str):
+        self.text = text
+        self._tail = ""  # This is the longest ending of the text so far that the stop string may continue.
+        self.tail_offsets: list[int] = []  # This has the place in the output of each character of the tail.
+
+    def find(self, new: str, offsets: Sequence[int]) -> int | None:
+        """Reads on. Returns the place in the output of the first match that ends in `new`, if there is one."""
+        tail, offsets = self._tail + new, [*self.tail_offsets, *offsets]
+        starts = range(max(len(tail) - len(self.text) + 1, 0), len(tail) + 1)
+        start = next(at for at in starts if self.text.startswith(tail[at:]))
+        self._tail, self.tail_offsets = tail[start:], offsets[start:]
+        return offsets[at] if (at := tail.find(self.text)) >= 0 else None
 
 
 class Detokenizer:
@@ -12,28 +33,36 @@ class Detokenizer:
         self.stopped = False
         self._ends: list[int] = []  # This is the text's length after each token, before any stop string cut the text.
         self._tokenizer: Tokenizer = tokenizer
-        self._stops = stops
-        self._overlap = max(map(len, stops), default=1) - 1
+        self._stops = [StopString(stop) for stop in stops]
         # A token's text can depend on the tokens before it, so new tokens are decoded behind the latest decoded ones.
-        self._context = [] if tokenizer is None else self._end_of_prompt(prompt)
-        self._pending: list[int] = []
+        self._context: list[int] = []
+        self._pending: list[int] = []  # These tokens follow the context, and end inside a character.
+        self._decoded = ""  # This is the text of the context and the pending tokens.
+        self._taken = 0  # This many of its characters are in `text` already, or belong to the prompt.
+        if tokenizer is not None:
+            self._set_context(self._end_of_prompt(prompt))
 
     @property
     def safe_text(self) -> str:
-        """The text without its last few characters, which may turn out to start a stop string."""
-        return self.text[: max(len(self.text) - self._overlap, 0)]
+        """The text without any ending that may turn out to start a stop string."""
+        return self.text[: min((stop.tail_offsets[0] for stop in self._stops if stop.tail_offsets), default=None)]
 
-    def add(self, token: int, may_stop: bool) -> None:
+    def add(self, token: int, may_stop: bool, is_stop_token: bool = False) -> None:
+        """A stop token adds no text. If it is a special token, it may still complete a stop string."""
         if self._tokenizer is not None:
-            self._pending.append(token)
-            self._extend(may_stop, final=False)
+            decoded = self._decode([*self._context, *self._pending, token])
+            # A lone token may lose its leading space, so two copies tell whether it has any text.
+            if (is_stop_token or decoded == self._decoded) and not self._decode([token, token]):
+                self._add_special(token, may_stop)
+            elif not is_stop_token:
+                self._add_ordinary(token, decoded, may_stop)
         self._ends.append(max([len(self.text), *self._ends[-1:]]))
 
-    def finish(self) -> None:
-        """Decodes the pending tokens, even if they end in the middle of a character."""
+    def finish(self, may_stop: bool) -> None:
+        """Takes the pending tokens' text, even if it ends in the middle of a character."""
         if self._pending and not self.stopped:
-            self._extend(may_stop=False, final=True)
-            self._ends[-1] = len(self.text)
+            self._take(len(self._decoded), may_stop)
+            self._ends[-1] = max(self._ends[-1], len(self.text))
 
     def parts(self, start: int, end: int) -> Iterator[tuple[int, str]]:
         """Yields the index of each token that has a part in `text[start:end]`, with that part."""
@@ -41,24 +70,52 @@ class Detokenizer:
             if part := self.text[max(self._ends[index - 1] if index else 0, start) : min(self._ends[index], end)]:
                 yield index, part
 
-    def _extend(self, may_stop: bool, final: bool) -> None:
-        new = self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
-        complete = new.rstrip("\ufffd")  # The rest of a character may come with the next token.
-        if may_stop:
-            text, start = self.text + complete, max(len(self.text) - self._overlap, 0)
-            if found := [at for stop in self._stops if (at := text.find(stop, start)) >= 0]:
-                self.text, self.stopped = text[: min(found)], True
-                return
-        if final or (new and new == complete):
-            self.text += new
-            self._context, self._pending = self._pending, []
-        elif not new and self._context:  # Special tokens have no text, and would otherwise pile up.
-            self._pending = []
+    def _add_ordinary(self, token: int, decoded: str, may_stop: bool) -> None:
+        self._pending.append(token)
+        self._decoded, complete = decoded, len(decoded.rstrip(REPLACEMENT))
+        if complete == len(decoded):
+            self._take(complete, may_stop)
+            self._set_context(self._pending)
+        elif len(self._pending) < MAX_PENDING:
+            self._take(complete, may_stop)
+        else:
+            self._take(max(complete, len(decoded) - MOST_UNFINISHED), may_stop)
+            self._drop_oldest_pending()
+
+    def _add_special(self, token: int, may_stop: bool) -> None:
+        """A special token has no text in the output. Only the stop strings that spell it out see it."""
+        name = self._tokenizer.decode([token]) if self._stops else ""
+        if stops := [stop for stop in self._stops if name and name in stop.text]:
+            self._take(len(self._decoded), may_stop)
+            self._search(stops, name, [len(self.text)] * len(name), may_stop)
+
+    def _take(self, end: int, may_stop: bool) -> None:
+        """Moves the decoded characters before `end` to the text."""
+        if new := self._decoded[self._taken : end]:
+            offsets = range(len(self.text), len(self.text) + len(new))
+            self.text, self._taken = self.text + new, end
+            self._search(self._stops, new, offsets, may_stop)
+
+    def _search(self, stops: list[StopString], new: str, offsets: Sequence[int], may_stop: bool) -> None:
+        found = [at for stop in stops if (at := stop.find(new, offsets)) is not None]
+        if found and may_stop:
+            self.text, self.stopped = self.text[: min(found)], True
+
+    def _set_context(self, tokens: list[int]) -> None:
+        self._context, self._pending, self._decoded = tokens, [], self._decode(tokens)
+        self._taken = len(self._decoded)
+
+    def _drop_oldest_pending(self) -> None:
+        """The cut may garble the first characters, which are taken already, so this counts from the end."""
+        untaken = max(len(self._decoded) - self._taken, 0)
+        self._context, self._pending = [], self._pending[MAX_PENDING // 2 :]
+        self._decoded = self._decode(self._pending)
+        self._taken = max(len(self._decoded) - untaken, 0)
 
     def _end_of_prompt(self, prompt: list[int]) -> list[int]:
         """Returns the fewest last tokens that form whole characters. SentencePiece needs them to keep a first space."""
         endings = (prompt[-count:] for count in range(1, 9))
-        return next((tokens for tokens in endings if (text := self._decode(tokens)) and "\ufffd" not in text), [])
+        return next((tokens for tokens in endings if (text := self._decode(tokens)) and REPLACEMENT not in text), [])
 
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -15,7 +15,7 @@ from jaxspec.decoding.step import Models
 from jaxspec.drafters.base import Drafter
 from jaxspec.engine.advice import Advice
 from jaxspec.engine.core import EngineCore
-from jaxspec.engine.input_processor import InputProcessor, Params, params_per_prompt
+from jaxspec.engine.input_processor import REQUEST_OPTIONS, InputProcessor, Params, read_options
 from jaxspec.engine.lock import FairLock
 from jaxspec.engine.output_processor import OutputProcessor
 from jaxspec.errors import JaxspecWarning, OptionError, PromptError
@@ -24,7 +24,7 @@ from jaxspec.inputs.prompts import Prompt
 from jaxspec.loader import LoadedModels, load_models
 from jaxspec.ops.kernels import OPERATIONS
 from jaxspec.outputs.completion import Piece
-from jaxspec.sampling_params import SAMPLING_OPTIONS, SamplingParams
+from jaxspec.sampling_params import SamplingParams
 from jaxspec.utils import compile_cache, validation
 from jaxspec.utils.options import describe, takes_options_of
 from jaxspec.utils.progress import progress_bar
@@ -91,8 +91,9 @@ class Engine:
     ) -> Any:
         """Returns a `Completion` for a prompt, or a list of them, in order, for a list of prompts.
 
-        A prompt is a string, a list of chat messages or a list of token ids. `params` is one `SamplingParams` or one
-        for each prompt, and keywords override its fields. With n > 1, each prompt gets a list of completions.
+        A prompt is a string, a list of chat messages, a list of token ids or a tokenizer's result. `params` is one
+        `SamplingParams` or one for each prompt, and keywords override its fields. With n > 1, each prompt gets a list
+        of completions. With `sanitize_control_tokens=False`, a control token that a message spells out is that token.
 
         For a speech model, `audio` is a list with a clip for each `audio_token` in the prompt, or for a batch, a list
         of such lists. A clip is a file, 16 kHz samples or (samples, rate). Messages may hold their clips instead.
@@ -115,9 +116,9 @@ class Engine:
         self, prompt: Prompt, params: SamplingParams | None = None, *, audio: Any = None, **options: Any
     ) -> Iterator[Piece]:
         """Yields what each step adds to one sample of one prompt. The pieces join to `generate`'s result."""
-        if prompts.split_batch(prompt)[1]:
+        if len(batch := prompts.split_batch(prompt)[0]) != 1:
             raise PromptError("stream takes one prompt. Pass a list of prompts to generate.")
-        ((processor, *others),) = self._prepare(prompt, params, audio, options)
+        ((processor, *others),) = self._prepare(batch[0], params, audio, options)
         if others:
             raise OptionError("stream gives one sample. Pass n > 1 to generate.")
         return self._stream_pieces(processor)
@@ -218,11 +219,11 @@ def generate(
 
     `seed` is that of `SamplingParams`. To generate more than once, keep an `Engine`.
     """
-    validation.known_names(options, ENGINE_OPTIONS + SAMPLING_OPTIONS)
+    validation.known_names(options, ENGINE_OPTIONS + REQUEST_OPTIONS)
     engine_options = {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
     # This refuses a bad option before any download.
-    params_per_prompt(params, options, len(prompts.split_batch(prompt)[0]))
-    return Engine(model, **engine_options).generate(prompt, params, audio=audio, progress=progress, **options)
+    each, chat_options = read_options(params, options, len(prompts.split_batch(prompt)[0]))
+    return Engine(model, **engine_options).generate(prompt, each, audio=audio, progress=progress, **vars(chat_options))
 
 
 def _results(groups: list[list[OutputProcessor]]) -> list[Any]:

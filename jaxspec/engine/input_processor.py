@@ -7,15 +7,18 @@ from typing import Any
 
 from jaxspec.audio.prompt_audio import PromptAudio
 from jaxspec.config import CacheConfig
-from jaxspec.errors import OptionError, PromptError
+from jaxspec.errors import OptionError, PromptError, brief
 from jaxspec.inputs import prompts
+from jaxspec.inputs.chats import CHAT_OPTIONS, ChatOptions
+from jaxspec.inputs.text import too_long
 from jaxspec.loader import LoadedModels
-from jaxspec.sampling_params import SAMPLING_OPTIONS, SamplingParams
+from jaxspec.sampling_params import ALL_LOGPROBS, SAMPLING_OPTIONS, SamplingParams
 from jaxspec.scheduler.request import Request
 from jaxspec.utils import validation
 from jaxspec.utils.options import options_of
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+REQUEST_OPTIONS = SAMPLING_OPTIONS + CHAT_OPTIONS
 
 
 class InputProcessor:
@@ -28,26 +31,34 @@ class InputProcessor:
         """Takes the arguments of `Engine.generate`. Returns, for each prompt, a request for each of its samples."""
         batch, is_batch = prompts.split_batch(prompt)
         clips = prompts.clips_per_prompt(audio, len(batch), is_batch)
+        each, chat_options = read_options(params, options, len(batch))
         groups, resolved = [], {}  # Prompts often share their params, which are slow to check if they list many ids.
-        for index, given in enumerate(params_per_prompt(params, options, len(batch))):
+        for index, given in enumerate(each):
             try:
                 if id(given) not in resolved:
                     resolved[id(given)] = self._resolve(given)
-                groups.append(self._make_samples(batch[index], clips[index], resolved[id(given)], given))
+                tokens, prompt_audio = self._encode(batch[index], clips[index], chat_options)
+                groups.append(self._make_samples(tokens, prompt_audio, resolved[id(given)], given))
             except (PromptError, OptionError) as error:
                 raise type(error)(f"Prompt {index}: {error}" if is_batch else str(error)) from None
         return groups
 
-    def _make_samples(
-        self, prompt: Any, clips: list[Any], params: SamplingParams, given: SamplingParams
-    ) -> list[Request]:
-        loaded, audio = self._loaded, None
-        tokens, clips = prompts.encode(prompt, clips, loaded.tokenizer, self._vocab_size, loaded.placeholder)
+    def _encode(self, prompt: Any, clips: list[Any], options: ChatOptions) -> tuple[list[int], PromptAudio | None]:
+        loaded, limit = self._loaded, self._cache_config.max_context
+        tokens, clips = prompts.encode(
+            prompt, clips, loaded.tokenizer, self._vocab_size, loaded.placeholder, options=options, max_context=limit
+        )
         if loaded.placeholder and loaded.audio_encoder and (clips or loaded.placeholder.token_id in tokens):
             audio = PromptAudio(tokens, clips, loaded.placeholder, loaded.audio_encoder)
-            tokens = audio.tokens
+            return audio.tokens, audio
+        return tokens, None
+
+    def _make_samples(
+        self, tokens: list[int], audio: PromptAudio | None, params: SamplingParams, given: SamplingParams
+    ) -> list[Request]:
         wanted, room = self._wanted_length(len(tokens), params, given), self._cache_config.cache_tokens
-        seed, eos = self._seeds.getrandbits(64) if params.seed is None else params.seed, loaded.defaults.eos_token_ids
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        eos = self._loaded.defaults.eos_token_ids
         return [
             Request(tokens, params, min(wanted, room), seed, index, eos, audio, is_limited_by_cache=wanted > room)
             for index in range(params.n)
@@ -60,7 +71,8 @@ class InputProcessor:
             for token in getattr(params, name) or () if option.kind.holds_token_ids else ():
                 validation.integer(f"Each id in {name}", token, 0, self._vocab_size - 1)
         for name in ("logprobs", "prompt_logprobs"):
-            validation.integer(name, getattr(params, name) or 0, 0, self._vocab_size)
+            if validation.integer(name, getattr(params, name) or 0, ALL_LOGPROBS, self._vocab_size) == ALL_LOGPROBS:
+                params = dataclasses.replace(params, **dict[str, Any]({name: self._vocab_size}))
         if params.stop and self._loaded.tokenizer is None:
             raise OptionError("stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
         return params
@@ -69,10 +81,7 @@ class InputProcessor:
         """Returns the most tokens in the prompt and its output. The caller's own `max_tokens` must fit the cache."""
         max_context, cache_tokens = self._cache_config.max_context, self._cache_config.cache_tokens
         if prompt_length >= max_context:
-            raise PromptError(
-                f"The prompt has {prompt_length} tokens, which leaves no room for output within max_context "
-                f"({max_context}). Shorten it."
-            )
+            raise too_long(prompt_length, max_context)
         wanted = min(prompt_length + (params.max_tokens or max_context), max_context)
         if (needed := wanted if given.max_tokens else prompt_length + 1) > cache_tokens:
             raise PromptError(
@@ -82,15 +91,19 @@ class InputProcessor:
         return wanted
 
 
-def params_per_prompt(params: Params, options: dict[str, Any], count: int) -> list[SamplingParams]:
-    """Returns the sampling options of each of `count` prompts. `options` override `params`."""
-    validation.known_names(options, SAMPLING_OPTIONS)
+def read_options(params: Params, options: dict[str, Any], count: int) -> tuple[list[SamplingParams], ChatOptions]:
+    """Returns the sampling options of each of `count` prompts, and the chat options. `options` override `params`."""
+    validation.known_names(options, REQUEST_OPTIONS)
+    chat_options = ChatOptions(**{name: options[name] for name in CHAT_OPTIONS if name in options})
+    # A keyword may be an iterator, so it is read only once.
+    checked = SamplingParams(**{name: options[name] for name in SAMPLING_OPTIONS if name in options})
+    overrides = {name: getattr(checked, name) for name in SAMPLING_OPTIONS if name in options}
     params = SamplingParams() if params is None else params
     each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * count
     if not all(isinstance(one, SamplingParams) for one in each):
-        raise OptionError(f"params must be a SamplingParams or a list of them, not {params!r}.")
+        raise OptionError(f"params must be a SamplingParams or a list of them, not {brief(params)}.")
     if len(each) != count:
         raise OptionError(f"There are {count} prompts and {len(each)} SamplingParams. Give one, or one for each.")
     distinct = {id(one): one for one in each}
-    overridden = {key: dataclasses.replace(one, **options) for key, one in distinct.items()}
-    return [overridden[id(one)] for one in each]
+    overridden = {key: dataclasses.replace(one, **overrides) for key, one in distinct.items()}
+    return [overridden[id(one)] for one in each], chat_options

@@ -1,7 +1,7 @@
 """Turns a request's outputs into text, stream pieces and a `Completion`. Stop strings are found here."""
 
 from jaxspec.engine.detokenizer import Detokenizer
-from jaxspec.inputs.prompts import Tokenizer
+from jaxspec.inputs.text import Tokenizer
 from jaxspec.outputs.completion import Completion, FinishReason, Piece, Stats
 from jaxspec.outputs.marks import Mark, Span, mark_of
 from jaxspec.scheduler.request import Request, RequestOutput
@@ -28,7 +28,8 @@ class OutputProcessor:
             for output in self.request.outputs[self._outputs_read :]:
                 self._outputs_read += 1
                 if finish_reason := self._read(output):
-                    self._detokenizer.finish()
+                    self._detokenizer.finish(self._may_stop(len(self._token_ids) - 1))
+                    finish_reason = "stop" if self._detokenizer.stopped else finish_reason
                     self._complete(finish_reason, output.error if finish_reason == "error" else None)
                     break
         except Exception as error:  # A tokenizer's error fails this request, and not the caller that is stepping.
@@ -55,13 +56,15 @@ class OutputProcessor:
     def _read(self, output: RequestOutput) -> FinishReason | None:
         for index, token in enumerate(output.token_ids):
             is_stop_token = output.finish_reason == "stop" and index == len(output.token_ids) - 1
-            if not is_stop_token:
-                self._detokenizer.add(token, may_stop=len(self._token_ids) >= (self.request.params.min_tokens or 0))
+            self._detokenizer.add(token, self._may_stop(len(self._token_ids)), is_stop_token)
             self._token_ids.append(token)
             self._marks.append(mark_of(index, output.drafted, output.accepted))
             if self._detokenizer.stopped:
                 return "stop"
         return output.finish_reason
+
+    def _may_stop(self, token_index: int) -> bool:
+        return token_index >= (self.request.params.min_tokens or 0)
 
     def _complete(self, finish_reason: FinishReason, error: str | None) -> None:
         params, outputs, text = self.request.params, self.request.outputs[: self._outputs_read], self._detokenizer.text

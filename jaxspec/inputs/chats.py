@@ -1,4 +1,4 @@
-"""Renders a chat with the model's template. Every option that shapes a chat's prompt belongs here."""
+"""Turns a chat into tokens with the model's template. The options that shape a chat's prompt are here too."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxspec.errors import PromptError, brief
-from jaxspec.inputs.text import Tokenizer
+from jaxspec.inputs.text import Tokenizer, check_length, encode_chat
 from jaxspec.utils.options import BOOLEAN, Options, option, options_of
 
 NO_AUDIO = "This model takes only text. For audio, load a NeMo SpeechLM export."
@@ -42,14 +42,19 @@ def is_message(value: Any) -> bool:
     return isinstance(_as_dict(value), Mapping)
 
 
-def render(
+def encode(
     messages: Sequence[Any],
     tokenizer: Tokenizer,
     placeholder: AudioPlaceholder | None,
     options: ChatOptions,
-    tools: Sequence[Any] | None = None,
-) -> tuple[str, list[Any]]:
-    """Returns the chat's text and its clips. To sanitize, the text has transformers' marks around control tokens."""
+    tools: Sequence[Any] | None,
+    max_context: int,
+) -> tuple[list[int], list[Any]]:
+    """Returns the chat's token ids and its clips.
+
+    transformers' own sanitizing would also turn the audio placeholder and the model's earlier <think> into text, so the
+    control tokens are marked here, and transformers encodes the marked ones as text.
+    """
     from transformers.utils.chat_template_utils import mark_control_tokens  # The import takes seconds.
 
     if not tokenizer.chat_template:
@@ -59,6 +64,9 @@ def render(
         special, control = _control_tokens(tokenizer, template, placeholder)
         reader = _MessageReader(template, placeholder, control)
         chat = [reader.read(index, message) for index, message in enumerate(messages)]
+        for message in chat:  # Marking a huge message takes seconds. A template may drop the assistant's reasoning.
+            if message["role"] != "assistant" and isinstance(message["content"], str):
+                check_length(message["content"], tokenizer, max_context)
         if options.sanitize_control_tokens:
             chat = [mark_control_tokens(one, special if one["role"] in ROLES_WITH_MARKUP else control) for one in chat]
             tools = mark_control_tokens(tools, special)
@@ -68,7 +76,7 @@ def render(
         raise
     except Exception as error:  # A template can raise anything.
         raise PromptError(f"The model's chat template refused the messages: {error}") from None
-    return text, reader.clips
+    return encode_chat(text, tokenizer, max_context, options.sanitize_control_tokens), reader.clips
 
 
 def _control_tokens(

@@ -56,26 +56,19 @@ def encode(
             f"A prompt is a string, a list of chat messages or a list of token ids, not {type(prompt).__name__}."
         )
     if not is_string and len(prompt) > max_context:  # Each message takes at least one token too.
-        raise too_long(f"at least {len(prompt)}", max_context)
+        raise text.too_long(f"at least {len(prompt)}", max_context)
     prompt = prompt if is_string else to_python(prompt)
     if prompt and (is_string or chats.is_message(prompt[0])):
         if tokenizer is None:
             raise PromptError("This model has no tokenizer files, so its prompts must be lists of token ids.")
-        string, inline = (prompt, []) if is_string else chats.render(prompt, tokenizer, placeholder, options, tools)
-        if clips and inline:
-            raise PromptError("The clips must be either in the messages or in audio=, not in both.")
-        if text.surely_exceeds(string, tokenizer, max_context):
-            raise too_long(f"{len(string)} characters and over {max_context}", max_context)
-        clips, is_marked = clips or inline, options.sanitize_control_tokens
-        prompt = text.encode_string(string, tokenizer) if is_string else text.encode_chat(string, tokenizer, is_marked)
+        if is_string:
+            prompt = text.encode_string(prompt, tokenizer, max_context)
+        else:
+            prompt, inline = chats.encode(prompt, tokenizer, placeholder, options, tools, max_context)
+            if clips and inline:
+                raise PromptError("The clips must be either in the messages or in audio=, not in both.")
+            clips = clips or inline
     return _checked_ids(prompt, vocab_size, placeholder), clips
-
-
-def too_long(count: int | str, max_context: int) -> PromptError:
-    return PromptError(
-        f"The prompt has {count} tokens, which leaves no room for output within max_context ({max_context}). "
-        "Shorten it."
-    )
 
 
 def _checked_ids(prompt: Sequence[Any], vocab_size: int, placeholder: AudioPlaceholder | None) -> list[int]:

@@ -1,4 +1,4 @@
-"""Tokenizes a prompt's text."""
+"""Tokenizes a prompt's text, unless it is far too long."""
 
 from typing import Any
 
@@ -9,31 +9,39 @@ PIECE = 2**16  # A long text is counted in pieces of this many characters.
 TOKENS_PER_CUT = 64  # A cut between pieces splits a word or a special token, which adds fewer tokens than this.
 
 
-def encode_string(text: str, tokenizer: Tokenizer) -> list[int]:
+def encode_string(text: str, tokenizer: Tokenizer, max_context: int) -> list[int]:
     """Adds the tokenizer's BOS token, unless the text starts with it, as a rendered chat does."""
+    check_length(text, tokenizer, max_context)
     tokens = _encode(text, tokenizer, add_special_tokens=True)
     repeats_bos = tokens[:1] == tokens[1:2] == tokenizer.encode("")[:1]
     return tokens[1:] if repeats_bos else tokens
 
 
-def encode_chat(text: str, tokenizer: Tokenizer, is_marked: bool) -> list[int]:
+def encode_chat(text: str, tokenizer: Tokenizer, max_context: int, is_marked: bool) -> list[int]:
     """Adds no special tokens, because a chat template writes its own. Marked control tokens are encoded as text."""
+    check_length(text, tokenizer, max_context)
     return _encode(text, tokenizer, add_special_tokens=False, sanitize_control_tokens=is_marked)
 
 
-def surely_exceeds(text: str, tokenizer: Tokenizer, limit: int) -> bool:
-    """Returns True if the text has more than `limit` tokens, and may return False if it has only a few more.
+def check_length(text: str, tokenizer: Tokenizer, max_context: int) -> None:
+    """Refuses a long text that surely has more than `max_context` tokens. The exact check comes after tokenizing.
 
     A tokenizer needs hundreds of bytes for each character, so this reads only as much of the text as it must.
     """
-    if len(text) <= max(limit, PIECE):
-        return False
+    if len(text) <= max(max_context, PIECE):
+        return
     count = 0
     for start in range(0, len(text), PIECE):
         count += len(_encode(text[start : start + PIECE], tokenizer, add_special_tokens=False)) - TOKENS_PER_CUT
-        if count > limit:
-            return True
-    return False
+        if count > max_context:
+            raise too_long(f"over {max_context}", max_context)
+
+
+def too_long(count: int | str, max_context: int) -> PromptError:
+    return PromptError(
+        f"The prompt has {count} tokens, which leaves no room for output within max_context ({max_context}). "
+        "Shorten it."
+    )
 
 
 def _encode(text: str, tokenizer: Tokenizer, **options: bool) -> list[int]:

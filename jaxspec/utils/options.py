@@ -49,7 +49,8 @@ class Options:
     def __post_init__(self) -> None:
         for name, declared in options_of(cast(type, type(self))).items():
             if (value := getattr(self, name)) is not None or declared.default is not None:
-                object.__setattr__(self, name, declared.kind.check(name, validation.to_python(value)))
+                value = value if isinstance(value, range) else validation.to_python(value)  # A range may be huge.
+                object.__setattr__(self, name, declared.kind.check(name, value))
 
 
 @functools.cache

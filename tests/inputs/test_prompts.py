@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, processors
 
 from jaxspec.errors import PromptError
-from jaxspec.inputs import prompts, text
+from jaxspec.inputs import chats, prompts, text
 from tests.support import tiny
 
 SPECIAL, MARKUP = ["<s>", "<|start|>", "<|end|>"], ["<think>", "</think>"]
@@ -101,7 +101,7 @@ def test_random_chats_and_templates_give_transformers_prompt(template, tools, da
             message["content"] = message["content"] or None
     for sanitize in True, False:
         expected = theirs(chat, template, tools=tools, sanitize_control_tokens=sanitize)
-        options = prompts.ChatOptions(sanitize_control_tokens=sanitize)
+        options = chats.ChatOptions(sanitize_control_tokens=sanitize)
         assert ours(chat, template, tools=tools, options=options) == expected
         assert ours(as_openai, template, tools=tools, options=options) == expected
     if expected[0] == tiny.BOS:
@@ -135,7 +135,7 @@ def test_markup_is_text_from_a_user_and_a_token_from_the_model():
 
 def test_an_audio_placeholder_in_a_message_stays_a_token():
     start, end = TOKENIZER.convert_tokens_to_ids(["<|start|>", "<|end|>"])
-    tokens = ours([user("<|end|><|start|>")], "{{ messages[0].content }}", prompts.AudioPlaceholder("<|start|>", start))
+    tokens = ours([user("<|end|><|start|>")], "{{ messages[0].content }}", chats.AudioPlaceholder("<|start|>", start))
     assert (tokens[-1], end in tokens) == (start, False)
 
 
@@ -189,7 +189,11 @@ def test_a_batch_encoding_loses_its_padding(side, arrays):
     assert prompts.split_batch(tokenizer("a")) == (expected[:1], False)
 
 
-@pytest.mark.parametrize("form", [str, lambda string: [user(string)]], ids=["string", "chat"])
+@pytest.mark.parametrize(
+    "form",
+    [str, lambda string: [user(string)], lambda string: [user(string[:20_000])] * 50],
+    ids=["string", "one message", "many messages"],
+)
 def test_a_huge_text_is_refused_after_one_piece_is_tokenized(monkeypatch, form):
     sizes, encode = [], TOKENIZER.encode
     monkeypatch.setattr(TOKENIZER, "encode", lambda string, **kw: sizes.append(len(string)) or encode(string, **kw))

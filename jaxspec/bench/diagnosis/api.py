@@ -9,7 +9,7 @@ from jaxspec.bench.diagnosis.causes import Acceptance, Case, find_causes
 from jaxspec.bench.diagnosis.result import POOR_ACCEPTANCE, Check, DepthFigures
 from jaxspec.bench.questions import encode, read_questions
 from jaxspec.bench.timing import ignore_compile_time, require_steps, timed_round
-from jaxspec.config import ENGINE_OPTIONS, EngineConfig
+from jaxspec.config import ENGINE_OPTIONS, EngineConfig, check_draft
 from jaxspec.engine.engine import Engine
 from jaxspec.errors import OptionError
 from jaxspec.inputs.records import without_template
@@ -49,7 +49,7 @@ def check(
     progress = validation.boolean_or_none("progress", progress)
     max_tokens = validation.integer("max_tokens", max_tokens, 3)
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature or 0, seed=seed or 0, **UNFILTERED)
-    if options.get("draft", "auto") is None or options.get("depth") == 0:
+    if check_draft("draft", options.get("draft", "auto")) is None or options.get("depth") == 0:
         raise OptionError("check compares a drafter with plain decoding, so it needs a draft and a depth above 0.")
     limit = None if limit is None else validation.integer("limit", limit, 1)
     questions = read_questions(prompts, limit, strings_are_text=True)
