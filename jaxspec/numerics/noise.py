@@ -1,8 +1,10 @@
 """Sampling noise as a pure function of (seed, sample index, predicted position, token id).
 
-The hash is elementwise integer arithmetic, so XLA and the Pallas kernel run these same functions, and each vocabulary
+The hash is elementwise integer arithmetic, so XLA and the Pallas kernels run these same functions, and each vocabulary
 tile can compute its own noise. cpu_kernels/argmax.h repeats them in C++.
 """
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +22,14 @@ def position_keys(request_keys: jax.Array, positions: jax.Array) -> jax.Array:
     return _random_bits(request_keys[:, None, :1], request_keys[:, None, 1:], counters)
 
 
-def gumbel(key_low: jax.Array, key_high: jax.Array, token_ids: jax.Array) -> jax.Array:
+def gumbel(
+    key_low: jax.Array, key_high: jax.Array, token_ids: jax.Array, log1p: Callable[[jax.Array], jax.Array] = jnp.log1p
+) -> jax.Array:
     """Returns standard Gumbel noise in float32, from the two words of a position's key. The arguments broadcast."""
     bits = _random_bits(key_low, key_high, token_ids)
     uniform = ((bits >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
     # Floats are most precise near 0. With log1p, those values become the largest noise, which decides the sample.
-    return -jnp.log(-jnp.log1p(-jnp.minimum(uniform, 1 - 2.0**-24)))
+    return -jnp.log(-log1p(-jnp.minimum(uniform, 1 - 2.0**-24)))
 
 
 def _random_bits(key_low: jax.Array, key_high: jax.Array, counter: jax.Array) -> jax.Array:

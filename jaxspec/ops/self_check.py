@@ -13,6 +13,7 @@ import jaxlib
 import numpy as np
 
 from jaxspec.errors import KernelError
+from jaxspec.numerics.quantization import quantise
 from jaxspec.ops import pallas_backends
 from jaxspec.utils import compile_cache
 from jaxspec.utils.progress import status_message
@@ -80,22 +81,24 @@ def attention_case(
 
 
 def argmax_case(
-    choose: Callable[..., Any], dtype: str, *, rows: int = 5, hidden: int = 256, vocab_size: int = 1000, **options: Any
-) -> tuple[jax.Array, jax.Array]:
+    choose: Callable[..., Any], dtype: str, *, rows: int = 5, hidden: int = 384, vocab_size: int = 1000, **options: Any
+) -> list[tuple[jax.Array, jax.Array]]:
     """Chooses tokens for a mix of greedy and sampled rows."""
     rng = np.random.default_rng(0)
     x, weight = _normal(rng, dtype, rows, hidden, scale=hidden**-0.5), _normal(rng, dtype, vocab_size, hidden)
     temperatures, keys = np.resize(np.array([0, 0.7], np.float32), rows), rng.integers(0, 2**32, (rows, 2), np.uint32)
-    return jax.jit(functools.partial(choose, vocab_size=vocab_size, **options))(x, weight, temperatures, keys)
+    run = jax.jit(functools.partial(choose, vocab_size=vocab_size, **options))
+    return [run(x, form, temperatures, keys) for form in _forms_of(weight)]
 
 
 def expert_case(
-    multiply: Callable[..., Any], dtype: str, *, rows: int = 40, stack: tuple[int, int, int] = (4, 100, 256)
-) -> jax.Array:
+    multiply: Callable[..., Any], dtype: str, *, rows: int = 40, stack: tuple[int, int, int] = (4, 104, 384)
+) -> list[jax.Array]:
     """Multiplies rows by a stack [experts, outputs, inputs]. Some rows have no expert."""
     rng, (count, outputs, inputs) = np.random.default_rng(0), stack
     x, weights = _normal(rng, dtype, rows, inputs, scale=inputs**-0.5), _normal(rng, dtype, *stack)
-    return jax.jit(functools.partial(multiply, outputs=outputs))(x, weights, rng.integers(-1, count, rows, np.int32))
+    run, experts = jax.jit(functools.partial(multiply, outputs=outputs)), rng.integers(-1, count, rows, np.int32)
+    return [run(x, form, experts) for form in _forms_of(weights)]
 
 
 CASES: dict[str, Case] = {"paged_attention": attention_case, "local_argmax": argmax_case, "expert_matmul": expert_case}
@@ -109,6 +112,13 @@ def _kernel_version(device: jax.Device) -> str:
     ]
     versions = device.device_kind, device.client.platform_version, jax.__version__, jaxlib.__version__
     return hashlib.sha256(repr([*versions, *map(Path.read_bytes, sources)]).encode()).hexdigest()[:16]
+
+
+def _forms_of(weight: np.ndarray) -> list[Any]:
+    """A 16-bit kernel reads int8 weights, and those with an odd number of outputs, with other instructions."""
+    if weight.dtype == np.float32:
+        return [weight]
+    return [weight, quantise(weight), np.concatenate([weight, weight[..., :1, :]], axis=-2)]
 
 
 def _normal(rng: np.random.Generator, dtype: str, *shape: int, scale: float = 1) -> np.ndarray:

@@ -1,5 +1,6 @@
-"""Compares every implementation of each hot operation with float64 NumPy and with the XLA reference."""
+"""Compares every implementation of the matmuls, the argmax and the row operations with float64 NumPy."""
 
+import dataclasses
 import functools
 import os
 
@@ -11,29 +12,52 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
 
-from jaxspec.config import PAGE_SIZE
 from jaxspec.cpu_kernels.library import usable_instruction_sets
 from jaxspec.numerics import noise
 from jaxspec.numerics.quantization import Int8, quantise
-from jaxspec.ops.kernels import XLA, cpu_kernels, pallas_kernels
-from tests.conftest import cases
+from jaxspec.ops import pallas_backends
+from jaxspec.ops.kernels import OPERATIONS, XLA, cpu_kernels
+from jaxspec.pallas_kernels.mosaic.local_argmax import _log1p
 
 ON_GPU = jax.default_backend() == "gpu"
-PALLAS = pallas_kernels(interpret=not ON_GPU)
 # The GPU check runs from a bare checkout, where the CPU kernels are not built.
 WITHOUT_NATIVE = ON_GPU or os.environ.get("JAXSPEC_TEST_WITHOUT_CPU_KERNELS")
 NATIVE = [] if WITHOUT_NATIVE else [cpu_kernels(name) for name in usable_instruction_sets()]
 SEEDS = st.integers(0, 2**32 - 1)
 
 
-def each(*kernels):
-    """Runs a test with each of these kernels. CI skips every CPU build but the one that an engine would choose."""
-    marked = [pytest.param(one, marks=[pytest.mark.exhaustive] * (one in NATIVE[:-1])) for one in kernels]
+def only(backend):
+    """Returns a Pallas backend's own kernels, with no fallback."""
+
+    def run(operation, *args, **options):
+        if backend not in pallas_backends.installed():
+            pytest.skip(f"JAX {jax.__version__} cannot run the {backend} kernels")
+        kernel = pallas_backends.load(backend, operation, interpret=not ON_GPU)
+        assert kernel.serves(*args, **options)
+        return kernel.run(*args, **options)
+
+    functions = {operation: functools.partial(run, operation) for operation in ("local_argmax", "expert_matmul")}
+    return dataclasses.replace(XLA, names=(f"pallas-{backend}",) * len(OPERATIONS), **functions)
+
+
+PALLAS = TRITON, MOSAIC = only("triton"), only("mosaic")
+
+
+def each(*kernels, slow=None):
+    """Runs a test with each of these kernels. CI skips `slow`, and the CPU builds that an engine would not choose."""
+    marked = [pytest.param(one, marks=[pytest.mark.exhaustive] * (one in [*NATIVE[:-1], slow])) for one in kernels]
     return pytest.mark.parametrize("kernels", marked, ids=lambda one: one.names[1])
 
 
 def rounded(array, dtype):
     return np.asarray(array).astype(jnp.dtype(dtype))
+
+
+def served(kernels, inputs, weight_dtype):
+    """Returns the nearest input size, activations' dtype and weights' dtype that these kernels serve."""
+    if kernels is MOSAIC:
+        return 8 * -(-inputs // 8), "bfloat16", "bfloat16"
+    return inputs, "f4", weight_dtype
 
 
 @each(XLA, *NATIVE)
@@ -66,19 +90,22 @@ def check_expert_matmul(kernels, x, stack, experts):
     np.testing.assert_allclose(actual, np.where(experts[:, None] >= 0, products, 0), atol=1e-4, equal_nan=False)
 
 
-@each(XLA, PALLAS, *NATIVE)
+@each(XLA, *PALLAS, *NATIVE, slow=MOSAIC)
 @settings(max_examples=15)
 @given(SEEDS, st.integers(1, 70), st.integers(1, 12), st.integers(1, 150), st.integers(1, 70), st.booleans())
 def test_expert_matmul(kernels, seed, rows, count, outputs, inputs, half):
-    x, stack, experts = expert_case(seed, rows, count, outputs, inputs, "bfloat16" if half else "f4")
-    check_expert_matmul(kernels, x.astype("f4"), stack, experts)
-    check_expert_matmul(kernels, x.astype("f4"), stack, np.full_like(experts, -1))
+    inputs, dtype, weight_dtype = served(kernels, inputs, "bfloat16" if half else "f4")
+    x, stack, experts = expert_case(seed, rows, count, outputs, inputs, weight_dtype)
+    check_expert_matmul(kernels, rounded(x, dtype), stack, experts)
+    check_expert_matmul(kernels, rounded(x, dtype), stack, np.full_like(experts, -1))
 
 
-@pytest.mark.parametrize("rows", [8, 300])
-def test_pallas_expert_matmul_matches_numpy_in_bfloat16(rows):
-    x, stack, experts = expert_case(0, rows, 6, 100, 200, "bfloat16")
-    check_expert_matmul(PALLAS, rounded(x, "bfloat16"), stack, experts)
+@each(*PALLAS)
+@pytest.mark.parametrize(("rows", "outputs", "inputs", "dtype"), [(8, 136, 384, "f2"), (300, 100, 328, "bfloat16")])
+def test_expert_matmul_in_16_bits(kernels, rows, outputs, inputs, dtype):
+    """The inputs span more blocks than a pipeline has stages, so its buffers are reused."""
+    x, stack, experts = expert_case(0, rows, 6, outputs, inputs, dtype)
+    check_expert_matmul(kernels, rounded(x, dtype), stack, experts)
 
 
 @each(*NATIVE)
@@ -95,129 +122,6 @@ def test_a_row_of_a_native_matmul_does_not_depend_on_the_other_rows(kernels):
     together = kernels.matmul(x, packed, 333)
     for rows in range(1, 16):
         np.testing.assert_array_equal(kernels.matmul(x[:rows], packed, 333), together[:rows])
-
-
-def attention_case(seed, width, kv_heads, group, dim, dtype="f4", longest=150):
-    """Returns attention inputs for three sequences in shuffled pages. The rest of the cache is NaN."""
-    rng = np.random.default_rng(seed)
-    starts, counts = rng.integers(0, longest, 3, np.int32), rng.integers(0, width + 1, 3, np.int32)
-    counts[0] = width
-    table_width = (longest + width) // PAGE_SIZE + 2
-    table = 1 + rng.permutation(3 * table_width).reshape(3, table_width).astype(np.int32)
-    pages = np.full((table.size + 1, 2, kv_heads, PAGE_SIZE, dim), np.nan)
-    for row, length in enumerate(starts + counts):
-        positions = np.arange(length)
-        pages[table[row, positions // PAGE_SIZE], :, :, positions % PAGE_SIZE] = rng.normal(
-            size=(length, 2, kv_heads, dim)
-        )
-        table[row, -(-length // PAGE_SIZE) :] = 0
-    return (
-        rounded(rng.normal(size=(3, width, kv_heads * group, dim)), dtype),
-        rounded(pages, dtype),
-        table,
-        starts,
-        counts,
-    )
-
-
-def dense_attention(queries, pages, table, starts, counts, scale, window, causal, anchors):
-    out, group = np.zeros(queries.shape), queries.shape[2] // pages.shape[2]
-    for row, (start, count) in enumerate(zip(starts, counts, strict=True)):
-        for index in range(count):
-            edge = start + index if anchors is None else min(start + index, anchors[row])
-            seen = np.arange(max(edge + 1 - window, 0) if window else 0, start + (index + 1 if causal else count))
-            entries = pages[table[row, seen // PAGE_SIZE], :, :, seen % PAGE_SIZE].astype(float).repeat(group, axis=2)
-            scores = np.einsum("hd,khd->hk", queries[row, index].astype(float), entries[:, 0]) * scale
-            out[row, index] = np.einsum("hk,khd->hd", special.softmax(scores, axis=1), entries[:, 1])
-    return out
-
-
-def in_kernel_layout(attend, pages):
-    """Returns the pages in the layout that `attend` reads. The native kernels keep each page's keys transposed."""
-    if not any(attend is kernels.paged_attention for kernels in NATIVE):
-        return pages
-    return np.stack([pages[:, 0].swapaxes(2, 3).reshape(pages[:, 0].shape), pages[:, 1]], axis=1)
-
-
-def check_attention(attend, case, window=None, causal=True, anchors=None):
-    options = {"scale": case[0].shape[-1] ** -0.5, "window": window, "causal": causal, "anchors": anchors}
-    actual = jax.jit(functools.partial(attend, **options))(case[0], in_kernel_layout(attend, case[1]), *case[2:])
-    assert actual.dtype == case[0].dtype
-    for expected in (
-        dense_attention(*case, **options),
-        jax.jit(functools.partial(XLA.paged_attention, **options))(*case),
-    ):
-        tolerance = 1e-5 if actual.dtype == np.float32 else 2e-2
-        np.testing.assert_allclose(
-            np.asarray(actual, float), np.asarray(expected, float), atol=tolerance, equal_nan=False
-        )
-
-
-@each(XLA, PALLAS, *NATIVE)
-@settings(max_examples=20)
-@given(
-    SEEDS,
-    st.sampled_from([1, 2, 5, 19]),
-    st.integers(1, 3),
-    st.sampled_from([1, 3, 4]),
-    st.sampled_from([6, 16, 24, 64]),
-    st.sampled_from([None, 1, 8, 40]),
-    st.booleans(),
-)
-def test_attention(kernels, seed, width, kv_heads, group, dim, window, causal):
-    check_attention(kernels.paged_attention, attention_case(seed, width, kv_heads, group, dim), window, causal)
-
-
-@each(XLA, PALLAS, *NATIVE)
-@pytest.mark.parametrize("causal", [True, False])
-def test_a_sliding_window_stops_moving_at_its_anchor(kernels, causal):
-    case = attention_case(3, 19, 2, 2, 16)
-    check_attention(kernels.paged_attention, case, 8, causal, anchors=case[3] + np.array([-1, -20, 4], np.int32))
-
-
-@pytest.mark.parametrize("dim", cases([64, 80, 128, 256, 512], [80]))
-@pytest.mark.parametrize("dtype", ["f4", "bfloat16"])
-@pytest.mark.parametrize("width", [5, 48])
-def test_pallas_attention_matches_the_reference_at_each_head_size(dim, dtype, width):
-    check_attention(PALLAS.paged_attention, attention_case(dim, width, 2, 2, dim, dtype))
-
-
-@each(XLA, PALLAS, *NATIVE)
-def test_a_nan_key_reaches_only_the_queries_that_see_it(kernels):
-    queries, pages, table, starts, counts = attention_case(0, 5, 1, 2, 16)
-    position = starts[0] + 3
-    pages[table[0, position // PAGE_SIZE], 0, :, position % PAGE_SIZE, 0] = np.nan
-    pages = jnp.asarray(in_kernel_layout(kernels.paged_attention, pages))
-    out = np.asarray(kernels.paged_attention(queries, pages, table, starts, counts, scale=1.0))
-    assert np.isnan(out[0, 3:]).all()
-    assert np.isfinite(out[0, :3]).all()
-    assert np.isfinite(out[1:]).all()
-
-
-@each(*NATIVE)
-@pytest.mark.parametrize(("dim", "window"), [(64, None), (22, 40)])
-def test_native_attention_does_not_depend_on_the_other_queries(kernels, dim, window):
-    queries, pages, table, starts, counts = attention_case(2, 19, 2, 3, dim)
-    attend = functools.partial(kernels.paged_attention, scale=0.3, window=window)
-    pages = in_kernel_layout(kernels.paged_attention, pages)
-    together = attend(queries, pages, table, starts, counts)[0]
-    for first, width in [(0, 1), (18, 1), (3, 2), (7, 9)]:
-        alone = attend(queries[:1, first : first + width], pages, table[:1], starts[:1] + first, np.int32([width]))
-        np.testing.assert_array_equal(alone[0], together[first : first + width])
-
-
-@each(XLA, *NATIVE)
-def test_write_pages_stores_tokens_drops_padding_and_marks_non_finite_values(kernels):
-    rng = np.random.default_rng(0)
-    pages, keys, values = (rng.normal(size=shape).astype("f4") for shape in [(4, 2, 3, 16, 6), *[(2, 2, 3, 6)] * 2])
-    values[1, 0, 2, 5] = np.inf
-    ids, offsets, expected = np.int32([[3, 1], [1, 4]]), np.int32([[15, 0], [7, 2]]), pages.copy()
-    for place in [(0, 0), (0, 1), (1, 0)]:
-        expected[ids[place], :, :, offsets[place]] = keys[place], values[place]
-    expected[1, :, 2, 7, 5] = np.nan, 0
-    stored = functools.partial(in_kernel_layout, kernels.paged_attention)
-    written = kernels.write_pages(jnp.asarray(stored(pages)), keys, values, ids, offsets)
-    np.testing.assert_array_equal(written, stored(expected))
 
 
 @each(XLA, *NATIVE)
@@ -240,11 +144,11 @@ def test_norm_gate_and_rope_match_numpy(kernels, shape):
         np.testing.assert_allclose(kernels.rotate(x, np.cos(angles), np.sin(angles)), expected, atol=1e-5)
 
 
-@each(XLA, PALLAS, *NATIVE)
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 333, 48), (17, 70, 101)])
+@each(XLA, *PALLAS, *NATIVE)
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 333, 48), (17, 72, 317)])
 def test_each_operation_matches_numpy_with_int8_weights(kernels, rows, outputs, inputs):
-    rng = np.random.default_rng(0)
-    x, original = rng.normal(size=(rows, inputs)).astype("f4"), rng.normal(size=(3, outputs, inputs)).astype("f4")
+    rng, (inputs, dtype, _) = np.random.default_rng(0), served(kernels, inputs, "int8")
+    x, original = rounded(rng.normal(size=(rows, inputs)), dtype), rng.normal(size=(3, outputs, inputs)).astype("f4")
     original *= rng.uniform(0, 2, (3, outputs, 1)) * (np.arange(outputs) != 5)[:, None]
     values, scales = quantise(original)
     weights = values * scales[..., None]
@@ -270,13 +174,14 @@ def local_argmax(kernels, x, weight, temperatures=None, keys=None, token_ids=Non
     return jax.device_get(run(x, kernels.pack(weight), temperatures, keys, token_ids=token_ids))
 
 
-@each(XLA, PALLAS, *NATIVE)
+@each(XLA, *PALLAS, *NATIVE, slow=MOSAIC)
 @settings(max_examples=20)
 @given(SEEDS, st.integers(1, 20), st.integers(2, 700), st.sampled_from([8, 48, 100]), *[st.booleans()] * 3)
 def test_local_argmax(kernels, seed, rows, outputs, hidden, capped, mapped, half):
     rng = np.random.default_rng(seed)
-    x = rng.normal(size=(rows, hidden)).astype("f4") * (rng.random((rows, 1)) < 0.9)
-    weight = rounded(rng.normal(size=(outputs, hidden)) * hidden**-0.5, "bfloat16" if half else "f4")
+    hidden, dtype, weight_dtype = served(kernels, hidden, "bfloat16" if half else "f4")
+    x = rounded(rng.normal(size=(rows, hidden)) * (rng.random((rows, 1)) < 0.9), dtype)
+    weight = rounded(rng.normal(size=(outputs, hidden)) * hidden**-0.5, weight_dtype)
     temperatures, keys = rng.choice([0, 0.7, 2], rows).astype("f4"), rng.integers(0, 2**32, (rows, 2), np.uint32)
     ids = rng.permutation(2 * outputs)[:outputs].astype(np.int32) if mapped else np.arange(outputs)
     vocab_size = int(np.sort(ids)[rng.integers(outputs // 2, outputs)]) + 1
@@ -294,14 +199,31 @@ def test_local_argmax(kernels, seed, rows, outputs, hidden, capped, mapped, half
     np.testing.assert_allclose(best, scores.max(1), atol=1e-4)
 
 
-@pytest.mark.parametrize(("rows", "hidden"), [(1, 64), (5, 576), (70, 200)])
-def test_pallas_local_argmax_matches_xla_in_bfloat16(rows, hidden):
+@each(*PALLAS)
+@pytest.mark.parametrize(("rows", "hidden", "is_reduced"), [(5, 576, False), (70, 200, True)])
+def test_local_argmax_matches_xla_in_bfloat16(kernels, rows, hidden, is_reduced):
     rng = np.random.default_rng(0)
-    x, weight = (rounded(rng.normal(size=(count, hidden)), "bfloat16") for count in (rows, 333))
+    x, weight = (rounded(rng.normal(size=(count, hidden)), "bfloat16") for count in (rows, 328))
     sampling = np.full(rows, 5, "f4"), rng.integers(0, 2**32, (rows, 2), np.uint32)
-    actual, expected = (local_argmax(kernels, x, weight, *sampling) for kernels in (PALLAS, XLA))
+    options = {"token_ids": rng.permutation(900)[:328].astype("i4"), "vocab_size": 800, "soft_cap": 20.0}
+    options = options if is_reduced else {}
+    actual, expected = (local_argmax(one, x, weight, *sampling, **options) for one in (kernels, XLA))
     np.testing.assert_array_equal(actual[0], expected[0])
     np.testing.assert_allclose(actual[1], expected[1], rtol=1e-5)
+
+
+def test_the_noise_of_the_mosaic_kernel_is_that_of_xla_up_to_rounding():
+    key, ids = np.uint32([7, 8]), np.arange(2**20)
+    np.testing.assert_allclose(noise.gumbel(*key, ids, log1p=_log1p), noise.gumbel(*key, ids), atol=1e-6, rtol=2e-7)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype", "inputs"), [("f4", "f4", 64), ("bfloat16", "f2", 64), ("f2", "f2", 36), ("f2", "i1", 40)]
+)
+def test_mosaic_declines_float32_mixed_types_and_unaligned_rows(dtype, weight_dtype, inputs):
+    x, weight = np.zeros((1, inputs), jnp.dtype(dtype)), np.zeros((8, inputs), weight_dtype)
+    assert not pallas_backends.load("mosaic", "local_argmax", True).serves(x, weight, None, None, vocab_size=8)
+    assert not pallas_backends.load("mosaic", "expert_matmul", True).serves(x, weight[None], None, outputs=8)
 
 
 @each(XLA, *NATIVE)
@@ -321,12 +243,13 @@ def test_top_two_returns_the_best_token_and_the_two_best_scores(kernels, size):
 
 def argmax_of(kernels, logits, **options):
     """Returns the token and the score that `local_argmax` gives for a head that produces these logits."""
-    weight = np.pad(np.asarray(logits, np.float32)[:, None], ((0, 0), (0, 15)))
-    (winner,), (score,) = local_argmax(kernels, np.eye(1, 16, dtype=np.float32), weight, **options)
+    _, dtype, weight_dtype = served(kernels, 16, "f4")
+    weight = rounded(np.pad(logits[:, None], ((0, 0), (0, 15))), weight_dtype)
+    (winner,), (score,) = local_argmax(kernels, rounded(np.eye(1, 16), dtype), weight, **options)
     return winner, score
 
 
-@each(XLA, PALLAS, *NATIVE)
+@each(XLA, *PALLAS, *NATIVE)
 class TestArgmaxEdgeCases:
     SIZE = 1001  # This is not a multiple of any tile size.
 
