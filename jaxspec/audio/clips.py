@@ -1,5 +1,6 @@
 """Converts audio, in any accepted form, to mono float32 samples at 16 kHz."""
 
+import itertools
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,8 +9,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxspec.audio.decoder import BLOCK_SAMPLES, Block, decode
 from jaxspec.audio.extra import import_optional
-from jaxspec.audio.files import BLOCK_SAMPLES, open_audio
+from jaxspec.audio.files import open_audio
 from jaxspec.audio.limits import RATE, check_not_too_long, check_not_too_short
 from jaxspec.errors import PromptError
 
@@ -25,13 +27,13 @@ ACCEPTED_FORMS = (
 def read_clip(audio: Any) -> np.ndarray:
     """Returns the audio as mono float32 [samples] at 16 kHz. `ACCEPTED_FORMS` lists what `audio` may be."""
     if isinstance(audio, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(audio, "read"):
-        with open_audio(audio) as file:
-            return _to_mono_16khz(file.blocks, file.rate, file.name)
+        with open_audio(audio) as (file, name):
+            return _to_mono_16khz(decode(file, name), name)
     samples, rate = _samples_and_rate(audio)
     name = "The audio array"
     samples, rate = _as_channels_last(samples), _checked_rate(rate, name)
     check_not_too_long(len(samples) / rate, name)
-    return _to_mono_16khz(_float_blocks(samples), rate, name)
+    return _to_mono_16khz((Block(block, rate) for block in _float_blocks(samples)), name)
 
 
 def _samples_and_rate(audio: Any) -> tuple[Any, Any]:
@@ -89,10 +91,12 @@ def _float_blocks(samples: np.ndarray) -> Iterator[np.ndarray]:
         yield (samples[start : start + BLOCK_SAMPLES].astype(np.float64) - zero) / scale
 
 
-def _to_mono_16khz(blocks: Iterable[np.ndarray], rate: float, name: str) -> np.ndarray:
+def _to_mono_16khz(blocks: Iterable[Block], name: str) -> np.ndarray:
     """Mixes down and resamples one block at a time, so that only the 16 kHz mono result is held in full."""
-    mono = (_mono(block, name) for block in blocks)
-    parts = list(mono if rate == RATE else _resampled(mono, _checked_rate(rate, name)))
+    parts: list[np.ndarray] = []
+    for rate, run in itertools.groupby(blocks, lambda block: block.rate):
+        mono = (_mono(block.samples, name) for block in run)
+        parts += mono if rate == RATE else _resampled(mono, _checked_rate(rate, name))
     check_not_too_short(sum(map(len, parts)), name)
     return np.concatenate(parts)
 

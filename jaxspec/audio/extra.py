@@ -9,7 +9,7 @@ from jaxspec.errors import PromptError
 def import_optional(name: str, purpose: str) -> Any:
     try:
         return importlib.import_module(name)
-    except (ImportError, OSError) as error:  # soundfile raises OSError if it cannot find libsndfile.
+    except ImportError as error:
         raise PromptError(
             f"{purpose} needs {name} ({error}). Run pip install 'jaxspec[audio]', or pass an array of 16 kHz samples."
         ) from error

@@ -2,11 +2,15 @@
 
 import io
 import os
+import socket
 import struct
 import subprocess
 import sys
 import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
+import av
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -34,6 +38,15 @@ FORMATS = {
     "mp3": ("MP3", "MPEG_LAYER_III"),
     "ogg": ("OGG", "VORBIS"),
 }
+FFMPEG_FORMATS = {  # Each entry has a muxer and an encoder.
+    "mp3": ("mp3", "libmp3lame"),
+    "flac": ("flac", "flac"),
+    "opus": ("ogg", "libopus"),
+    "m4a": ("mp4", "aac"),
+    "alac": ("mp4", "alac"),
+    "aac": ("adts", "aac"),
+    "webm": ("webm", "libopus"),
+}
 
 
 def encoded(kind, samples=STEREO, rate=44100):
@@ -41,6 +54,40 @@ def encoded(kind, samples=STEREO, rate=44100):
     options = {"compression_level": 0} if kind in ("mp3", "ogg") else {}
     soundfile.write(file := io.BytesIO(), samples, rate, subtype, format=container, **options)
     return file.getvalue()
+
+
+def ffmpeg_encoded(kind, samples=MONO, rate=16000, title="Talk", **muxer_options):
+    muxer, encoder = FFMPEG_FORMATS[kind]
+    with av.open(file := io.BytesIO(), "w", muxer, options=muxer_options) as container:
+        container.metadata["title"] = title
+        stream = container.add_stream(encoder, rate, layout="mono", bit_rate=64000)
+        frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+        frame.rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+def id3_tag(content):
+    return b"ID3\3\0\0" + bytes(len(content) >> shift & 127 for shift in (21, 14, 7, 0)) + content
+
+
+def ogg_checksum(page):
+    checksum = 0
+    for byte in page:
+        checksum ^= byte << 24
+        for _ in range(8):
+            checksum = checksum << 1 ^ (0x104C11DB7 if checksum >> 31 else 0)
+    return checksum
+
+
+def assert_holds(clip, *parts):
+    """Checks that the clip has these parts in order, each after at most 0.2 s of an encoder's padding."""
+    at, slack = 0, 3200
+    for part in parts:
+        at += np.correlate(clip[at : at + slack + len(part)], part).argmax()
+        assert np.std(clip[at : at + len(part)] - part) < 0.25 * np.std(part)  # Unrelated sound gives 1.4.
+        at += len(part)
+    assert len(clip) - at < slack
 
 
 def feature_error(audio):
@@ -60,6 +107,111 @@ def assert_refused(audio, message):
 def test_every_file_format_gives_the_same_features(kind, tmp_path):
     (path := tmp_path / "clip").write_bytes(encoded(kind))
     assert feature_error(path) < (0.1 if kind in ("mp3", "ogg") else 0.005)
+
+
+@pytest.mark.parametrize("kind", FFMPEG_FORMATS)
+def test_what_ffmpeg_encodes_is_read_whatever_its_suffix(kind, tmp_path):
+    (path := tmp_path / "clip.wav").write_bytes(data := ffmpeg_encoded(kind))
+    assert_holds(read_clip(data), MONO)
+    np.testing.assert_array_equal(read_clip(path), read_clip(data))
+
+
+@pytest.mark.parametrize(
+    ("container", "subtype", "endian", "tolerance"),
+    [
+        *((*FORMATS[kind], "FILE", 2e-6 if kind in ("mp3", "ogg") else 0) for kind in FORMATS),
+        *(("WAV", subtype, "FILE", 0) for subtype in ("PCM_U8", "PCM_32", "DOUBLE", "ULAW", "ALAW", "IMA_ADPCM")),
+        *(("WAV", subtype, "BIG", 0) for subtype in ("PCM_16", "PCM_24", "FLOAT")),
+        *((container, "PCM_16", "FILE", 0) for container in ("AU", "CAF", "NIST", "W64")),
+    ],
+)
+def test_the_samples_are_those_that_libsndfile_reads(container, subtype, endian, tolerance):
+    soundfile.write(file := io.BytesIO(), STEREO, 44100, subtype, endian, container)
+    expected = soundfile.read(io.BytesIO(file.getvalue()), dtype="float32")
+    np.testing.assert_allclose(read_clip(file.getvalue()), read_clip(expected), rtol=0, atol=tolerance + 2e-7)
+
+
+def test_a_browsers_recording_with_no_stated_length_is_read():
+    assert_holds(read_clip(ffmpeg_encoded("webm", live="1")), MONO)
+    assert_holds(read_clip(ffmpeg_encoded("m4a", movflags="frag_keyframe+empty_moov")), MONO)
+
+
+def test_a_voice_note_with_no_end_of_stream_flag_is_read():
+    """Android's recorder does not flag its last Ogg page."""
+    data = ffmpeg_encoded("opus")
+    page = bytearray(data[(start := data.rindex(b"OggS")) :])
+    page[5], page[22:26] = 0, bytes(4)
+    page[22:26] = ogg_checksum(page).to_bytes(4, "little")
+    assert_holds(read_clip(data[:start] + page), MONO)
+
+
+@pytest.mark.parametrize(
+    ("kind", "between", "second_rate"),
+    [
+        ("mp3", b"", 16000),
+        ("mp3", b"", 48000),
+        ("mp3", b"TAG" + bytes(125), 16000),
+        ("mp3", id3_tag(np.random.default_rng(0).bytes(50_000)), 16000),
+        *((kind, b"", 16000) for kind in ("flac", "opus", "aac", "webm")),
+    ],
+    ids=lambda value: str(len(value)) if isinstance(value, bytes) else None,
+)
+def test_files_joined_end_to_end_are_both_heard(kind, between, second_rate):
+    second = ffmpeg_encoded(kind, -speech(SECONDS, rate=second_rate), second_rate)
+    assert_holds(read_clip(ffmpeg_encoded(kind) + between + second), MONO, -MONO)
+
+
+@pytest.mark.parametrize("xing", ["0", "1"])
+def test_tags_and_padding_do_not_change_an_mp3(xing):
+    data, cover = ffmpeg_encoded("mp3", write_xing=xing), id3_tag(np.random.default_rng(0).bytes(2**21))
+    assert_holds(expected := read_clip(data), MONO)
+    for tagged in cover + data, id3_tag(bytes(99)) + cover + data, data + b"TAG" + bytes(125), data + bytes(500):
+        np.testing.assert_array_equal(read_clip(tagged), expected)
+
+
+def test_a_title_that_is_not_utf_8_is_ignored():
+    data = ffmpeg_encoded("flac", title="cafe")
+    np.testing.assert_array_equal(read_clip(data.replace(b"cafe", b"caf\xe9")), read_clip(data))
+
+
+def test_a_video_is_read_for_its_sound_and_refused_if_it_has_none():
+    def video(has_sound):
+        with av.open(file := io.BytesIO(), "w", "matroska") as container:
+            pictures = container.add_stream("mpeg4", 1, width=16, height=16)
+            if has_sound:
+                sound = container.add_stream("pcm_f32le", 16000, layout="mono")
+                frame = av.AudioFrame.from_ndarray(MONO[None], "flt", "mono")
+                frame.rate, frame.pts = 16000, 0
+                container.mux(sound.encode(frame))
+            for _ in range(2 * SECONDS):
+                container.mux(pictures.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))))
+        return file.getvalue()
+
+    np.testing.assert_array_equal(read_clip(video(has_sound=True)), MONO)
+    assert_refused(video(has_sound=False), "has no audio")
+
+
+PLAYLISTS = {
+    "list.ffconcat": "ffconcat version 1.0\nfile other.aac\n",
+    "file.m3u8": "#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\n{folder}/other.aac\n#EXT-X-ENDLIST\n",
+    "address.m3u8": "#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\nhttp://127.0.0.1:{port}/a.aac\n#EXT-X-ENDLIST\n",
+}
+
+
+@pytest.mark.parametrize("name", PLAYLISTS)
+def test_a_playlist_opens_no_other_file_or_address(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.aac").write_bytes(ffmpeg_encoded("aac"))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        (path := tmp_path / name).write_text(PLAYLISTS[name].format(folder=tmp_path, port=server.getsockname()[1]))
+        if "address" not in name:
+            with av.open(name) as unguarded:  # Left to itself, FFmpeg follows this playlist.
+                assert next(unguarded.decode(audio=0)).samples
+        assert_refused(name, "it is a playlist")
+        assert_refused(path.read_bytes(), "not audio")
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
 
 
 def test_other_rates_and_channel_layouts_give_the_same_features():
@@ -102,6 +254,13 @@ def test_a_wav_with_no_stated_length_is_read_in_full(size):
     np.testing.assert_array_equal(read_clip(data), read_clip(whole))
 
 
+def test_an_aiff_that_was_written_to_a_pipe_is_read_in_full():
+    data = bytearray(whole := encoded("aiff"))
+    for at, size in (4, 0x7F000050), (data.index(b"COMM") + 10, 0x7F000000 // 4), (data.index(b"SSND") + 4, 0x7F000008):
+        struct.pack_into(">I", data, at, size)
+    np.testing.assert_array_equal(read_clip(data), read_clip(whole))
+
+
 def test_a_flac_with_no_stated_length_is_read_in_full_up_to_the_limit(monkeypatch):
     data = bytearray(whole := encoded("flac"))
     data[22:26] = bytes(4)  # These bytes hold the sample count.
@@ -110,8 +269,9 @@ def test_a_flac_with_no_stated_length_is_read_in_full_up_to_the_limit(monkeypatc
     assert_refused(data, "longer than the limit")
 
 
-def test_an_mp3_with_an_id3_tag_is_read_and_checked_for_truncation():
-    tag, data = b"ID3\3\0\0\0\0\1\0" + bytes(128), encoded("mp3")
+@pytest.mark.parametrize("tags", [1, 2])
+def test_an_mp3_with_id3_tags_is_read_and_checked_for_truncation(tags):
+    tag, data = tags * id3_tag(bytes(128)), encoded("mp3")
     assert feature_error(tag + data) < 0.1
     assert_refused(tag + data[: len(data) // 2], "truncated")
 
@@ -126,16 +286,41 @@ def test_a_streamed_mp3_is_read_to_its_end(rate, channels):
     assert 3 <= len(read_clip(data[data.index(data[:2], data.index(b"Xing") + 150) :])) / 16000 < 3.4
 
 
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind != "ogg"])
 @pytest.mark.parametrize("share", [0.3, 0.98])
 def test_truncated_files_are_refused(kind, share):
     data = encoded(kind)
     assert_refused(data[: int(share * len(data))], "truncated")
 
 
-def test_an_ogg_file_truncated_between_pages_is_refused():
-    data = encoded("ogg")
-    assert_refused(data[: data.rindex(b"OggS")], "truncated")
+@pytest.mark.parametrize("kind", ["m4a", "aac", "webm"])
+def test_truncated_m4a_aac_and_webm_files_are_refused(kind):
+    data = ffmpeg_encoded(kind)
+    assert_refused(data[: len(data) // 2], "truncated")
+
+
+def test_a_truncated_ogg_file_is_read_up_to_its_last_whole_page():
+    """An Ogg file states no length, so FFmpeg reports nothing. A page's header counts the samples up to its end."""
+    data = encoded("ogg", MONO, 16000)
+    cut = data[: data.rindex(b"OggS")]
+    (count,) = struct.unpack_from("<q", cut, cut.rindex(b"OggS") + 6)
+    np.testing.assert_array_equal(read_clip(cut), read_clip(data)[:count])
+
+
+@pytest.mark.parametrize("kind", ["mp3", "flac", "opus", "m4a", "aac", "webm"])
+def test_damage_in_the_middle_is_refused_every_time_and_only_in_its_own_thread(kind):
+    def is_refused(data):
+        try:
+            read_clip(data)
+        except PromptError as error:
+            return "damaged" in str(error)
+        return False
+
+    whole = ffmpeg_encoded(kind, **{"write_xing": "0"} if kind == "mp3" else {})
+    damaged = whole[: len(whole) // 2] + bytes(900) + whole[len(whole) // 2 + 900 :]
+    with ThreadPoolExecutor(3) as threads:
+        assert [*threads.map(is_refused, [damaged, damaged, whole] * 3)] == [True, True, False] * 3
+    assert (av.logging.get_level(), av.logging.get_skip_repeated()) == (None, True)
 
 
 def test_bad_files_are_refused(tmp_path):
@@ -181,22 +366,26 @@ def test_bad_arrays_are_refused(audio, message):
     assert_refused(audio, message)
 
 
-def test_length_is_checked_before_decoding(monkeypatch):
+def test_length_is_checked_before_decoding():
     data = encoded("wav", np.zeros(7201 * 1000, np.int16), 1000)
-    monkeypatch.delattr(soundfile.SoundFile, "read")
-    assert_refused(data, "limit of 2 hours")
+    tracemalloc.start()
+    try:
+        assert_refused(data, "limit of 2 hours")
+        assert tracemalloc.get_traced_memory()[1] < 2**22  # The decoded clip would take 460 MB.
+    finally:
+        tracemalloc.stop()
     assert_refused(np.broadcast_to(np.nan, 7200 * 16000 + 1), "limit of 2 hours")
 
 
 def test_only_16_khz_arrays_are_accepted_without_the_audio_extra(monkeypatch):
     data = encoded("wav")
-    for name in "soundfile", "soxr":
+    for name in "av", "soxr":
         monkeypatch.setitem(sys.modules, name, None)
     np.testing.assert_array_equal(read_clip((MONO, 16000)), MONO)
-    assert_refused(data, r"needs soundfile .* 'jaxspec\[audio\]'")
+    assert_refused(data, r"needs av .* 'jaxspec\[audio\]'")
     assert_refused((STEREO, 44100), r"needs soxr .* 'jaxspec\[audio\]'")
 
 
 def test_importing_jaxspec_does_not_import_optional_libraries():
-    code = "import sys, jaxspec, jaxspec.audio.clips; assert not {'soundfile', 'soxr', 'torch'} & sys.modules.keys()"
+    code = "import sys, jaxspec, jaxspec.audio.clips; assert not {'av', 'soxr', 'torch'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)
