@@ -1,14 +1,13 @@
 """Reads the prompts for `benchmark` and `check`, and holds the built-in ones."""
 
 import itertools
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxspec.engine.engine import Engine
 from jaxspec.errors import PromptError
-from jaxspec.inputs.data_files import TEXT_SUFFIXES, are_paths
+from jaxspec.inputs import prompts
+from jaxspec.inputs.data_files import are_paths
 from jaxspec.inputs.records import Data, as_prompt
 from jaxspec.sampling_params import SamplingParams
 
@@ -33,6 +32,7 @@ BUILT_IN = (
 class Question(NamedTuple):
     content: Any  # This is text to continue, token ids or chat messages.
     location: str  # This says where the prompt came from, for error messages.
+    tools: list[Any] | None = None
 
     @property
     def is_chat(self) -> bool:
@@ -57,7 +57,11 @@ def read_questions(given: Any, limit: int | None, *, strings_are_text: bool = Fa
 def encode(engine: Engine, question: Question, params: SamplingParams) -> list[int]:
     """Returns a prompt's token ids. It raises for a bad prompt, so callers can check them all before timing any."""
     try:
-        ((request,),) = engine.input_processor.make_requests(as_prompt(question.content, engine.tokenizer), params)
+        prompt = as_prompt(question.content, engine.tokenizer, question.tools)
+        if question.tools and question.is_chat:
+            vocab_size = engine.loaded.target.vocab_size
+            prompt, _ = prompts.encode(prompt, [], engine.tokenizer, vocab_size, None, tools=question.tools)
+        ((request,),) = engine.input_processor.make_requests(prompt, params)
         if request.audio:
             raise PromptError("benchmark and check do not accept audio.")
     except PromptError as error:
@@ -66,11 +70,6 @@ def encode(engine: Engine, question: Question, params: SamplingParams) -> list[i
 
 
 def _questions(given: Any) -> Iterator[Question]:
-    is_text_file = isinstance(given, str | os.PathLike) and Path(given).suffix.lower() in TEXT_SUFFIXES
-    for content, _, location in Data(given):
-        if is_text_file:
-            lines = filter(str.strip, str(content).split("\n"))
-            yield from (Question([{"role": "user", "content": line}], f"A prompt in {given}") for line in lines)
-        else:
-            is_answered = len(content) > 1 and isinstance(last := content[-1], dict) and last["role"] == "assistant"
-            yield Question(content[:-1] if is_answered else content, location)
+    for content, _, location, tools in Data(given, lines_are_prompts=True):
+        is_answered = len(content) > 1 and isinstance(last := content[-1], dict) and last["role"] == "assistant"
+        yield Question(content[:-1] if is_answered else content, location, tools)

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a hub id or a folder")
     add("--out", required=True, help="the head's folder")
-    add("--data", nargs="+", action="extend", metavar="PATH", help="JSONL, JSON or text (default: generated)")
+    add("--data", nargs="+", action="extend", metavar="PATH", help="JSONL, CSV, Parquet or text (default: generated)")
     add("--minutes", type=float, help="the total budget in minutes (default: 30)")
     add("--steps", type=int, help="the budget in steps, which makes a run repeatable")
     add("--init", nargs="?", const="mtp", metavar="HEAD", help="start from the model's own head, or from a trained one")

@@ -1,4 +1,4 @@
-"""Finds data files and reads their values one at a time. A file may be JSON Lines, JSON or plain text."""
+"""Finds data files and reads their values one at a time. A file holds JSON, a table or plain text."""
 
 import codecs
 import json
@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from jaxspec.errors import PromptError
+from jaxspec.inputs import tables
 
-PIECE = 2**13  # Files are read this many characters at a time. In a text file, each piece becomes one record.
+PIECE = 2**13  # Files are read this many characters at a time. In a text to train on, each piece is one record.
 MAX_RECORD_CHARACTERS = 2**26
 TEXT_SUFFIXES = (".txt", ".md", ".text", ".rst")
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-UNSUPPORTED_SUFFIXES = (".parquet", ".arrow", ".csv", ".tsv", ".gz", ".zst", ".zip", ".bz2", ".xz")
+CSV_SUFFIXES = (".csv", ".tsv")
+SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet")
+UNSUPPORTED_SUFFIXES = (".arrow", ".feather", ".xlsx", ".xls", ".ods", ".gz", ".zst", ".zip", ".bz2", ".xz")
+FORMATS = "JSON Lines, JSON, CSV, Parquet or plain text"
 
 
 def are_paths(given: Any) -> bool:
@@ -25,7 +29,7 @@ def are_paths(given: Any) -> bool:
     """
 
     def looks_like_path(one: Any) -> bool:
-        has_suffix = isinstance(one, str) and one.lower().endswith(JSON_SUFFIXES + TEXT_SUFFIXES) and " " not in one
+        has_suffix = isinstance(one, str) and one.lower().endswith(SUFFIXES) and " " not in one
         return has_suffix or isinstance(one, os.PathLike)
 
     if not isinstance(given, list | tuple) or not all(isinstance(one, str | os.PathLike) for one in given):
@@ -40,10 +44,10 @@ def find(given: str | os.PathLike, excluded_folder: Path | None) -> list[Path]:
         visible = (one for one in path.rglob("*") if not any(part[0] == "." for part in one.relative_to(path).parts))
         found = sorted(one for one in visible if one.is_file() and excluded_folder not in one.resolve().parents)
         if unsupported := [one for one in found if one.suffix.lower() in UNSUPPORTED_SUFFIXES]:
-            raise PromptError(f"{unsupported[0]} cannot be read. Save it as JSON Lines, or name only the files to use.")
-        if files := [one for one in found if one.suffix.lower() in JSON_SUFFIXES + TEXT_SUFFIXES]:
+            raise PromptError(f"{unsupported[0]} cannot be read. Give only {FORMATS}, uncompressed.")
+        if files := [one for one in found if one.suffix.lower() in SUFFIXES]:
             return files
-        raise PromptError(f"The data folder {given} holds no .jsonl, .json or .txt file.")
+        raise PromptError(f"The data folder {given} holds no .jsonl, .json, .csv, .parquet or .txt file.")
     if not os.path.isfile(path):
         raise PromptError(
             f"The data file {given} {'is not a regular file' if os.path.exists(path) else 'does not exist'}."
@@ -51,22 +55,43 @@ def find(given: str | os.PathLike, excluded_folder: Path | None) -> list[Path]:
     return [path]
 
 
-def read(path: Path) -> Iterator[tuple[int, Any]]:
-    """Yields each value in the file, with the number of the line on which it begins."""
+def read(path: Path, lines_are_prompts: bool) -> Iterator[tuple[str, Any]]:
+    """Yields each value in the file, after its place: the line on which it begins, or its row in a Parquet file."""
+    is_parquet = path.suffix.lower() == ".parquet"
     try:
-        with path.open("rb") as raw:
-            start = raw.read(1024)
-        is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if b"\0" in start and not is_utf16:
-            raise PromptError(f"{path} is not a text file. Give JSON Lines, JSON or plain text, uncompressed.")
-        # surrogateescape keeps invalid UTF-8, so that a later error can name the record that holds it.
-        with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="surrogateescape") as file:
-            suffix, opens_as_json = path.suffix.lower(), file.read(256).lstrip().startswith(("{", "["))
-            file.seek(0)
-            is_json = suffix in JSON_SUFFIXES or (opens_as_json and suffix not in TEXT_SUFFIXES)
-            yield from _json_values(file, path) if is_json else _text_pieces(file)
+        for number, value in tables.parquet_rows(path) if is_parquet else _read_text(path, lines_are_prompts):
+            yield f"{'Row' if is_parquet else 'Line'} {number} of {path}", value
     except (OSError, UnicodeError) as error:
         raise PromptError(f"{path} cannot be read: {error}") from error
+
+
+def _read_text(path: Path, lines_are_prompts: bool) -> Iterator[tuple[int, Any]]:
+    with path.open("rb") as raw:
+        start = raw.read(1024)
+    is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if b"\0" in start and not is_utf16:
+        raise PromptError(f"{path} is not a text file. Give {FORMATS}, uncompressed and with its usual suffix.")
+    # surrogateescape keeps invalid UTF-8, so that a later error can name the record that holds it.
+    with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="surrogateescape") as file:
+        suffix, opens_as_json = path.suffix.lower(), file.read(256).lstrip().startswith(("{", "["))
+        file.seek(0)
+        if suffix in CSV_SUFFIXES:
+            yield from tables.csv_rows(_lines(file, path), path, MAX_RECORD_CHARACTERS)
+        elif suffix in JSON_SUFFIXES or (opens_as_json and suffix not in TEXT_SUFFIXES):
+            yield from _json_values(file, path)
+        elif lines_are_prompts:
+            yield from (
+                (number, line.rstrip("\n")) for number, line in enumerate(_lines(file, path), 1) if line.strip()
+            )
+        else:
+            yield from _text_pieces(file)
+
+
+def _lines(file: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_RECORD_CHARACTERS:
+            raise PromptError(f"Line {number} of {path} has over {MAX_RECORD_CHARACTERS:,} characters. Shorten it.")
+        yield line.removeprefix("\ufeff")  # Concatenated files have byte order marks in the middle too.
 
 
 def _text_pieces(file: TextIO) -> Iterator[tuple[int, Any]]:
@@ -106,6 +131,7 @@ def _json_values(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
             if at == len(text) and not in_array:
                 return
             reason = getattr(error, "msg", error) if at < len(text) else "the array is never closed"
-            raise PromptError(f"Line {line} of {path} is not valid JSON: {reason}.") from None
+            hint = "" if path.suffix.lower() in JSON_SUFFIXES else " If the file is plain text, name it .txt."
+            raise PromptError(f"Line {line} of {path} is not valid JSON: {reason}.{hint}") from None
         yield line, value
         line, at = line + text.count("\n", at, end), end

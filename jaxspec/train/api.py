@@ -108,7 +108,8 @@ def train_head(
         tasks.check(records, tokenizer, config.vocab_size)
     start = initial.Start.of(init, checkpoint)
     settings["draft_vocab_size"] = min(settings["draft_vocab_size"], config.vocab_size)
-    settings |= {"model": checkpoint.fingerprint, "init": start.name, "data": records and records.identity}
+    settings |= {"model": checkpoint.fingerprint, "init": start.name}
+    settings |= {"data": records and records.identity, "data_digest": records and records.digest()}
     with staging.writing(path), quiet_orbax():
         (folder := path / STATE_FOLDER / "checkpoints").mkdir(parents=True, exist_ok=True)
         checkpoints = Checkpoints(folder)
@@ -164,6 +165,12 @@ def _check_output(out: Path, resume: bool) -> None:
 
 def _check_same_settings(saved: dict[str, Any], given: dict[str, Any], out: Path) -> None:
     for name, value in given.items():
-        if saved[name] != value:
+        if name == "data_digest":
+            # Older runs have no digest, and neither has data that can be read only once.
+            if value and saved.get(name) and saved[name] != value:
+                raise TrainingError(
+                    f"The data has changed since the run in {out} began. Restore it, or name a new folder."
+                )
+        elif saved[name] != value:
             change = "with other weights" if name == "model" else f"of {saved[name]!r}, not {value!r}"
             raise TrainingError(f"The run in {out} began with a {name} {change}. Use the same, or name a new folder.")

@@ -7,6 +7,7 @@ import pytest
 import jaxspec
 from jaxspec import JaxspecError, cli
 from jaxspec.bench import bandwidth, questions
+from jaxspec.inputs import data_files
 from tests.support import tiny
 from tests.support.fake_runner import FakeRunner, fake_runners
 
@@ -75,6 +76,31 @@ def test_each_kind_of_record_is_read_as_a_prompt():
     given = ["Hi", {"turns": ["Hi", "More"]}, {"messages": [user, answer]}, {"text": "Hi"}, [1, 2]]
     assert [one.content for one in questions.read_questions(given, None)] == [[user]] * 3 + ["Hi", [1, 2]]
     assert len(questions.read_questions(None, None)) == 6
+
+
+@pytest.mark.parametrize(("name", "header"), [("prompts", ""), ("a.txt", ""), ("a.list", ""), ("a.csv", "prompt\n")])
+def test_each_line_is_one_prompt_however_long(tmp_path, name, header):
+    lines = ["One", "word " * 3328, "Three"]
+    (path := tmp_path / name).write_text(header + "\n\n".join(lines))
+    for given in [path, [path], tmp_path] if name == "a.txt" else [path, [path]]:
+        found = questions.read_questions(given, None)
+        assert [one.content for one in found] == [[{"role": "user", "content": line}] for line in lines]
+        assert found[2].location == f"Line {5 + bool(header)} of {path}"
+
+
+def test_a_line_beyond_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(data_files, "MAX_RECORD_CHARACTERS", 10)
+    (tmp_path / "prompts").write_text("One\n" + "x" * 11)
+    with pytest.raises(JaxspecError, match=r"Line 2 .* over 10 characters"):
+        questions.read_questions(tmp_path / "prompts", None)
+
+
+def test_a_prompts_tools_reach_the_chat_template(engine, monkeypatch):
+    chat, tools, tokenizer = [{"role": "user", "content": "Hi"}], [{"name": "clock"}], engine("model").tokenizer
+    monkeypatch.setattr(tokenizer, "chat_template", "{{ tools | tojson }}" + tokenizer.chat_template)
+    (question,) = questions.read_questions([{"messages": chat, "tools": tools}], None)
+    expected = tokenizer.apply_chat_template(chat, tools, add_generation_prompt=True)["input_ids"]
+    assert questions.encode(engine("model"), question, jaxspec.SamplingParams()) == expected
 
 
 @pytest.mark.parametrize(

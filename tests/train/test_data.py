@@ -1,9 +1,15 @@
 """Tests the formats of training data, and how a budget is divided between collecting data and training."""
 
 import codecs
+import copy
+import csv
+import io
 import json
 import re
+import sys
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from jaxspec import JaxspecError, cli
@@ -27,6 +33,16 @@ KINDS = [  # Each entry has a record, its parsed content, and whether the target
     ({"prompt": [1, 2], "completion": [3]}, [1, 2, 3], False),
     ({"prompt": USER["content"], "answer": 0}, [USER, {"role": "assistant", "content": "0"}], False),
     ({"system": "Be", "conversations": SHARE_GPT}, [{"role": "system", "content": "Be"}, USER, ANSWER], False),
+    ({"messages": [USER | {"role": "USER"}, ANSWER | {"role": "Assistant"}]}, [USER, ANSWER], False),
+    (
+        {"conversations": [USER | {"role": "Human "}, {"role": None, "from": "GPT", "value": "Ici."}]},
+        [USER, ANSWER],
+        False,
+    ),
+    ({"messages": [USER | {"role": "Narrator"}]}, [USER | {"role": "Narrator"}], True),
+    ({"prompt": USER["content"], "Response": "Ici."}, [USER, ANSWER], False),
+    ({"messages": json.dumps([USER])}, [USER], True),
+    ({"text": "One.", "turns": 3, "tools": ""}, "One.", False),
 ]
 VALUES = [value for value, _, _ in KINDS]
 LINES = [json.dumps(value, ensure_ascii=False) for value in VALUES]
@@ -58,6 +74,103 @@ def test_every_file_format_gives_the_same_records(tmp_path, monkeypatch, name, p
     assert contents(tmp_path / name) == contents(iter(VALUES)) == [kind[1:] for kind in KINDS]
 
 
+PROMPTS = ["Où, et quand ?", 'Say "hi";\tthen\n\nstop|go', "007", "NA", " x" * 100_000]
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": {"properties": {argument: {"type": "string"}}}}}
+    for name, argument in [("weather", "city"), ("clock", "zone")]
+]
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def table(rows, delimiter=","):
+    csv.writer(file := io.StringIO(), delimiter=delimiter).writerows(rows)
+    return file.getvalue()
+
+
+ROWS = [["id", " Prompt", "response"], *([index, prompt, ""] for index, prompt in enumerate(PROMPTS))]
+TABLES = {
+    "plain.csv": table(ROWS).encode(),
+    "one column.csv": table([row[1:2] for row in ROWS]).encode(),
+    "excel.CSV": table([[""] * 3, *ROWS, [""] * 3, []], ";").replace("n\n\n", "n\r\n\r\n").encode("utf-8-sig"),
+    "joined.csv": table(ROWS[:3]).encode("utf-8-sig") + table([ROWS[0], *ROWS[3:]]).encode("utf-8-sig"),
+    "wide.tsv": table(ROWS, "\t").encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_each_row_of_a_csv_file_is_a_record(tmp_path, name):
+    (tmp_path / name).write_bytes(TABLES[name])
+    assert contents([str(tmp_path / name)]) == contents(tmp_path) == [(user(prompt), True) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"Why?\nHow?\nWhen?", r"Line 1 .* must be a header.*'Why\?'"),
+        (b"prompt,Prompt\na,b", 'two columns named "prompt"'),
+        (b'prompt\n"a\nb"\nWell, why?', "Line 4 .* 2 cells, and the header has 1"),
+        (b"prompt,answer\nFirst half\nsecond half,b", "Line 2 .* 1 cells, and the header has 2"),
+        (b'\nprompt\na\n"never closed\nb', "Line 4 .* unexpected end of data"),
+        (b"id,prompt\n1,a\n2,", "Line 3 .* but has id"),
+        (b"prompt\ncaf\xe9", "Line 2 .* not valid UTF-8"),
+        (b"messages\n\"[{'role': 'user'}]\"", "Line 2 .* list of messages, or its JSON"),
+        (b"prompt\n", "no records"),
+    ],
+)
+def test_a_bad_csv_file_is_refused_with_its_line(tmp_path, text, message):
+    (tmp_path / "data.csv").write_bytes(text)
+    with pytest.raises(JaxspecError, match=message):
+        Data(tmp_path / "data.csv")
+
+
+def test_parquet_rows_are_read_without_the_nulls_that_parquet_adds(tmp_path):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "weather", "arguments": {"city": "Oslo"}}]}
+    rows = [{"messages": [USER, call], "tools": TOOLS, "id": 1}, {"messages": [USER], "tools": None, "id": 2}] * 200
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=150)
+    assert [(one.content, one.tools) for one in Data(tmp_path)] == [(row["messages"], row["tools"]) for row in rows]
+
+
+def test_a_bad_parquet_file_is_refused_with_the_cause(tmp_path, monkeypatch):
+    def assert_refused(message):
+        with pytest.raises(JaxspecError, match=message):
+            Data(path)
+
+    pq.write_table(pa.table({"question": ["a"]}), path := tmp_path / "a.parquet")
+    assert_refused("as a column, but has question")
+    pq.write_table(pa.table({"prompt": ["a", " "]}), path)
+    assert_refused("Row 2 of .* empty")
+    path.write_bytes(path.read_bytes()[:-20])
+    assert_refused("cannot be read as Parquet")
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert_refused(r"jaxspec\[parquet\]")
+
+
+@pytest.mark.parametrize("tools", [TOOLS, json.dumps(TOOLS)])
+def test_a_records_tools_reach_the_chat_template(tools):
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.chat_template = "{{ tools | tojson }}" + tokenizer.chat_template
+    (task,) = tasks.from_records(Data([{"messages": [USER], "tools": tools}]), tokenizer, tiny.VOCAB, 1024)
+    assert task.tokens == tokenizer.apply_chat_template([USER], TOOLS, add_generation_prompt=True)["input_ids"]
+    assert "weather" in tokenizer.decode(task.tokens)
+
+
+def test_a_model_with_no_chat_template_gets_the_text_of_parts_and_refuses_tools():
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.chat_template = None
+    (task,) = tasks.from_records(Data([user([{"type": "text", "text": "Hi"}])]), tokenizer, tiny.VOCAB, 128)
+    assert task.tokens == tokenizer.encode("Hi")
+    with pytest.raises(JaxspecError, match=r"Record 1 .* cannot be shown tools"):
+        tasks.check(Data([[USER], {"messages": [USER], "tools": TOOLS}]), tokenizer, tiny.VOCAB)
+
+
+def test_the_digest_of_a_list_follows_its_records():
+    digests = [Data(given).digest() for given in (["a", "b"], ("a", "b"), ["b", "a"], iter(["a", "b"]))]
+    assert (digests[0] == digests[1] != digests[2], digests[3]) == (True, None)
+
+
 def test_text_files_are_read_whole_and_hidden_folders_are_skipped(tmp_path, monkeypatch):
     text = "".join(f"[{number}] A line.\n" for number in range(3000))
     (tmp_path / "my data" / ".hidden").mkdir(parents=True)
@@ -76,8 +189,8 @@ def test_the_output_folder_is_skipped_and_missing_or_unsupported_files_are_refus
         (tmp_path / name).write_text(name)
     for given in ["a.txt", "corpus"], ["corpus"]:
         assert [record.content for record in Data(given, tmp_path / "corpus/head")] == [*given[:-1], "corpus/b.txt"]
-    (tmp_path / "corpus/train.parquet").touch()
-    for given, message in (["a.txt", "corpse"], "corpse does not exist"), ("corpus", "train.parquet cannot be read"):
+    (tmp_path / "corpus/train.xlsx").touch()
+    for given, message in (["a.txt", "corpse"], "corpse does not exist"), ("corpus", "train.xlsx cannot be read"):
         with pytest.raises(JaxspecError, match=message):
             Data(given)
 
@@ -105,6 +218,8 @@ def test_a_huge_chat_is_cut_before_it_is_tokenized(monkeypatch):
         (b'{"question": "a"}', 'needs "messages".*has question'),
         (b'{"prompt": " "}', "empty"),
         (b'{"text": 3}', "no text"),
+        (b'{"prompt": "a", "tools": ["search"]}', "not a list of JSON schemas"),
+        (b'{"text": "a", "tools": [{"name": "f"}]}', "only a chat can use them"),
         (b'{"messages": [{"role": "user"}]}', r"message \(0\) without"),
         (b'{"text": "caf\xe9"}', "not valid UTF-8"),
     ],

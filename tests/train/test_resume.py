@@ -131,6 +131,21 @@ def test_a_folder_is_never_overwritten_or_resumed_with_other_settings(target, dr
     np.testing.assert_equal(read_weights(out), read_weights(uninterrupted.out))
 
 
+def test_a_run_is_not_resumed_with_other_data_of_the_same_name_and_size(target, tmp_path, monkeypatch):
+    def stop_at_the_first_checkpoint(self, tasks, saved, show):
+        saved.save(self.progress, [])
+        raise Killed
+
+    monkeypatch.setattr(run.Run, "finish", stop_at_the_first_checkpoint)
+    (data := tmp_path / "data.txt").write_text("One. Two.")
+    for _ in range(2):
+        with pytest.raises(Killed):
+            train_head(target, tmp_path / "head", data, resume=True, **OPTIONS)
+    data.write_text("Two. One.")
+    with pytest.raises(JaxspecError, match="data has changed"):
+        train_head(target, tmp_path / "head", data, resume=True, **OPTIONS)
+
+
 @pytest.mark.parametrize(("lost", "message"), [("features.bin", "cut short"), ("checkpoints/*", "holds no run")])
 def test_a_run_that_lost_part_of_its_state_keeps_its_head(target, tmp_path, uninterrupted, lost, message):
     out = tiny.clone(uninterrupted.out, tmp_path)
