@@ -144,6 +144,8 @@ def _interpret(fields: dict[str, Any]) -> tuple[Any, bool]:
         fields = {"prompt": turns[0], **fields}
     kind = next((name for name in CONTENT_FIELDS if fields.get(name) is not None), None)
     if kind is None:
+        if empty := [name for name in CONTENT_FIELDS if name in fields]:
+            raise ValueError(f'has a "{empty[0]}" that is empty')
         raise ValueError(f"{NEEDS_CONTENT}, but has {', '.join(map(str, fields)) or 'nothing':.80}")
     content = validation.to_python(fields[kind]) if kind in ("prompt", "text") else _parsed(fields[kind])
     if not isinstance(content, str | list) or not (content.strip() if isinstance(content, str) else content):

@@ -3,6 +3,7 @@
 import csv
 import importlib
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,22 @@ from jaxspec.errors import PromptError
 from jaxspec.inputs.fields import CONTENT_FIELDS, FIELDS, NEEDS_CONTENT, field_name
 
 DELIMITERS = ",;\t|"
+BEFORE_HEADER = re.compile(rf'[{DELIMITERS}"\s]*|sep=.\n')  # This is an empty row, or Excel's note of the delimiter.
 PARQUET_BATCH_ROWS = 256
 
 
-def csv_rows(lines: Iterable[str], path: Path, max_cell_characters: int) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yields each row's cells that are not empty, with the number of the line on which the row begins."""
+def csv_rows(lines: Iterable[str], path: Path, max_cell_characters: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each row with the number of the line on which it begins. An empty cell becomes None."""
     csv.field_size_limit(max(csv.field_size_limit(), max_cell_characters))  # The default is less than a long prompt.
-    numbered = itertools.dropwhile(lambda one: not one[1].strip(f'{DELIMITERS}" \n'), enumerate(lines, 1))
+    numbered = itertools.dropwhile(lambda one: BEFORE_HEADER.fullmatch(one[1]), enumerate(lines, 1))
     header_line, header = next(numbered, (0, ""))
     if not header:
         return
-    delimiter, names = _columns(header, f"Line {header_line} of {path}", is_tsv=path.suffix.lower() == ".tsv")
-    rows, line = csv.reader((text for _, text in numbered), delimiter=delimiter, strict=True), header_line + 1
+    usual = "\t" if path.suffix.lower() == ".tsv" else ","  # A header with one column fits any delimiter.
+    delimiter, names = _columns(header, f"Line {header_line} of {path}", usual + DELIMITERS)
+    is_spaced = len(names) > 1 and header.count(f"{delimiter} ") == len(names) - 1
+    rows = csv.reader((text for _, text in numbered), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    line = header_line + 1
     quoting = f"Put double quotes around a cell with {delimiter!r}, a quote or a line break, and double its own quotes."
     try:
         for cells in rows:
@@ -30,15 +35,15 @@ def csv_rows(lines: Iterable[str], path: Path, max_cell_characters: int) -> Iter
             if "".join(cells).strip() and [*map(field_name, cells)] != names:
                 if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
                     raise csv.Error(f"it has {len(cells)} cells, and the header has {len(names)}")
-                yield line, {name: cell for name, cell in zip(names, cells, strict=False) if cell}
+                yield line, {name: cell or None for name, cell in zip(names, cells, strict=False)}
             line = header_line + rows.line_num + 1
     except csv.Error as error:
         raise PromptError(f"Line {line} of {path} is not a valid row: {error}. {quoting}") from None
 
 
-def _columns(header: str, location: str, is_tsv: bool) -> tuple[str, list[str]]:
+def _columns(header: str, location: str, delimiters: str) -> tuple[str, list[str]]:
     """Returns the delimiter with which the header names a content field, and the names of the columns."""
-    for delimiter in "\t" if is_tsv else DELIMITERS:
+    for delimiter in delimiters:
         names = [*map(field_name, next(csv.reader([header], delimiter=delimiter, skipinitialspace=True)))]
         if any(name in CONTENT_FIELDS for name in names):
             if repeated := [name for name in FIELDS if names.count(name) > 1]:

@@ -96,6 +96,7 @@ TABLES = {
     "one column.csv": table([row[1:2] for row in ROWS]).encode(),
     "excel.CSV": table([[""] * 3, *ROWS, [""] * 3, []], ";").replace("n\n\n", "n\r\n\r\n").encode("utf-8-sig"),
     "joined.csv": table(ROWS[:3]).encode("utf-8-sig") + table([ROWS[0], *ROWS[3:]]).encode("utf-8-sig"),
+    "noted.csv": ("sep=|\n" + table(ROWS, "|")).encode(),
     "wide.tsv": table(ROWS, "\t").encode("utf-16"),
 }
 
@@ -106,6 +107,11 @@ def test_each_row_of_a_csv_file_is_a_record(tmp_path, name):
     assert contents([str(tmp_path / name)]) == contents(tmp_path) == [(user(prompt), True) for prompt in PROMPTS]
 
 
+def test_spaces_after_delimiters_are_dropped_if_the_header_has_them_too(tmp_path):
+    (tmp_path / "data.csv").write_text('id, prompt\n1, "Well, why?"\n2, How?')
+    assert contents(tmp_path) == [(user("Well, why?"), True), (user("How?"), True)]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -114,7 +120,7 @@ def test_each_row_of_a_csv_file_is_a_record(tmp_path, name):
         (b'prompt\n"a\nb"\nWell, why?', "Line 4 .* 2 cells, and the header has 1"),
         (b"prompt,answer\nFirst half\nsecond half,b", "Line 2 .* 1 cells, and the header has 2"),
         (b'\nprompt\na\n"never closed\nb', "Line 4 .* unexpected end of data"),
-        (b"id,prompt\n1,a\n2,", "Line 3 .* but has id"),
+        (b"id,prompt\n1,a\n2,", 'Line 3 .* "prompt" that is empty'),
         (b"prompt\ncaf\xe9", "Line 2 .* not valid UTF-8"),
         (b"messages\n\"[{'role': 'user'}]\"", "Line 2 .* list of messages, or its JSON"),
         (b"prompt\n", "no records"),
