@@ -1,8 +1,9 @@
 """Tests every accepted form of audio, and the errors for invalid audio."""
 
+import contextlib
 import io
 import os
-import socket
+import socketserver
 import struct
 import subprocess
 import sys
@@ -198,20 +199,31 @@ PLAYLISTS = {
 }
 
 
+@pytest.fixture
+def listener():
+    """Gives the port of a local server that hangs up on every caller, and the list of its callers."""
+    callers = []
+    with socketserver.TCPServer(("127.0.0.1", 0), lambda _, caller, __: callers.append(caller)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server.server_address[1], callers
+        server.shutdown()
+
+
 @pytest.mark.parametrize("name", PLAYLISTS)
-def test_a_playlist_opens_no_other_file_or_address(name, tmp_path, monkeypatch):
+def test_a_playlist_opens_no_other_file_or_address(name, listener, tmp_path, monkeypatch):
+    port, callers = listener
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.aac").write_bytes(ffmpeg_encoded("aac"))
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        (path := tmp_path / name).write_text(PLAYLISTS[name].format(folder=tmp_path, port=server.getsockname()[1]))
-        if "address" not in name:
-            with av.open(name) as unguarded:  # Left to itself, FFmpeg follows this playlist.
-                assert next(unguarded.decode(audio=0)).samples
-        assert_refused(name, "it is a playlist")
-        assert_refused(path.read_bytes(), "not audio")
-        server.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            server.accept()
+    (path := tmp_path / name).write_text(PLAYLISTS[name].format(folder=tmp_path, port=port))
+    assert_refused(name, "it is a playlist")
+    assert_refused(path.read_bytes(), "not audio")
+    assert not callers
+    # Left to itself, FFmpeg follows each playlist.
+    frames = []
+    with contextlib.suppress(av.FFmpegError), open(name, "rb") as file, av.open(file) as unguarded:
+        frames += unguarded.decode(audio=0)
+    assert callers if "address" in name else frames
 
 
 def test_other_rates_and_channel_layouts_give_the_same_features():
@@ -283,7 +295,9 @@ def test_a_streamed_mp3_is_read_to_its_end(rate, channels):
     samples = np.zeros((3 * rate, channels))
     samples[: rate // 2] = np.random.default_rng(0).uniform(-0.5, 0.5, (rate // 2, channels))
     data = encoded("mp3", samples, rate)
-    assert 3 <= len(read_clip(data[data.index(data[:2], data.index(b"Xing") + 150) :])) / 16000 < 3.4
+    frames = data[data.index(data[:2], data.index(b"Xing") + 150) :]
+    for tags in range(3):
+        assert 3 <= len(read_clip(tags * id3_tag(bytes(128)) + frames)) / 16000 < 3.4
 
 
 @pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind != "ogg"])
