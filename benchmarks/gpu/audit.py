@@ -34,9 +34,10 @@ FREE_OPERATIONS = {"parameter", "constant", "bitcast", "get-tuple-element", "tup
 INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.+?) ([\w-]+)\((.*?)\)(?:, |$)", re.MULTILINE)
 
 
-def count_bytes(types: str) -> int:
+def array_bytes(types: str) -> list[int]:
+    """Returns the size of each array in an HLO type, which may be a tuple."""
     arrays = re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", types)
-    return sum(int(bits or 8) // 8 * math.prod(map(int, filter(None, sizes.split(",")))) for bits, sizes in arrays)
+    return [int(bits or 8) // 8 * math.prod(map(int, filter(None, sizes.split(",")))) for bits, sizes in arrays]
 
 
 def measure(report: Report, setup: Setup) -> None:
@@ -109,9 +110,9 @@ def traffic(hlo: str, sparsely_read: set[int]) -> int:
     """Returns the bytes of all launches' operands and results. Sizes in `sparsely_read` count only in a copy."""
     sizes, moved = {}, 0
     for name, types, operation, operands in INSTRUCTION.findall(hlo[hlo.index("\nENTRY") :]):
-        sizes[name] = count_bytes(types)
+        sizes[name] = array_bytes(types)
         if operation not in FREE_OPERATIONS:
-            touched = [sizes[name], *(sizes[operand] for operand in re.findall(r"%([\w.-]+)", operands))]
+            touched = [size for array in [name, *re.findall(r"%([\w.-]+)", operands)] for size in sizes[array]]
             is_copy = bool(re.search("copy|transpose", f"{operation} {name}"))
             moved += sum(size for size in touched if is_copy or size not in sparsely_read)
     return moved

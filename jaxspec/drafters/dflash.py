@@ -23,6 +23,7 @@ from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.norm import Norm
 from jaxspec.layers.weights import Compute, replace
 from jaxspec.models import configs, qwen3
+from jaxspec.ops.norm_rope_write import HeadLayout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,14 +50,13 @@ class ContextAttention(Attention):
         self.q_norm, self.k_norm = norm(config.head_dim), norm(config.head_dim)
 
     def write_kv(self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata) -> PagedKVCache:
-        keys, values = jnp.split(self.split_heads(self.kv_proj(x)), 2, axis=2)
-        return self.store(self.k_norm(keys), values, kv_cache, view)
+        return self.store(self.split_heads(self.kv_proj(x)), HeadLayout.of(0, self.kv_heads.each), kv_cache, view)[1]
 
     def __call__(
         self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata
     ) -> tuple[jax.Array, PagedKVCache, None]:
         kv_cache = self.write_kv(x, kv_cache, view)
-        return self.o_proj(self.attend(self.q_norm(self.split_heads(self.q_proj(x))), kv_cache, view)), kv_cache, None
+        return self.o_proj(self.attend(self.prepare_queries(self.q_proj(x), view), kv_cache, view)), kv_cache, None
 
 
 class DFlash(Drafter):

@@ -1,9 +1,9 @@
 """Grouped-query attention over the paged KV cache."""
 
 import dataclasses
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxspec.config import PAGE_SIZE, CacheConfig
@@ -11,9 +11,10 @@ from jaxspec.distributed.sharding import Segment
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.kv_cache import AttentionMetadata, PagedKVCache
 from jaxspec.layers.linear import Linear
-from jaxspec.layers.norm import Norm
+from jaxspec.layers.norm import Norm, RMSNorm
 from jaxspec.layers.rotary import Rotary
 from jaxspec.layers.weights import Compute
+from jaxspec.ops.norm_rope_write import HeadLayout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class AttentionConfig:
     window: int | None = None
     scale: float | None = None  # This multiplies the attention scores. The default is 1 / sqrt(head_dim).
     causal: bool = True  # If false, the tokens of one forward pass all attend to one another.
-    lead: int = 0  # This offset is added to the queries' positions for RoPE.
+    lead: int = 0  # `prepare_queries` adds this offset to the queries' positions for RoPE.
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
@@ -44,6 +45,8 @@ class Attention(nnx.Module):
     """Writes the KV cache and attends over it. A subclass projects the queries, keys and values."""
 
     recurrent = False
+    q_norm: RMSNorm | None
+    k_norm: RMSNorm | None
 
     def __init__(self, hidden: int, config: AttentionConfig, compute: Compute):
         self.config, self.compute = config, compute
@@ -67,16 +70,41 @@ class Attention(nnx.Module):
         )
 
     def store(
-        self, keys: jax.Array, values: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata
-    ) -> PagedKVCache:
-        """Applies RoPE to the keys, then caches the keys and values, each [batch, width, kv_heads, dim]."""
-        return kv_cache.write(self._rotate(keys, view), values, view, self.compute.kernels)
+        self,
+        projected: jax.Array,
+        layout: HeadLayout,
+        kv_cache: PagedKVCache,
+        view: AttentionMetadata,
+        normalise_values: bool = False,
+    ) -> tuple[Any, PagedKVCache]:
+        """Applies the head norms and RoPE to a projection [batch, width, all heads, dim], and caches keys and values.
+
+        Returns the queries, ready for `attend`, and the updated cache.
+        """
+        width = projected.shape[1]
+        queries, pages = self.compute.kernels.norm_rope_write(
+            projected,
+            kv_cache.pages,
+            kv_cache.places(view, width),
+            self.config.rotary.at(view.positions(width)),
+            tuple(None if norm is None else norm.gain() for norm in (self.q_norm, self.k_norm)),
+            layout=layout,
+            epsilon=0 if self.k_norm is None else self.k_norm.epsilon,
+            normalise_values=normalise_values,
+        )
+        return queries, kv_cache.with_pages(pages)
+
+    def prepare_queries(self, projected: jax.Array, view: AttentionMetadata) -> jax.Array:
+        """Applies the norm and RoPE to queries [batch, width, heads * dim] that have a projection of their own."""
+        queries = self.split_heads(projected)
+        angles = self.config.rotary.at(view.positions(queries.shape[1]) + self.config.lead)
+        return self.compute.kernels.rotate(queries if self.q_norm is None else self.q_norm(queries), *angles)
 
     def attend(self, queries: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata) -> jax.Array:
-        """Applies RoPE to queries [batch, width, heads, dim], and returns their output [batch, width, heads * dim]."""
+        """Returns the output [batch, width, heads * dim] for queries [batch, width, heads, dim]."""
         config = self.config
         attended = self.compute.kernels.paged_attention(
-            self._rotate(queries, view, config.lead),
+            queries,
             kv_cache.pages,
             kv_cache.table(view),
             view.starts,
@@ -90,9 +118,6 @@ class Attention(nnx.Module):
 
     def commit(self, kv_cache: PagedKVCache, pending: None, view: AttentionMetadata, kept: jax.Array) -> PagedKVCache:
         return kv_cache  # Rejected tokens lie past the sequence's length, where the next step overwrites them.
-
-    def _rotate(self, x: jax.Array, view: AttentionMetadata, offset: int = 0) -> jax.Array:
-        return self.compute.kernels.rotate(x, *self.config.rotary.at(view.positions(x.shape[1]) + offset))
 
 
 class SelfAttention(Attention):
@@ -108,16 +133,11 @@ class SelfAttention(Attention):
     def __call__(
         self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata
     ) -> tuple[jax.Array, PagedKVCache, None]:
-        kv_heads = self.kv_heads.each
         projected = self.split_heads(self.qkv_proj(x))
-        queries, keys, values = jnp.split(projected, [projected.shape[2] - n * kv_heads for n in (2, 1)], axis=2)
-        gates = None
-        if self.config.gated:
-            queries, gates = queries[:, :, 0::2], queries[:, :, 1::2]
-        if self.q_norm is not None and self.k_norm is not None:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
-        kv_cache = self.store(keys, values, kv_cache, view)
+        layout = HeadLayout.of(self.heads.each, self.kv_heads.each, gated=self.config.gated)
+        queries, kv_cache = self.store(projected, layout, kv_cache, view)
         attended = self.attend(queries, kv_cache, view)
-        if gates is not None:
+        if self.config.gated:
+            gates = projected[:, :, 1 : layout.keys.start : 2]
             attended *= jax.nn.sigmoid(gates).reshape(attended.shape)
         return self.o_proj(attended), kv_cache, None

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxspec.config import NULL_PAGE, PAGE_SIZE, CacheConfig, pages_for
-from jaxspec.ops.kernels import Kernels
 
 
 class AttentionMetadata(NamedTuple):
@@ -80,8 +79,7 @@ class PagedKVCache:
 
     def copy_slot(self, source: jax.Array, destination: jax.Array) -> "PagedKVCache":
         ring = lax.dynamic_slice_in_dim(self.pages, 1 + source * self.per_slot, self.per_slot)
-        pages = lax.dynamic_update_slice_in_dim(self.pages, ring, 1 + destination * self.per_slot, axis=0)
-        return dataclasses.replace(self, pages=pages)
+        return self.with_pages(lax.dynamic_update_slice_in_dim(self.pages, ring, 1 + destination * self.per_slot, 0))
 
     def table(self, view: AttentionMetadata) -> jax.Array:
         """Returns this layer's page table [batch, columns], which includes the pages of each row's ring buffer."""
@@ -93,10 +91,11 @@ class PagedKVCache:
         )
         return jnp.where(pool_table == NULL_PAGE, ring_table, pool_table) if self.shared else ring_table
 
-    def write(self, keys: jax.Array, values: jax.Array, view: AttentionMetadata, kernels: Kernels) -> "PagedKVCache":
-        """Stores the real tokens' keys and values, each [batch, width, kv_heads, dim]."""
-        width = keys.shape[1]
+    def places(self, view: AttentionMetadata, width: int) -> tuple[jax.Array, jax.Array]:
+        """Returns each token's page id and offset, as [batch, width]. Padding gets an id that is out of range."""
         columns, offsets = jnp.divmod(view.positions(width), PAGE_SIZE)
         page_ids = jnp.take_along_axis(self.table(view), columns, axis=1, mode="fill", fill_value=NULL_PAGE)
-        page_ids = jnp.where(view.is_real(width), page_ids, len(self.pages))
-        return dataclasses.replace(self, pages=kernels.write_pages(self.pages, keys, values, page_ids, offsets))
+        return jnp.where(view.is_real(width), page_ids, len(self.pages)), offsets
+
+    def with_pages(self, pages: jax.Array) -> "PagedKVCache":
+        return dataclasses.replace(self, pages=pages)

@@ -15,9 +15,11 @@ class RMSNorm(nnx.Module):
         self.epsilon, self.offset, self.kernels = epsilon, offset, compute.kernels
         self.weight = nnx.Param(abstract_weight(size))
 
+    def gain(self) -> jax.Array:
+        return self.offset + self.weight[...] if self.offset else self.weight[...]
+
     def __call__(self, x: jax.Array) -> jax.Array:
-        gain = self.offset + self.weight[...] if self.offset else self.weight[...]
-        return self.kernels.normalise(x, self.epsilon, gain).astype(x.dtype)
+        return self.kernels.normalise(x, self.epsilon, self.gain()).astype(x.dtype)
 
 
 Norm = Callable[[int], RMSNorm]  # This builds a model family's norm layer for a given size.

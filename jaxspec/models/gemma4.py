@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxspec.config import CacheConfig
@@ -18,6 +17,7 @@ from jaxspec.layers.vocab_embedding import VocabEmbedding
 from jaxspec.layers.weights import Compute, Constant, abstract_weight
 from jaxspec.models import configs
 from jaxspec.models.decoder import Decoder
+from jaxspec.ops.norm_rope_write import HeadLayout
 
 gelu = jax.nn.gelu  # By default this is the tanh approximation, which Gemma uses.
 
@@ -50,7 +50,7 @@ class SharedAttention(Attention):
         return None
 
     def __call__(self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata) -> tuple[jax.Array, None]:
-        return self.o_proj(self.attend(self.q_norm(self.split_heads(self.q_proj(x))), kv_cache, view)), None
+        return self.o_proj(self.attend(self.prepare_queries(self.q_proj(x), view), kv_cache, view)), None
 
 
 class OwnAttention(Attention):
@@ -63,14 +63,13 @@ class OwnAttention(Attention):
         super().__init__(config.hidden_size, attention, compute)
         kv_heads, norm = [self.kv_heads] * (1 if keys_as_values else 2), configs.norm(config, compute)
         self.qkv_proj = self.projection(config.hidden_size, self.heads, *kv_heads)
+        self.layout = HeadLayout.of(self.heads.each, self.kv_heads.each, keys_as_values=keys_as_values)
         self.q_norm, self.k_norm = norm(attention.head_dim), norm(attention.head_dim)
 
     def __call__(self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata) -> tuple[jax.Array, PagedKVCache]:
-        queries, rest = jnp.split(self.split_heads(self.qkv_proj(x)), [self.heads.each], axis=2)
-        keys, values = rest[:, :, : self.kv_heads.each], rest[:, :, -self.kv_heads.each :]
-        values = self.compute.kernels.normalise(values, self.k_norm.epsilon).astype(x.dtype)
-        kv_cache = self.store(self.k_norm(keys), values, kv_cache, view)
-        return self.o_proj(self.attend(self.q_norm(queries), kv_cache, view)), kv_cache
+        projected = self.split_heads(self.qkv_proj(x))
+        queries, kv_cache = self.store(projected, self.layout, kv_cache, view, normalise_values=True)
+        return self.o_proj(self.attend(queries, kv_cache, view)), kv_cache
 
 
 class Mixture(nnx.Module):

@@ -14,6 +14,7 @@ from jaxspec.cpu_kernels import calls, library
 from jaxspec.errors import JaxspecWarning, KernelError
 from jaxspec.numerics.quantization import Weight
 from jaxspec.ops import argmax, attention, matmul, pallas_backends, rows, self_check
+from jaxspec.ops.norm_rope_write import norm_rope_write
 from jaxspec.ops.pallas_backends import OPERATIONS_OF
 from jaxspec.ops.top_k import top_k_without_sort
 
@@ -37,6 +38,7 @@ class Kernels:
     local_argmax: Callable[..., tuple[jax.Array, jax.Array]] = argmax.local_argmax
     top_two: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, ...]] = argmax.top_two
     write_pages: Callable[..., jax.Array] = attention.write_pages
+    norm_rope_write: Callable[..., tuple[jax.Array | None, jax.Array]] = norm_rope_write
     normalise: Callable[..., jax.Array] = rows.normalise
     gate: Callable[[jax.Array, rows.Activation], jax.Array] = rows.gate
     rotate: Callable[[jax.Array, jax.Array, jax.Array], jax.Array] = rows.rotate
@@ -59,6 +61,8 @@ def cpu_kernels(instruction_set: str) -> Kernels:
     native: dict[str, Any] = {
         name: functools.partial(getattr(calls, name), instruction_set=instruction_set) for name in operations
     }
+    steps = {name: native[name] for name in ("normalise", "rotate", "write_pages")}
+    native["norm_rope_write"] = functools.partial(norm_rope_write, **steps)
     return Kernels((f"cpu-{instruction_set}",) * len(OPERATIONS), **native)
 
 

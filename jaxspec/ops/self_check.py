@@ -15,6 +15,7 @@ import numpy as np
 from jaxspec.errors import KernelError
 from jaxspec.numerics.quantization import quantise
 from jaxspec.ops import pallas_backends
+from jaxspec.ops.norm_rope_write import HeadLayout
 from jaxspec.utils import compile_cache
 from jaxspec.utils.progress import status_message
 
@@ -80,6 +81,18 @@ def attention_case(
     return jax.jit(functools.partial(attend, scale=dim**-0.5, **options))(queries, pages, table, *lengths)
 
 
+def write_case(
+    write: Callable[..., Any], dtype: str, *, heads: tuple[int, int] = (4, 2), dim: int = 128
+) -> tuple[jax.Array, jax.Array]:
+    """Prepares three tokens, of which the last is padding. The gains are small, so rounding stays in the tolerance."""
+    rng, layout = np.random.default_rng(0), HeadLayout.of(*heads)
+    projected, pages = _normal(rng, dtype, 1, 3, layout.values.stop, dim), _normal(rng, dtype, 3, 2, heads[1], 16, dim)
+    places = np.array([[2, 0, 3]], np.int32), np.array([[15, 0, 1]], np.int32)
+    angles, gains = _normal(rng, "float32", 1, 3, 1, dim // 2), _normal(rng, "float32", 2, dim, scale=0.2)
+    run = jax.jit(functools.partial(write, layout=layout, epsilon=1e-6))
+    return run(projected, pages, places, (np.cos(angles), np.sin(angles)), tuple(gains))
+
+
 def argmax_case(
     choose: Callable[..., Any], dtype: str, *, rows: int = 5, hidden: int = 384, vocab_size: int = 1000, **options: Any
 ) -> list[tuple[jax.Array, jax.Array]]:
@@ -101,7 +114,12 @@ def expert_case(
     return [run(x, form, experts) for form in _forms_of(weights)]
 
 
-CASES: dict[str, Case] = {"paged_attention": attention_case, "local_argmax": argmax_case, "expert_matmul": expert_case}
+CASES: dict[str, Case] = {
+    "paged_attention": attention_case,
+    "norm_rope_write": write_case,
+    "local_argmax": argmax_case,
+    "expert_matmul": expert_case,
+}
 
 
 def _kernel_version(device: jax.Device) -> str:

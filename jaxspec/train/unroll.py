@@ -3,6 +3,7 @@
 The head is the same module that inference uses. Only its KV cache and its kernels are replaced, by differentiable ones.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jaxspec.drafters.mtp import Step
 from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.weights import Compute
 from jaxspec.ops.kernels import Kernels
+from jaxspec.ops.norm_rope_write import norm_rope_write
 
 # Each forward pass adds its keys and values [batch, positions, kv_heads, dim].
 Entries = tuple[tuple[jax.Array, jax.Array], ...]
@@ -27,8 +29,11 @@ class UnrolledCache(NamedTuple):
 
     pages: Entries = ()
 
-    def write(self, keys: jax.Array, values: jax.Array, view: AttentionMetadata, kernels: Kernels) -> "UnrolledCache":
-        return UnrolledCache((*self.pages, (keys, values)))
+    def places(self, view: AttentionMetadata, width: int) -> tuple[()]:
+        return ()
+
+    def with_pages(self, pages: Entries) -> "UnrolledCache":
+        return UnrolledCache(pages)
 
     def table(self, view: AttentionMetadata) -> None:
         return None
@@ -78,6 +83,10 @@ def _attention(
     return (weighted_sum / total).swapaxes(1, 2).reshape(queries.shape)
 
 
+def _append_pass(passes: Entries, keys: jax.Array, values: jax.Array) -> Entries:
+    return (*passes, (keys, values))
+
+
 def _expert_matmul(x: jax.Array, stack: Any, experts: jax.Array, outputs: int) -> jax.Array:
     order, valid_experts = jnp.argsort(experts), jnp.maximum(experts, 0)
     products = lax.ragged_dot(x[order], stack.mT, jnp.bincount(valid_experts, length=len(stack)))[jnp.argsort(order)]
@@ -89,5 +98,11 @@ def _matmul(x: jax.Array, weight: Any, outputs: int) -> jax.Array:
 
 
 TRAINING = Compute(
-    Kernels(matmul=_matmul, expert_matmul=_expert_matmul, paged_attention=_attention), jnp.dtype("float32")
+    Kernels(
+        matmul=_matmul,
+        expert_matmul=_expert_matmul,
+        paged_attention=_attention,
+        norm_rope_write=functools.partial(norm_rope_write, write_pages=_append_pass),
+    ),
+    jnp.dtype("float32"),
 )

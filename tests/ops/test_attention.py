@@ -15,6 +15,7 @@ from jaxspec.config import PAGE_SIZE
 from jaxspec.cpu_kernels.library import usable_instruction_sets
 from jaxspec.ops import pallas_backends
 from jaxspec.ops.kernels import XLA, cpu_kernels
+from jaxspec.ops.norm_rope_write import HeadLayout
 from tests.conftest import cases
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -194,3 +195,53 @@ def test_write_pages_stores_tokens_drops_padding_and_marks_non_finite_values(bac
     expected[1, :, 2, 7, 5] = np.nan, 0
     written = kernel(backend, "write_pages")(jnp.asarray(in_layout(backend, pages)), keys, values, ids, offsets)
     np.testing.assert_array_equal(written, in_layout(backend, expected))
+
+
+# Each family has its layout, head size, number of rotated pairs, whether it has head norms, and whether values do.
+FAMILIES = {
+    "Llama": (HeadLayout.of(2, 1), 64, 32, False, False),
+    "Qwen3": (HeadLayout.of(4, 2), 128, 64, True, False),
+    "Qwen3.5": (HeadLayout.of(2, 1, gated=True), 256, 32, True, False),
+    "Gemma 4": (HeadLayout.of(2, 1, keys_as_values=True), 512, 256, True, True),
+    "Nemotron-H": (HeadLayout.of(2, 1), 128, 0, False, False),
+    "DFlash's context": (HeadLayout.of(0, 2), 128, 64, True, False),
+}
+
+
+@each("xla", "pallas-mosaic", *NATIVE)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_norm_rope_write_matches_numpy_and_leaves_the_other_positions_alone(backend, family):
+    layout, dim, pairs, has_norms, normalise_values = FAMILIES[family]
+    rng, dtype = np.random.default_rng(0), "bfloat16" if backend == "pallas-mosaic" else "f4"
+    projected = rounded(3 * rng.normal(size=(2, 2, layout.values.stop, dim)), dtype)
+    if not normalise_values:
+        projected[1, 0, -1, 5] = np.inf
+    pages = rounded(rng.normal(size=(4, 2, len(layout.keys), PAGE_SIZE, dim)), dtype)
+    ids, offsets = np.int32([[3, 1], [1, 4]]), np.int32([[15, 0], [7, 2]])  # The last token is padding.
+    angles, gains = rng.uniform(0, 7, (2, 2, 1, pairs)).astype("f4"), rng.uniform(0.5, 1.5, (2, dim)).astype("f4")
+
+    def normalised(x):
+        return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 0.5)
+
+    def prepared(x, gain):
+        x = normalised(x) * gain if has_norms else x
+        turned = (x[..., :pairs] + 1j * x[..., pairs : 2 * pairs]) * np.exp(1j * angles)
+        return np.concatenate([turned.real, turned.imag, x[..., 2 * pairs :]], -1)
+
+    queries, keys, values = (projected[:, :, list(heads)].astype(float) for heads in layout)
+    keys, values = prepared(keys, gains[1]), normalised(values) if normalise_values else values
+    keys[np.isinf(values)], values[np.isinf(values)] = np.nan, 0
+    expected = pages.astype(float)
+    for place in [(0, 0), (0, 1), (1, 0)]:
+        expected[ids[place], :, :, offsets[place]] = keys[place], values[place]
+
+    options = {"layout": layout, "epsilon": 0.5, "normalise_values": normalise_values}
+    arrays = (ids, offsets), (np.cos(angles), np.sin(angles)), tuple(gains) if has_norms else (None, None)
+    run = jax.jit(functools.partial(kernel(backend, "norm_rope_write"), **options))
+    actual_queries, written = run(projected, in_layout(backend, pages), *arrays)
+    tolerance = dict.fromkeys(["atol", "rtol"], 1e-5 if dtype == "f4" else 1.5e-2)
+    np.testing.assert_allclose(np.asarray(written, float), in_layout(backend, expected), **tolerance)
+    if layout.queries:
+        np.testing.assert_allclose(np.asarray(actual_queries, float), prepared(queries, gains[0]), **tolerance)
+    else:
+        assert actual_queries is None

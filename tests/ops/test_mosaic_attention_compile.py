@@ -1,5 +1,6 @@
 """Compiles the Mosaic GPU kernels of an attention layer for an H100. Nothing is executed, and PyTorch is not needed."""
 
+import functools
 import sys
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from benchmarks.gpu.compiler import build
 from jaxspec.config import PAGE_SIZE
 from jaxspec.ops import pallas_backends
+from tests.ops.test_attention import FAMILIES
 
 pytestmark = [
     pytest.mark.gpu_compile,
@@ -60,3 +62,20 @@ def test_attention_compiles_without_spills_and_a_prompt_chunk_stores_no_partials
 def test_attention_declines_what_it_cannot_compile(dtype, dim):
     serves = pallas_backends.load("mosaic", "paged_attention", interpret=False).serves
     assert not serves(array(dtype, 1, 5, 8, dim), array(dtype, 9, 2, 2, PAGE_SIZE, dim), None, None, None, scale=1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_norm_rope_write_compiles_without_spills_and_writes_in_place(tmp_path, family):
+    layout, dim, pairs, has_norms, normalise_values = FAMILIES[family]
+    pages = array("bfloat16", 999, 2, len(layout.keys), PAGE_SIZE, dim)
+    per_token, angles, gain = array("int32", 2, 5), array("float32", 2, 5, 1, pairs), array("float32", dim)
+    args = array("bfloat16", 2, 5, layout.values.stop, dim), pages, (per_token, per_token), (angles, angles)
+    args += ((gain, gain) if has_norms else (None, None),)
+    kernel = pallas_backends.load("mosaic", "norm_rope_write", interpret=False)
+    options = {"layout": layout, "epsilon": 1e-6, "normalise_values": normalise_values}
+    assert kernel.serves(*args, **options)
+
+    built = build("NVIDIA H100", jax.jit(functools.partial(kernel.run, **options), donate_argnums=1), args, tmp_path)
+    assert list(built.spilled_bytes.values()) == [0]
+    memory = built.compiled.memory_analysis()
+    assert memory.temp_size_in_bytes < pages.size < memory.alias_size_in_bytes
