@@ -6,15 +6,23 @@ import re
 from typing import Any
 
 from jaxspec.convert.checkpoints.checkpoint import Checkpoint
-from jaxspec.convert.files import generation, tokenizer, weight_files
+from jaxspec.convert.files import generation, tokenizer, trainable_tokens, weight_files
+from jaxspec.convert.files.expert_stacks import stack_experts
 from jaxspec.convert.files.lora import Lora
 from jaxspec.convert.files.reading import read_tensors
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Tensors
+from jaxspec.convert.names import WeightMapping
 from jaxspec.errors import CheckpointError, OptionError
 
 CONFIG, WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-WRAPPERS = r"^base_model\.model\.|modules_to_save\.(default\.)?"
+WRAPPERS = r"^base_model\.model\.|modules_to_save\.(default\.)?|token_adapter\.(?=base_layer\.)"
+# The prefix of the text model's modules depends on the class that loaded it for training, not on the checkpoint.
+TEXT_MODULE = (
+    r"(?:model\.|backbone\.)?(?:language_model\.)*(layers|embeddings?|embed_tokens|norm|\w*per_layer\w*|norm_f)(\..+)"
+)
+SPELLINGS = {"embedding": "embed_tokens", "embeddings": "embed_tokens", "norm_f": "norm"}
+HEAD = "lm_head.weight"
 
 
 class AdapterCheckpoint(Checkpoint):
@@ -22,7 +30,7 @@ class AdapterCheckpoint(Checkpoint):
         settings = source.read_json(CONFIG)
         if (kind := str(settings.get("peft_type", "LORA"))).upper() != "LORA":
             raise CheckpointError(f"{source.name} is a PEFT adapter of type {kind}. Only LORA is supported.")
-        self._lora = Lora(settings, source.name)
+        self._lora, self._trainable_tokens = Lora(settings, source.name), settings.get("trainable_token_indices")
         self._base = _find_base(source, settings) if base is None else source.open_related(base, None, "base")
         if self._base.has(CONFIG) and self._base.folder != source.folder:
             raise CheckpointError(f"The base of {source.name}, {self._base.name}, is an adapter too. Convert it first.")
@@ -48,20 +56,45 @@ class AdapterCheckpoint(Checkpoint):
     def tensors(self) -> Tensors:
         tensors = read_tensors(self._base, name=self.name)
         names, headers = self._family.names(self.config, tensors.headers), tensors.headers
-        matrices = [names.rename(f"{matrix}.weight") for matrix in ("embed_tokens", "lm_head")]
-        prefixes = tuple(matrix.removesuffix("weight") for matrix in matrices)
-        tied = next((headers[matrix] for matrix in matrices if matrix in headers), None)
-        if (
-            self.config.tie_word_embeddings
-            and tied
-            and any(name.startswith(prefixes) for name in self._adapter.headers)
-        ):
-            for matrix in matrices:  # As in PEFT, adapting one of the two tied matrices leaves the other unchanged.
-                headers.setdefault(matrix, tied)
-        headers |= self._adapter.headers
+        rename, embedding = functools.partial(_name_in_base, names), names.rename("embed_tokens.weight")
         tensors.dropped |= self._adapter.dropped
-        self._lora.merge(tensors)
+        tied = headers.get(embedding) or headers.get(HEAD)
+        for name, header in self._adapter.headers.items():
+            weight = rename(re.sub(r"\.(lora_|token_adapter).*", ".weight", name.replace(".base_layer.", ".")))
+            if names.ignores(weight) and "mtp" not in weight:
+                tensors.dropped[name] = "part of the adapter for a module that text never passes through"
+                continue
+            if self.config.tie_word_embeddings and tied and weight in (embedding, HEAD):
+                for matrix in (
+                    embedding,
+                    HEAD,
+                ):  # As in PEFT, adapting one of two tied matrices leaves the other as it is.
+                    headers.setdefault(matrix, tied)
+            if ".lora_" in name or name.endswith(trainable_tokens.ROWS):
+                headers[name] = header  # The config's patterns refer to these by their names in training.
+                continue
+            if (module := weight.rpartition(".")[0]).endswith(".experts"):
+                stack_experts(tensors, module)
+            headers[weight] = header
+        self._merge_trainable_tokens(tensors, names)
+        self._lora.merge(tensors, rename)
         return tensors
+
+    def _merge_trainable_tokens(self, tensors: Tensors, names: WeightMapping) -> None:
+        trained = {}
+        for name in [name for name in tensors.headers if name.endswith(trainable_tokens.ROWS)]:
+            tensors.dtype(name)
+            module = name.removesuffix(trainable_tokens.ROWS)
+            ids = trainable_tokens.token_ids(self._trainable_tokens, module)
+            trained[_name_in_base(names, f"{module}.weight")] = tensors.headers.pop(name), ids
+        if self._trainable_tokens and not trained:
+            raise CheckpointError(f"{self.name} lacks the trained rows that its trainable_token_indices calls for.")
+        # Unlike LoRA's factors, the embedding's rows are shared with a tied LM head, unless that has ids of its own.
+        shared = self.config.tie_word_embeddings and trained.get(names.rename("embed_tokens.weight"))
+        if shared and (HEAD not in trained or trained[HEAD][1] is None):
+            trained[HEAD] = shared
+        for matrix, (rows, ids) in trained.items():
+            trainable_tokens.replace_rows(tensors, matrix, rows, ids)
 
     @functools.cached_property
     def _adapter(self) -> Tensors:
@@ -74,10 +107,17 @@ class AdapterCheckpoint(Checkpoint):
 
     def _adapter_vocab_size(self) -> int | None:
         """Returns the rows of the adapter's own embedding, if any. An adapter that adds tokens stores all of it."""
-        pattern = r"(.*\.)?(embed_tokens|embeddings)(\.base_layer)?\.weight"
+        pattern = r"(.*\.)?(embed_tokens|embeddings?)(\.base_layer)?\.weight"
         return next(
             (one.shape[0] for n, one in self._adapter.headers.items() if one.shape and re.fullmatch(pattern, n)), None
         )
+
+
+def _name_in_base(names: WeightMapping, name: str) -> str:
+    """Returns the base checkpoint's name for a module or weight of the model that the adapter was trained on."""
+    if not (match := re.fullmatch(TEXT_MODULE, name)):
+        return name
+    return names.rename(SPELLINGS.get(match[1], match[1])) + match[2]
 
 
 def _find_base(source: Source, settings: dict[str, Any]) -> Source:

@@ -33,19 +33,25 @@ class Family(NamedTuple):
     aliases: tuple[str, ...] = ()  # These other names are also accepted in `architectures`.
 
 
+def _multimodal(model_type: str, class_stem: str, *functions: Any) -> dict[str, Family]:
+    """Returns the entries of a multimodal family and its text model. Trainers save either with the other's class."""
+    whole, text = f"{class_stem}ForConditionalGeneration", f"{class_stem}ForCausalLM"
+    return {
+        model_type: Family(whole, *functions)._replace(aliases=(text,)),
+        f"{model_type}_text": Family(text, *functions)._replace(aliases=(whole,)),
+    }
+
+
 QWEN3_5 = build_qwen3_5, qwen3_5.names, qwen3_5.plan_head
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", build_llama),
     "qwen2": Family("Qwen2ForCausalLM", build_qwen2),
     "qwen3": Family("Qwen3ForCausalLM", build_qwen3),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", build_qwen3_moe),
-    "qwen3_5": Family("Qwen3_5ForConditionalGeneration", *QWEN3_5),
-    "qwen3_5_text": Family("Qwen3_5ForCausalLM", *QWEN3_5),
-    "qwen3_5_moe": Family("Qwen3_5MoeForConditionalGeneration", *QWEN3_5),
-    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", *QWEN3_5),
+    **_multimodal("qwen3_5", "Qwen3_5", *QWEN3_5),
+    **_multimodal("qwen3_5_moe", "Qwen3_5Moe", *QWEN3_5),
     "mimo": Family("MiMoForCausalLM", build_qwen2, mimo.names, mimo.plan_head, config_type="qwen2"),
-    "gemma4": Family("Gemma4ForConditionalGeneration", Gemma4, gemma4.names),
-    "gemma4_text": Family("Gemma4ForCausalLM", Gemma4, gemma4.names),
+    **_multimodal("gemma4", "Gemma4", Gemma4, gemma4.names),
     "nemotron_h": Family(
         "NemotronHForCausalLM",
         build_nemotron_h,

@@ -16,6 +16,10 @@ from jaxspec.errors import CheckpointError, OptionError
 from jaxspec.utils.progress import download_bars
 
 SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+# Offline, a cached model must have those of these files that its repository has, because they change the result.
+CONFIG_FILES = "config.json", "llm_backbone/config.json", "adapter_config.json", "jaxspec.json"
+TEXT_FILES = "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "*.jinja"
+SLOW_TOKENIZER_FILES = "vocab.json", "merges.txt", "tokenizer.model"
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -36,7 +40,7 @@ class Source:
         self._related: list[Source] = []
         self.on_hub = not os.path.exists(self.folder) and isinstance(location, str) and _is_hub_id(location)
         if self.on_hub:
-            self.fetch(SMALL_FILES)
+            self._fetch_small_files()
             # The folder is named after a commit. Pin it, so that the weights come from the same commit as the config.
             if len(self.folder.name) == 40:
                 self._revision = self.folder.name
@@ -134,6 +138,19 @@ class Source:
         if not isinstance(content, dict):
             raise CheckpointError(f"{filename} of {self.name} must hold a JSON object.")
         return content
+
+    def _fetch_small_files(self) -> None:
+        try:
+            self.fetch(SMALL_FILES)
+        except CheckpointError as error:
+            if not isinstance(error.__cause__, huggingface_hub.errors.LocalEntryNotFoundError):
+                raise
+            # The hub is out of reach. Another library may have filled the cache with only the files that it reads.
+            self.fetch(CONFIG_FILES)
+            if self._role != "draft":  # A draft's own tokenizer and generation defaults never reach the output.
+                self.fetch(TEXT_FILES)
+                if not self.has("tokenizer.json"):
+                    self.fetch(SLOW_TOKENIZER_FILES)
 
     @functools.cached_property
     def _hub_files(self) -> list[str]:

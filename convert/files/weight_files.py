@@ -14,6 +14,8 @@ MODEL_FILES = "model.safetensors", "pytorch_model.bin"
 # Trainers save these files next to the weights.
 NOT_WEIGHTS = r"(\..*|training_args|optimizer|scheduler|scaler|rng_state|adapter_model|mask_embedding).*"
 WRAPPERS = r"^(module\.)+|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+# Some releases of transformers save a Qwen3.5 with this prefix repeated, and with its vision encoder under it.
+STRAY_PREFIXES = r"(?<=^model\.)(language_model\.)+(?=language_model\.|visual\.)"
 
 
 def read_headers(source: Source, usual_names: tuple[str, ...] = MODEL_FILES) -> dict[str, Header]:
@@ -24,6 +26,7 @@ def read_headers(source: Source, usual_names: tuple[str, ...] = MODEL_FILES) -> 
         reader = safetensors_files if file.endswith(".safetensors") else torch_files
         for stored, header in reader.read_headers(source, file).items():
             name = re.sub(WRAPPERS, "", re.sub(WRAPPERS, "", stored))  # One wrapper may be nested in another.
+            name = re.sub(STRAY_PREFIXES, "", name)
             place = file if name == stored else f"{file} as {stored}"
             if name in headers:
                 raise CheckpointError(f"{source.name} stores {name} twice, in {places[name]} and in {place}.")

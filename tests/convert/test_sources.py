@@ -12,6 +12,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -21,6 +22,7 @@ from jaxspec import JaxspecError, cli, convert_checkpoint
 from jaxspec.convert.checkpoints.opening import open_model
 from jaxspec.convert.files.source import Source
 from tests.conftest import cases
+from tests.oracles import qwen
 from tests.support import tiny
 from tests.support.checkpoints import UP, assert_same_engine, save_as_bin
 
@@ -115,6 +117,17 @@ def test_a_checkpoint_with_a_quirk_converts_to_the_same_model(target, folder, tm
     assert_same_engine(target, out)
     assert (out / "chat_template.jinja").read_text() == tiny.TEMPLATE
     assert not any(path.is_symlink() for path in out.rglob("*"))
+
+
+def test_a_qwen3_5_with_a_repeated_prefix_and_the_text_models_class_converts(tmp_path):
+    source = qwen.save_qwen3_5(tmp_path / "source")
+    folder = tiny.clone(source, tmp_path)
+    renamed(lambda name: re.sub(r"^model\.", "model." + "language_model." * (1 if "visual" in name else 2), name))(
+        folder
+    )
+    tiny.edit_json(folder / "config.json", architectures=["Qwen3_5ForCausalLM"])
+    convert_checkpoint(folder, tmp_path / "out")
+    assert_same_engine(source, tmp_path / "out")
 
 
 def test_stored_biases_override_the_config_flags(tmp_path):
@@ -231,7 +244,7 @@ def test_a_peft_adapter_is_merged(tmp_path, case):
     assert engine.tokenizer.chat_template == "its own"
 
 
-def test_a_moved_base_must_be_named_and_only_plain_lora_is_accepted(tmp_path):
+def test_a_moved_base_must_be_named_and_an_adapter_that_cannot_be_merged_is_refused(tmp_path):
     adapter, _ = save_adapter(tmp_path, "attention")
     moved = (tmp_path / "base").rename(tmp_path / "moved")
     with pytest.raises(JaxspecError, match=r"is an adapter.*does not exist.*--base"):
@@ -330,6 +343,22 @@ def test_a_gated_or_unreachable_hub_model_is_reported(tmp_path, monkeypatch, err
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
     with pytest.raises(JaxspecError, match=message):
         convert_checkpoint("some/model", tmp_path / "out")
+
+
+@pytest.mark.parametrize("revision", [None, "a" * 40])
+def test_offline_a_cached_model_needs_only_the_files_that_change_the_result(target, tmp_path, monkeypatch, revision):
+    cache = shutil.copytree(target, tmp_path / "cache" / "models--some--model")
+    listed = [*os.listdir(cache), "trainer_state.json", "onnx/config.json", "vocab.json", "merges.txt"]
+    as_hub_cache(cache)
+    write_tree_cache(str(cache), "a" * 40, dict.fromkeys(listed, TreeCacheEntry(1, "b" * 40)))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache.parent))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    convert_checkpoint("some/model", tmp_path / "out", revision=revision)
+    assert_same_engine(target, tmp_path / "out")
+    (cache / "snapshots" / ("a" * 40) / "generation_config.json").unlink()
+    with pytest.raises(JaxspecError, match="could not be fetched" if revision else "missing .generation_config.json"):
+        jaxspec.Engine("some/model", revision=revision)
+    assert convert_checkpoint(target, tmp_path / "as a draft", "some/model").written
 
 
 @pytest.mark.real_weights
