@@ -384,6 +384,12 @@ def mutated(data, fields):
     return fields
 
 
+@pytest.fixture
+def _no_flushing(monkeypatch):
+    """Flushing hundreds of results to disk, and deleting them from it, would take most of a test's time."""
+    monkeypatch.setattr("jaxspec.convert.files.staging.sync", lambda *paths: None)
+
+
 def convert_or_refuse(target, draft, out):
     """Checks that conversion succeeds or raises `JaxspecError`. Any other exception fails the test."""
     try:
@@ -395,6 +401,7 @@ def convert_or_refuse(target, draft, out):
         shutil.rmtree(out)
 
 
+@pytest.mark.usefixtures("_no_flushing")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "name",
@@ -418,6 +425,7 @@ def test_any_change_to_a_config_converts_or_is_refused(pair, tmp_path, name):
     check()
 
 
+@pytest.mark.usefixtures("_no_flushing")
 def test_any_change_to_a_header_converts_or_is_refused(folder, tmp_path):
     original = (folder / "model.safetensors").read_bytes()
     end = 8 + int.from_bytes(original[:8], "little")
