@@ -5,6 +5,7 @@ Comparing outputs would not do, because a broken drafter gives the same output, 
 
 import functools
 import itertools
+import json
 
 import jax
 import numpy as np
@@ -40,6 +41,18 @@ def qwen2_eagle3(folder, **options):
     return pairs.Pair(target, draft, functools.partial(eagle3.eagle3_logits, draft, target, [0, 1, 2]))
 
 
+def speculators_dflash_on_gemma4(folder):
+    """speculators trains on the target's embedding as it is stored, and saves the draft without it."""
+    original = pairs.original_dflash(folder, "gemma4", input_embedding_scale=1.0)
+    layers = tiny.read_json((draft := tiny.clone(original.draft, folder)) / "config.json")
+    del layers["input_embedding_scale"]
+    fields = {"speculators_model_type": "dflash", "block_size": layers.pop("block_size")}
+    own = layers.pop("dflash_config")
+    fields |= {"mask_token_id": own["mask_token_id"], "aux_hidden_state_layer_ids": [1, 3]}
+    (draft / "config.json").write_text(json.dumps(fields | {"transformer_layer_config": layers}))
+    return original._replace(draft=draft)
+
+
 SCALED = {"mask_token_id": 3, "layer_ids": [1, 3], "input_embedding_scale": 2.5, "output_multiplier": 0.6}
 # These drafts differ from those of `pairs.PAIRS` only in how their files are read, so no other test needs them.
 VARIANTS = {
@@ -47,6 +60,7 @@ VARIANTS = {
     "dflash, gemma4, scales and its own cap": functools.partial(
         pairs.original_dflash, family="gemma4", dflash_config=SCALED, final_logit_softcapping=1.5
     ),
+    "dflash, gemma4, speculators": speculators_dflash_on_gemma4,
     "eagle3, qwen2, no head": functools.partial(qwen2_eagle3, eagle_config={"layer_ids": [0, 1, 2]}),
 }
 
