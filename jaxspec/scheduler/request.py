@@ -1,6 +1,7 @@
 """One sample of one prompt, as token ids."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -46,11 +47,15 @@ class Request:
 
     def __post_init__(self) -> None:
         self.outputs: list[RequestOutput] = []
-        self.tokens = list(self.prompt)  # The output follows the prompt here.
         self.sampler_mode = sampler_mode(self.params)
         self.device_errors = 0  # This many batches that held the request have failed.
         self.solo_steps = 0  # After such a failure, it runs alone until it has completed this many steps.
         self._page_hashes: list[bytes] = []
+
+    @functools.cached_property
+    def tokens(self) -> list[int]:
+        """The prompt and then the output. Samples that are not yet submitted need no copy of their shared prompt."""
+        return list(self.prompt)
 
     @property
     def finish_reason(self) -> FinishReason | None:
