@@ -19,7 +19,18 @@ def open_audio(source: Any) -> Iterator[tuple[BinaryIO, str]]:
     with _open_path(os.fsdecode(source), name) if is_path else _in_memory(source) as file:
         if not file.seek(0, io.SEEK_END):
             raise PromptError(f"{name} is empty. Give a {USUAL_FORMATS} file with audio in it.")
-        yield file, name
+        yield _without_stray_tag(file), name
+
+
+def _without_stray_tag(file: BinaryIO) -> BinaryIO:
+    """Drops an ID3 tag that a tag editor has put before a WAV or FLAC file, where FFmpeg does not expect one."""
+    file.seek(0)
+    if (header := file.read(10)).startswith(b"ID3"):
+        start = file.seek(sum(byte << shift for byte, shift in zip(header[6:], (21, 14, 7, 0), strict=False)) + 10)
+        if file.read(4) in (b"RIFF", b"fLaC"):
+            file.seek(start)
+            return _in_memory(file)
+    return file
 
 
 def _open_path(path: str, name: str) -> BinaryIO:

@@ -33,7 +33,7 @@ def _add_options(command: argparse.ArgumentParser, options_class: type, names: S
 def add_measurement_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("model", help="a hub id or a folder")
-    add("--prompts", type=Path, metavar="FILE", help="JSONL, JSON, or text with one per line (default: built in)")
+    add("--prompts", type=Path, metavar="FILE", help="JSONL, CSV, Parquet, or one per line (default: built in)")
     add("--limit", type=int, help="take only this many of the prompts")
     add("--json", action="store_true", help="print JSON in place of the report")
     add("--progress", action=argparse.BooleanOptionalAction, help="show progress (default: in a terminal)")

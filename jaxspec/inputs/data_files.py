@@ -17,7 +17,7 @@ TEXT_SUFFIXES = (".txt", ".md", ".text", ".rst")
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv")
 SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet")
-UNSUPPORTED_SUFFIXES = (".arrow", ".feather", ".xlsx", ".xls", ".ods", ".gz", ".zst", ".zip", ".bz2", ".xz")
+UNSUPPORTED_SUFFIXES = (".arrow", ".gz", ".zst", ".zip", ".bz2", ".xz")
 FORMATS = "JSON Lines, JSON, CSV, Parquet or plain text"
 
 

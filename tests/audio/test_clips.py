@@ -403,3 +403,8 @@ def test_only_16_khz_arrays_are_accepted_without_the_audio_extra(monkeypatch):
 def test_importing_jaxspec_does_not_import_optional_libraries():
     code = "import sys, jaxspec, jaxspec.audio.clips; assert not {'av', 'soxr', 'torch'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac"])
+def test_an_id3_tag_before_another_format_changes_no_sample(kind):
+    np.testing.assert_array_equal(read_clip(id3_tag(bytes(2**21)) + encoded(kind)), read_clip(encoded(kind)))

@@ -195,8 +195,8 @@ def test_the_output_folder_is_skipped_and_missing_or_unsupported_files_are_refus
         (tmp_path / name).write_text(name)
     for given in ["a.txt", "corpus"], ["corpus"]:
         assert [record.content for record in Data(given, tmp_path / "corpus/head")] == [*given[:-1], "corpus/b.txt"]
-    (tmp_path / "corpus/train.xlsx").touch()
-    for given, message in (["a.txt", "corpse"], "corpse does not exist"), ("corpus", "train.xlsx cannot be read"):
+    (tmp_path / "corpus/train.arrow").touch()
+    for given, message in (["a.txt", "corpse"], "corpse does not exist"), ("corpus", "train.arrow cannot be read"):
         with pytest.raises(JaxspecError, match=message):
             Data(given)
 
