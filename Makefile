@@ -4,8 +4,15 @@ BIN := .venv/bin
 NEWEST := .venv/newest
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 KERNEL_SOURCES := $(wildcard jaxspec/cpu_kernels/*.h jaxspec/cpu_kernels/*.cc)
+# These need no PyTorch. The Mosaic GPU kernels are tested only here, since Python 3.11's JAX is too old for them.
+NEWEST_TESTS := tests/ops/test_kernels.py tests/ops/test_attention.py tests/ops/test_pallas_backends.py \
+	$(wildcard tests/ops/test_mosaic_*.py tests/e2e/test_without_*.py)
 ifeq ($(shell uname -s),Linux)
 CUDA_COMPILER := .venv/cuda-compiler/.installed
+# This installs XLA's GPU compiler for the JAX in $(1), into the folder $(2), which only the tests see.
+# With no GPU, JAX logs an error whenever it finds the plugin.
+install_cuda_compiler = version=$$($(1)/python -c "import jax; print(jax.__version__)") && \
+	$(1)/pip install --quiet --upgrade --target $(2) "jax-cuda13-plugin==$$version" "nvidia-cuda-nvcc>=13,<14"
 endif
 
 .PHONY: demo test test-all test-quick test-newest lint notebooks bench gpu-check
@@ -29,8 +36,9 @@ test-newest:
 	$(NEWER_PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/pip wheel --quiet --no-deps --wheel-dir $(NEWEST) .
 	$(NEWEST)/bin/pip install --quiet --no-compile $(NEWEST)/*.whl hypothesis pytest pytest-xdist
-	cp -r pyproject.toml tests $(NEWEST)
-	cd $(NEWEST) && bin/pytest -n 2 -m "not exhaustive" tests/ops/test_kernels.py tests/e2e/test_without_torch.py
+	$(call install_cuda_compiler,$(NEWEST)/bin,$(NEWEST)/.venv/cuda-compiler)
+	cp -r pyproject.toml tests benchmarks $(NEWEST)
+	cd $(NEWEST) && bin/pytest -n 2 -m "not exhaustive" $(NEWEST_TESTS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -74,8 +82,6 @@ $(BIN)/python:
 	$(BIN)/pip install --editable ".[cuda,dev]"
 	touch $@
 
-# XLA's GPU compiler, in a folder that only the tests see: with no GPU, JAX logs an error whenever it finds the plugin.
 .venv/cuda-compiler/.installed: pyproject.toml | .venv/.installed-dev
-	version=$$($(BIN)/python -c "import jax; print(jax.__version__)") && \
-		$(BIN)/pip install --upgrade --target $(@D) "jax-cuda13-plugin==$$version" "nvidia-cuda-nvcc>=13,<14"
+	$(call install_cuda_compiler,$(BIN),$(@D))
 	touch $@

@@ -36,6 +36,7 @@ PARTS = {
     "greedy": Part("speed.greedy", "steps, prompt chunks and compile times at Qwen3-8B's size"),
     "sampling": Part("speed.sampling", "the same steps with Qwen3's top-k and top-p"),
     "transformers": Part("peer.measure", "the same model with a static cache and torch.compile"),
+    "backends": Part("sweep.compare", "each kernel's time with Mosaic GPU, Triton and XLA"),
     "sweep": Part("sweep.measure", "the kernels' tile sizes, on more data than the L2 cache holds"),
     "kernel-tests": Part("kernels.run_tests", "the test suite's random and edge cases for the kernels", NO_TUNING),
     "audit": Part("audit.measure", "graphs, launches and bytes of the step as compiled for an H100; needs no GPU"),
@@ -52,6 +53,7 @@ def main() -> int:
     add("--rehearse", action="store_true", help="run on the CPU at tiny sizes, with the kernels in the interpreter")
     add("--only", action="append", default=[], metavar="TEXT", help="run the cases whose name holds this; repeatable")
     add("--skip", action="append", default=[], metavar="TEXT", help="leave such cases out; repeatable")
+    add("--without", action="append", default=[], choices=["mosaic", "triton"], help="leave out a Pallas backend")
     add("--output", type=Path, default=ROOT / "build/gpu-check.jsonl", help="the file that results are appended to")
     add("--time-limit", type=float, default=470, metavar="SECONDS", help="for each part (default: %(default)s)")
     add("--worker", type=int, nargs=2, help=argparse.SUPPRESS)  # Its index and the count of workers.
@@ -60,7 +62,7 @@ def main() -> int:
         parser.error(f"there is no part {unknown[0]!r}. The parts are {', '.join(PARTS)}")
     args.output.parent.mkdir(parents=True, exist_ok=True)
     if args.worker:
-        return run_here(args.parts[0], args)
+        return max(run_here(name, args) for name in args.parts)
 
     if not args.parts and not args.rehearse and not shutil.which("nvidia-smi"):
         print("This machine has no NVIDIA driver, so only the audit runs. --rehearse runs every part on the CPU.")
@@ -81,7 +83,7 @@ def run_in_children(name: str, args: argparse.Namespace) -> bool:
     }
     command = [sys.executable, "-u", __file__, name, "--output", str(args.output)]
     command += ["--rehearse"] * args.rehearse
-    command += [f"--{flag}={text}" for flag in ("only", "skip") for text in getattr(args, flag)]
+    command += [f"--{flag}={text}" for flag in ("only", "skip", "without") for text in getattr(args, flag)]
     print(f"\n== {name}: {PARTS[name].help}", flush=True)
     workers, began = min(PARTS[name].workers, os.cpu_count() or 1), time.monotonic()
     if workers > 1:  # They share the card, so none may take JAX's usual 75% of it.
@@ -110,12 +112,13 @@ def run_here(name: str, args: argparse.Namespace) -> int:
 
     module, function = PARTS[name].function.split(".")
     report = Report(name, args.output, args.only, args.skip, *args.worker)
-    versions = setup.versions()
+    chosen = setup.choose(args.rehearse, args.without)
+    versions = setup.versions() | {"backends": " ".join(chosen.backends)}
     if report.worker == 0:
         report.write("versions", "ok", versions)
     if versions["device"] == "cpu" and not args.rehearse and name != "audit":
         sys.exit("JAX sees no GPU. --rehearse runs this part on the CPU.")
-    getattr(importlib.import_module(f"benchmarks.gpu.{module}"), function)(report, setup.choose(args.rehearse))
+    getattr(importlib.import_module(f"benchmarks.gpu.{module}"), function)(report, chosen)
     return int(report.has_failed)
 
 

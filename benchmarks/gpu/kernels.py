@@ -14,35 +14,39 @@ import numpy as np
 from benchmarks.gpu.report import Figures, Report
 from benchmarks.gpu.setup import DEPTH, Setup
 from jaxspec.ops import self_check
-from jaxspec.ops.kernels import XLA, checked_pallas_kernels
+from jaxspec.ops.kernels import XLA
+from jaxspec.ops.pallas_backends import OPERATIONS_OF
+
+TEST_FILES = ["tests/ops/test_kernels.py", "tests/ops/test_attention.py"]
 
 
 def compare(report: Report, setup: Setup) -> None:
-    report.run("the self-check of kernels='auto'", _self_check)
-    for operation, name, options in _cases(setup):
-        report.run(f"{operation}, {name}", _difference, setup, operation, **options)
+    report.run("the self-check of kernels='auto'", _self_check, setup)
+    for backend, operations in OPERATIONS_OF.items():
+        for operation, name, options in _cases(setup, backend):
+            if operation in operations:
+                report.run(f"{backend} {operation}, {name}", _difference, setup, backend, operation, **options)
     report.run("top_k", _top_k, setup)
 
 
 def run_tests(report: Report, setup: Setup) -> None:
     def run() -> Figures:
-        selection = ["-k", "pallas_expert_matmul"] if setup.is_rehearsal else ["-k", "pallas", "-n", "8"]
+        selection = ["-k", "pallas and expert_matmul_in_16_bits"] if setup.is_rehearsal else ["-k", "pallas", "-n", "8"]
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *selection]
+        command += ["-o", "pythonpath="]  # A CUDA plugin that `make` installed may be for another JAX.
         # The workers share the card, so none may take JAX's usual 75% of it.
         env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAXSPEC_TEST_WITHOUT_CPU_KERNELS": "1"}
         root = Path(__file__).parents[2]
-        done = subprocess.run(
-            [*command, "tests/ops/test_kernels.py"], cwd=root, env=env, capture_output=True, text=True
-        )
+        done = subprocess.run([*command, *TEST_FILES], cwd=root, env=env, capture_output=True, text=True)
         if done.returncode:
             print(done.stdout[-6000:], done.stderr[-2000:])
         done.check_returncode()
         return {"passed": int(re.findall(r"(\d+) passed", done.stdout)[-1])}
 
-    report.run("tests/ops/test_kernels.py", run)
+    report.run(" and ".join(TEST_FILES), run)
 
 
-def _cases(setup: Setup) -> list[tuple[str, str, dict[str, Any]]]:
+def _cases(setup: Setup, backend: str) -> list[tuple[str, str, dict[str, Any]]]:
     model, width, context = setup.model, DEPTH + 1, setup.context
     heads = {"heads": (model["num_attention_heads"], model["num_key_value_heads"]), "dim": model["head_dim"]}
     head, hidden = {"hidden": model["hidden_size"], "vocab_size": model["vocab_size"]}, model["hidden_size"]
@@ -58,19 +62,21 @@ def _cases(setup: Setup) -> list[tuple[str, str, dict[str, Any]]]:
         ("expert_matmul", "a step", {"rows": 8 * width, "stack": (4 * setup.batch, 256, hidden // 2)}),
         ("expert_matmul", "a prompt chunk", {"rows": 8 * setup.chunk_tokens, "stack": (setup.batch, 704, hidden)}),
     ]
-    dims = [80] if setup.is_rehearsal else [64, 80, 256, 512]
+    uneven = 192 if backend == "mosaic" else 80  # Mosaic serves multiples of 64.
+    dims = [uneven] if setup.is_rehearsal else [64, uneven, 256, 512]
     return cases + [("paged_attention", f"head size {dim}", {"dim": dim}) for dim in dims]
 
 
-def _self_check() -> Figures:
-    names = checked_pallas_kernels(jax.devices()[0]).names
-    assert "xla" not in names[1:], "A kernel failed its self-check: see the warning above."
-    return {"kernels": " ".join(names)}
+def _self_check(setup: Setup) -> Figures:
+    kernels = [(backend, operation) for backend in setup.backends for operation in OPERATIONS_OF[backend]]
+    failures = {kernel: self_check.run(*kernel, getattr(XLA, kernel[1]), jax.devices()[0]) for kernel in kernels}
+    assert not any(failures.values()), {kernel: failure for kernel, failure in failures.items() if failure}
+    return {"kernels": len(kernels)}
 
 
-def _difference(setup: Setup, operation: str, **options: Any) -> Figures:
+def _difference(setup: Setup, backend: str, operation: str, **options: Any) -> Figures:
     case = functools.partial(self_check.CASES[operation], **options)
-    kernel, definition = getattr(setup.kernels, operation), getattr(XLA, operation)
+    kernel, definition = setup.kernel(backend, operation), getattr(XLA, operation)
     return {"largest_difference": self_check.compare(case, kernel, definition, "bfloat16")}
 
 

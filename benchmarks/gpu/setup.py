@@ -1,19 +1,23 @@
 """Chooses the sizes and kernels for the check on a GPU, or for its rehearsal on a CPU."""
 
 import platform
+from collections.abc import Callable, Collection
 from importlib import metadata
 from typing import Any, NamedTuple
 
 import jax
 
 from benchmarks import shapes
-from jaxspec.ops.kernels import Kernels, pallas_kernels
+from benchmarks.gpu.report import Skipped
+from jaxspec.ops import pallas_backends
+from jaxspec.ops.kernels import XLA, Kernels, backends_for, pallas_kernels
 
 DEPTH = 4
 
 
 class Setup(NamedTuple):
     is_rehearsal: bool
+    backends: tuple[str, ...]  # These Pallas backends can run here. The preferred one is first.
     model: shapes.Fields
     batch: int  # Cases run at batch 1 and at this batch size.
     context: int  # Each request's prompt has this many tokens when a step is timed.
@@ -22,18 +26,30 @@ class Setup(NamedTuple):
 
     @property
     def kernels(self) -> Kernels:
-        return pallas_kernels(interpret=self.is_rehearsal)
+        return pallas_kernels(self.is_rehearsal, self.backends)
+
+    def kernel(self, backend: str, operation: str) -> Callable[..., Any]:
+        """Returns a backend's own kernel, with no fallback."""
+        if backend == "xla":
+            return getattr(XLA, operation)
+        if backend not in self.backends:
+            raise Skipped(f"the {backend} backend is not in use on this device with JAX {jax.__version__}")
+        return pallas_backends.load(backend, operation, self.is_rehearsal).run
 
     @property
     def draft(self) -> shapes.Fields:
         return shapes.eagle3(self.model) | {"draft_vocab_size": min(32000, self.model["vocab_size"] // 2)}
 
 
-def choose(is_rehearsal: bool) -> Setup:
+def choose(is_rehearsal: bool, without: Collection[str] = ()) -> Setup:
+    device = jax.devices()[0]
+    available = backends_for(device) if device.platform == "gpu" else pallas_backends.installed()
+    backends = tuple(backend for backend in available if backend not in without)
     if not is_rehearsal:
-        return Setup(False, shapes.TARGETS["Qwen3-8B"], batch=32, context=1024, chunk_tokens=512, steps=48)
-    tiny = shapes.qwen3(1, 64, 128, 4, 2, 16, vocab_size=2048, max_position_embeddings=256)
-    return Setup(True, tiny | {"eagle_aux_hidden_state_layer_ids": [0]}, 2, context=24, chunk_tokens=16, steps=4)
+        return Setup(False, backends, shapes.TARGETS["Qwen3-8B"], batch=32, context=1024, chunk_tokens=512, steps=48)
+    tiny = shapes.qwen3(1, 64, 128, 2, 1, 64, vocab_size=512, max_position_embeddings=256)
+    tiny |= {"eagle_aux_hidden_state_layer_ids": [0]}
+    return Setup(True, backends, tiny, batch=2, context=24, chunk_tokens=16, steps=4)
 
 
 def versions() -> dict[str, Any]:

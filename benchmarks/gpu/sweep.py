@@ -1,10 +1,12 @@
-"""Times the kernels at other tile sizes. Each timing reads many times as much data as the L2 cache holds."""
+"""Times each kernel with every backend, and at other tile sizes. Each timing reads far more than the L2 cache holds."""
 
+import contextlib
 import functools
+import importlib
 import itertools
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
@@ -15,88 +17,137 @@ from benchmarks.gpu.random_engine import normal
 from benchmarks.gpu.report import Figures, Report, Skipped
 from benchmarks.gpu.setup import DEPTH, Setup
 from jaxspec.config import PAGE_SIZE, pages_for
-from jaxspec.pallas_kernels.triton import local_argmax, paged_attention
+from jaxspec.numerics.quantization import Int8
 
 WIDTH = DEPTH + 1
 SWEPT_BYTES = 2**29  # An H100's L2 cache holds a tenth of this.
+MOSAIC_PRODUCT = {"outputs": (64, 128), "inputs": (64, 128), "stages": (3, 4, 6)}
+TRITON_PRODUCT = {"outputs": (64, 128), "inputs": (64, 128, 256), "stages": (3, 4)}
+# The sweep tries every combination of these fields of a kernel's `Tiling`.
+TILES = {
+    ("mosaic", "paged_attention"): {"key_stages": (1, 2, 3), "value_stages": (1, 2), "programs": (132, 264, 528)},
+    ("mosaic", "local_argmax"): MOSAIC_PRODUCT,
+    ("mosaic", "expert_matmul"): MOSAIC_PRODUCT,
+    ("triton", "paged_attention"): {"keys": (32, 64, 128), "warps": (4, 8), "stages": (2, 3, 5)},
+    ("triton", "local_argmax"): TRITON_PRODUCT,
+    ("triton", "expert_matmul"): TRITON_PRODUCT,
+}
+
+
+class Chain(NamedTuple):
+    """Holds several calls that each depend on the last, so that XLA merges none and dispatch time does not count."""
+
+    run: Callable[..., jax.Array]  # This takes the kernel, and then the arrays.
+    arrays: tuple[Any, ...]
+    calls: int
+    bytes_per_call: int
+
+
+def compare(report: Report, setup: Setup) -> None:
+    for operation, name, make_chain in _workloads(setup, is_sweep=False):
+        chain = functools.cache(make_chain)
+        for backend in "mosaic", "triton", "xla":
+            report.run(f"{backend} {operation}, {name}", _time, setup, backend, operation, {}, chain)
 
 
 def measure(report: Report, setup: Setup) -> None:
-    def some(values: list) -> list:
-        return values[:2] if setup.is_rehearsal else values
-
-    attention = itertools.product((32, 64, 128), (4, 8), (2, 3, 5))
-    changes = some([{}, *(dict(zip(("keys", "warps", "stages"), one, strict=True)) for one in attention)])
-    for batch, context in some([(1, setup.context), (setup.batch, setup.context), (1, 16 * setup.context)]):
-        inputs = functools.cache(functools.partial(_attention, setup, batch, context))
-        for change in changes:
-            name = f"attention, {batch} x {context} keys, {change or 'the default'}"
-            report.run(name, _time, paged_attention, change, inputs)
-
-    argmax = itertools.product((64, 128), (64, 128, 256), (3, 4))
-    changes = some([{}, *(dict(zip(("outputs", "inputs", "stages"), one, strict=True)) for one in argmax)])
-    for rows in WIDTH, setup.batch * WIDTH:
-        inputs = functools.cache(functools.partial(_argmax, setup, rows))
-        for change in changes:
-            report.run(f"local argmax, {rows} rows, {change or 'the default'}", _time, local_argmax, change, inputs)
+    """Sweeps the backend that an engine would prefer."""
+    for backend, (operation, name, make_chain) in itertools.product(setup.backends[:1], _workloads(setup, True)):
+        chain, fields = functools.cache(make_chain), TILES[backend, operation]
+        changes = [dict(zip(fields, values, strict=True)) for values in itertools.product(*fields.values())]
+        for change in changes[:1] if setup.is_rehearsal else [{}, *changes]:
+            case = f"{backend} {operation}, {name}, {change or 'the default'}"
+            report.run(case, _time, setup, backend, operation, change, chain)
 
 
-def _attention(setup: Setup, batch: int, context: int) -> tuple:
-    """Returns a chain of attention calls, its arguments, the number of calls, and the bytes that each reads.
+def _workloads(setup: Setup, is_sweep: bool) -> Iterator[tuple[str, str, Callable[[], Chain]]]:
+    """Yields each operation with its inputs. A rehearsal takes one of each, and the sweep leaves out the rarer ones."""
+    batch, context, chunk = setup.batch, setup.context, setup.chunk_tokens
 
-    Each call has its own pages, as each layer of a model does.
-    """
+    def some(usual: list, rarer: list) -> list:
+        return usual[:1] if setup.is_rehearsal else usual if is_sweep else usual + rarer
+
+    one_long = [16 * context] + [context] * (batch - 1)
+    for name, lengths, width in some(
+        [("one request", [context], WIDTH), ("a batch", [context] * batch, WIDTH)],
+        [("a long request", one_long[:1], WIDTH), ("a batch with one", one_long, WIDTH), ("a chunk", [context], chunk)],
+    ):
+        yield "paged_attention", name, functools.partial(_attention, setup, lengths, width)
+    for rows, is_int8 in some([(WIDTH, False), (batch * WIDTH, False)], [(1, True)]):
+        yield "local_argmax", f"{rows} rows{', int8' * is_int8}", functools.partial(_argmax, setup, rows, is_int8)
+    for tokens in some([WIDTH, chunk], [batch * WIDTH]):
+        yield "expert_matmul", f"{tokens} tokens", functools.partial(_experts, setup, tokens)
+
+
+def _attention(setup: Setup, lengths: list[int], width: int) -> Chain:
+    """Each call has its own pages, as each layer of a model does."""
     heads, kv_heads, dim = (setup.model[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim"))
-    columns, page = pages_for(context + WIDTH), (2, kv_heads, PAGE_SIZE, dim)
-    bytes_per_call = batch * columns * 2 * int(np.prod(page))
+    columns, page = np.array([pages_for(length + width) for length in lengths]), (2, kv_heads, PAGE_SIZE, dim)
+    bytes_per_call = int(2 * columns.sum() * np.prod(page))
     calls = 2 if setup.is_rehearsal else max(SWEPT_BYTES // bytes_per_call, 16)
-    tables = np.random.default_rng(0).permutation(calls * batch * columns).reshape(calls, batch, columns)
-    # The tables have the width of a long-context engine's, since the kernel chooses its splits by that width.
-    tables = np.pad(tables, ((0, 0), (0, 0), (0, pages_for(setup.model["max_position_embeddings"]) - columns)))
+    # The tables have the width of a long-context engine's, since the kernels choose their splits by that width.
+    tables = np.zeros((calls, len(lengths), pages_for(setup.model["max_position_embeddings"])), np.int32)
+    page_ids = np.random.default_rng(0).permutation(calls * columns.sum())
+    tables[:, np.arange(tables.shape[2]) < columns[:, None]] = page_ids.reshape(calls, -1)
 
-    def chain(queries: jax.Array, pages: jax.Array, tables: list[jax.Array]) -> jax.Array:
-        lengths = jnp.full(batch, context), jnp.full(batch, WIDTH)
+    def run(attend: Callable[..., jax.Array], queries: jax.Array, pages: jax.Array, tables: list) -> jax.Array:
         for table in tables:
-            queries = setup.kernels.paged_attention(queries, pages, table, *lengths, scale=dim**-0.5)
+            queries = attend(queries, pages, table, jnp.array(lengths), jnp.full(len(lengths), width), scale=dim**-0.5)
         return queries
 
-    arrays = (
-        normal(0, (batch, WIDTH, heads, dim)),
-        normal(1, (calls * batch * columns, *page)),
-        [*map(jnp.asarray, tables)],
-    )
-    return chain, arrays, calls, bytes_per_call
+    arrays = normal(0, (len(lengths), width, heads, dim)), normal(1, (len(page_ids), *page)), [*map(jnp.array, tables)]
+    return Chain(run, arrays, calls, bytes_per_call)
 
 
-def _argmax(setup: Setup, rows: int) -> tuple:
-    """Returns the same four values as `_attention`, for a chain of argmax calls over the LM head."""
-    hidden, vocab_size, calls = setup.model["hidden_size"], setup.model["vocab_size"], 2 if setup.is_rehearsal else 16
+def _argmax(setup: Setup, rows: int, is_int8: bool) -> Chain:
+    hidden, vocab_size, calls = setup.model["hidden_size"], setup.model["vocab_size"], 2 if setup.is_rehearsal else 8
 
-    def chain(x: jax.Array, weight: jax.Array) -> jax.Array:
+    def run(choose: Callable[..., Any], x: jax.Array, weight: Any, *sampling: jax.Array) -> jax.Array:
         for _ in range(calls):
-            greedy = jnp.zeros(rows), jnp.zeros((rows, 2), jnp.uint32)
-            _, scores = setup.kernels.local_argmax(x, weight, *greedy, vocab_size=vocab_size)
-            x += (1e-6 * scores[:, None]).astype(x.dtype)  # Each call depends on the last, so XLA merges none.
+            ids, scores = choose(x, weight, *sampling, vocab_size=vocab_size)
+            x += (1e-9 * (scores + ids)[:, None]).astype(x.dtype)
         return x
 
-    return chain, (normal(0, (rows, hidden)), normal(1, (vocab_size, hidden))), calls, 2 * vocab_size * hidden
+    values = normal(1, (vocab_size, hidden)).astype(jnp.int8 if is_int8 else jnp.bfloat16)
+    weight = Int8(values, jnp.ones(vocab_size)) if is_int8 else values
+    arrays = normal(0, (rows, hidden)), weight, jnp.ones(rows), jnp.zeros((rows, 2), jnp.uint32)
+    return Chain(run, arrays, calls, values.nbytes)
 
 
-def _time(module: Any, change: dict[str, int], inputs: Callable[[], tuple]) -> Figures:
-    """Times one call with a changed tiling. The calls are chained in one program, so dispatch time does not count."""
-    chain, arrays, calls, bytes_per_call = inputs()
-    default_tiling = module.choose_tiling
+def _experts(setup: Setup, tokens: int) -> Chain:
+    """On a GPU, the sizes are those of Qwen3-30B-A3B's gate and up projections. Each call has its own routing."""
+    count, per_token, outputs, inputs, calls = (4, 2, 64, 64, 2) if setup.is_rehearsal else (128, 8, 1536, 2048, 8)
+    routing = np.random.default_rng(0).random((calls, tokens, count)).argsort()[..., :per_token].reshape(calls, -1)
+
+    def run(multiply: Callable[..., jax.Array], x: jax.Array, stacks: list, routing: list) -> jax.Array:
+        for stack, experts in zip(stacks, routing, strict=True):
+            x += (1e-9 * multiply(x, stack, experts, outputs).sum(axis=1, keepdims=True)).astype(x.dtype)
+        return x
+
+    stacks = [normal(1 + call, (count, outputs, inputs)) for call in range(calls)]
+    arrays = normal(0, (tokens * per_token, inputs)), stacks, [*map(jnp.array, routing)]
+    return Chain(run, arrays, calls, int(np.mean([len(set(one)) for one in routing]) * 2 * outputs * inputs))
+
+
+def _time(setup: Setup, backend: str, operation: str, change: dict[str, int], make: Callable[[], Chain]) -> Figures:
+    kernel, chain = setup.kernel(backend, operation), make()
     jax.clear_caches()
     try:
-        with mock.patch.object(module, "choose_tiling", lambda *args: default_tiling(*args)._replace(**change)):
-            run = jax.jit(chain).lower(*arrays).compile()
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error) or not change:
+        with _changed_tiling(backend, operation, change) if change else contextlib.nullcontext():
+            run = jax.jit(functools.partial(chain.run, kernel)).lower(*chain.arrays).compile()
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # Triton raises the first, and Mosaic the second.
+        if not change or not any(text in str(error) for text in ("RESOURCE_EXHAUSTED", "exceeds available shared")):
             raise
         raise Skipped("the tile needs too much shared memory") from None
-    times = []
-    for _ in range(8):
+    (rounds, runs), times = (1, 1) if setup.is_rehearsal else (8, 4), []
+    for _ in range(rounds):
         began = time.perf_counter()
-        jax.block_until_ready([run(*arrays) for _ in range(4)])
-        times.append((time.perf_counter() - began) / (4 * calls))
-    return {"microseconds": 1e6 * min(times), "gigabytes_per_second": bytes_per_call / min(times) / 1e9}
+        jax.block_until_ready([run(*chain.arrays) for _ in range(runs)])
+        times.append((time.perf_counter() - began) / (runs * chain.calls))
+    return {"microseconds": 1e6 * min(times), "gigabytes_per_second": chain.bytes_per_call / min(times) / 1e9}
+
+
+def _changed_tiling(backend: str, operation: str, change: dict[str, int]) -> Any:
+    module = importlib.import_module(f"jaxspec.pallas_kernels.{backend}.{operation}")
+    default = module.choose_tiling
+    return mock.patch.object(module, "choose_tiling", lambda *args: default(*args)._replace(**change))

@@ -12,15 +12,17 @@ import pytest
 from benchmarks import gpu_check
 from benchmarks.gpu import engines, setup
 from benchmarks.gpu.report import Report
+from jaxspec.ops import pallas_backends
 from tests.support import pairs
 
 OTHER_KINDS = [kind for kind in engines.KINDS if kind != "a trained head"]
 
 
-def run(folder, *args):
+def run(folder, *args, xla_flags=""):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     # The script sets the optimisation level itself, because the audit needs the usual one.
     env["XLA_FLAGS"] = " ".join(flag for flag in env["XLA_FLAGS"].split() if flag.startswith("--xla_cpu"))
+    env["XLA_FLAGS"] += f" {xla_flags}"
     command = [sys.executable, Path(gpu_check.__file__), "--rehearse", "--output", folder / "results.jsonl", *args]
     status = subprocess.run(command, cwd=folder, env=env | {"XDG_CACHE_HOME": str(folder)}).returncode
     return status, read(folder / "results.jsonl")
@@ -37,12 +39,19 @@ def read(path):
 @pytest.mark.gpu_compile
 @pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA plugin exists only for Linux")
 def test_the_rehearsal_runs_every_part(tmp_path):
-    status, results = run(tmp_path, *(f"--skip={kind}" for kind in OTHER_KINDS))
-    assert [result for result in results if result["status"] != "ok"] == []
-    assert status == 0
+    """Imports take much of a part's time, so only the parts with several workers or their own flags start as usual."""
+    as_usual = ["engines", "audit"]
+    together = [part for part in gpu_check.PARTS if part not in as_usual]
+    first_status, _ = run(tmp_path, *as_usual, *(f"--skip={kind}" for kind in OTHER_KINDS))
+    status, results = run(tmp_path, *together, "--worker", "0", "1", xla_flags=gpu_check.QUICK_CODEGEN)
+    missing = tuple(set(pallas_backends.OPERATIONS_OF) - set(pallas_backends.installed()))
+    expected = ["skipped" if result["case"].startswith(missing) else "ok" for result in results]
+    assert [result for result, one in zip(results, expected, strict=True) if result["status"] != one] == []
+    assert (first_status, status) == (0, 0)
     cases = {part: cases_of(part, results) for part in gpu_check.PARTS}
     assert all(cases.values())
     assert sorted("draft_logit_error" in case for case in cases["engines"]) == [False, True]
+    assert [case["case"].split()[0] for case in cases["backends"]] == ["mosaic", "triton", "xla"] * 3
     assert [case["outputs"] for case in cases["agreement"]] == [2] * 4
     timed = [sum(case.get("step_ms", 0) > 0 for case in cases[part]) for part in ("greedy", "sampling", "transformers")]
     assert timed == [4, 4, 5]
@@ -65,7 +74,7 @@ def test_a_part_that_overruns_is_stopped_and_the_next_one_starts(tmp_path):
 
 
 def test_a_part_that_needs_a_gpu_does_not_fall_back_to_the_cpu(tmp_path):
-    args = Namespace(output=tmp_path / "results.jsonl", only=[], skip=[], worker=(0, 1), rehearse=False)
+    args = Namespace(output=tmp_path / "results.jsonl", only=[], skip=[], without=[], worker=(0, 1), rehearse=False)
     with pytest.raises(SystemExit, match="no GPU"):
         gpu_check.run_here("greedy", args)
 
