@@ -148,7 +148,8 @@ class Loader:
     ) -> Any:
         """A drafter's precision cannot change the output, so it is quantised and trimmed where that is faster."""
         is_16_bit = (self.dtype or tensors.main_dtype).itemsize == 2
-        if not (self.quantize == "int8" or (self.quantize == "auto" and is_16_bit and self.kernels.are_native)):
+        reads_int8 = self.kernels.are_native or self.platform == "gpu"  # XLA on a CPU would first widen each matrix.
+        if not (self.quantize == "int8" or (self.quantize == "auto" and is_16_bit and reads_int8)):
             return self._load(plan(compute), tensors)
         target_dtype = INT8 if self.quantize == "int8" else self.dtype or target.tensors.main_dtype
         target_bytes = weight_bytes(target.plan(self._compute(target)).module, target_dtype)

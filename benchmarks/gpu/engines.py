@@ -94,7 +94,7 @@ def _compare_drafts(pair: pairs.Pair, prompt: list[int], options: dict[str, Any]
     while len(script) < len(prompt) + TOKENS:
         script = [*script, int(pair.target_logprobs(script)[-1].argmax())]
     with steering([script]) as calls:
-        pair.engine(depth=3, **options).generate(prompt, temperature=0, **LIMITS)
+        pair.engine(depth=3, quantize="none", **options).generate(prompt, temperature=0, **LIMITS)
     errors = _draft_errors(pair, calls)
     assert max(errors) < MEDIAN_ERROR, errors
     return {"draft_logit_error": max(errors)}

@@ -15,8 +15,10 @@ from jaxspec import SamplingParams
 from jaxspec.config import PAGE_SIZE, EngineConfig, pages_for
 from jaxspec.decoding import step
 from jaxspec.distributed.devices import Devices
+from jaxspec.drafters.base import Drafter
 from jaxspec.engine.core import EngineCore
 from jaxspec.layers.weights import Compute, Matrix, TokenIds
+from jaxspec.numerics.quantization import quantise
 from jaxspec.scheduler.request import Request
 from jaxspec.utils import compile_cache
 
@@ -38,6 +40,14 @@ def random_models(setup: Setup) -> step.Models:
                 jnp.arange(*variable.shape) if isinstance(variable, TokenIds) else jnp.ones(variable.shape)
             )
     return models
+
+
+def in_int8(drafter: Drafter) -> Drafter:
+    """Returns a copy with int8 matrices, as `quantize="auto"` loads them."""
+    for _, variable in nnx.iter_graph(copy := nnx.clone(drafter)):
+        if isinstance(variable, Matrix):
+            variable.set_value(jax.device_put(quantise(np.asarray(variable.get_value()))))
+    return copy
 
 
 @functools.partial(jax.jit, static_argnums=1)

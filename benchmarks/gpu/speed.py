@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.gpu.random_engine import RandomEngine, random_models
+from benchmarks.gpu.random_engine import RandomEngine, in_int8, random_models
 from benchmarks.gpu.report import Figures, Report
 from benchmarks.gpu.setup import DEPTH, Setup
 from jaxspec.bench.bandwidth import BandwidthProbe, plain_step_bytes
@@ -25,6 +25,8 @@ ROUNDS = 3
 def greedy(report: Report, setup: Setup) -> None:
     models = random_models(setup)
     _time_steps(report, setup, models, temperature=0)
+    int8 = models._replace(drafter=in_int8(models.drafter))
+    report.run(f"EAGLE-3 in int8 with depth {DEPTH} at batch 1", _time_step, setup, int8, DEPTH, 1, {"temperature": 0})
     for width in sorted({setup.chunk_tokens, min(setup.chunk_tokens, NARROW_CHUNK)}, reverse=True):
         report.run(f"a prompt chunk of {width} tokens", _time_chunk, setup, models._replace(drafter=NoDrafter()), width)
 

@@ -1,4 +1,4 @@
-"""Times each kernel with every backend, and at other tile sizes. Each timing reads far more than the L2 cache holds."""
+"""Times each kernel with every backend, and at other tile sizes. Weights and keys never fit in the L2 cache."""
 
 import contextlib
 import functools
@@ -18,6 +18,8 @@ from benchmarks.gpu.report import Figures, Report, Skipped
 from benchmarks.gpu.setup import DEPTH, Setup
 from jaxspec.config import PAGE_SIZE, pages_for
 from jaxspec.numerics.quantization import Int8
+from jaxspec.ops.norm_rope_write import HeadLayout
+from jaxspec.ops.pallas_backends import OPERATIONS_OF
 
 WIDTH = DEPTH + 1
 SWEPT_BYTES = 2**29  # An H100's L2 cache holds a tenth of this.
@@ -37,7 +39,7 @@ TILES = {
 class Chain(NamedTuple):
     """Holds several calls that each depend on the last, so that XLA merges none and dispatch time does not count."""
 
-    run: Callable[..., jax.Array]  # This takes the kernel, and then the arrays.
+    run: Callable[..., Any]  # This takes the kernel, and then the arrays.
     arrays: tuple[Any, ...]
     calls: int
     bytes_per_call: int
@@ -46,7 +48,7 @@ class Chain(NamedTuple):
 def compare(report: Report, setup: Setup) -> None:
     for operation, name, make_chain in _workloads(setup, is_sweep=False):
         chain = functools.cache(make_chain)
-        for backend in "mosaic", "triton", "xla":
+        for backend in [*(name for name, offered in OPERATIONS_OF.items() if operation in offered), "xla"]:
             report.run(f"{backend} {operation}, {name}", _time, setup, backend, operation, {}, chain)
 
 
@@ -77,6 +79,8 @@ def _workloads(setup: Setup, is_sweep: bool) -> Iterator[tuple[str, str, Callabl
         yield "local_argmax", f"{rows} rows{', int8' * is_int8}", functools.partial(_argmax, setup, rows, is_int8)
     for tokens in some([WIDTH, chunk], [batch * WIDTH]):
         yield "expert_matmul", f"{tokens} tokens", functools.partial(_experts, setup, tokens)
+    for tokens in [] if is_sweep else some([WIDTH, chunk], []):  # This kernel has no tile sizes.
+        yield "norm_rope_write", f"{tokens} tokens", functools.partial(_cache_write, setup, tokens)
 
 
 def _attention(setup: Setup, lengths: list[int], width: int) -> Chain:
@@ -97,6 +101,23 @@ def _attention(setup: Setup, lengths: list[int], width: int) -> Chain:
 
     arrays = normal(0, (len(lengths), width, heads, dim)), normal(1, (len(page_ids), *page)), [*map(jnp.array, tables)]
     return Chain(run, arrays, calls, bytes_per_call)
+
+
+def _cache_write(setup: Setup, tokens: int) -> Chain:
+    """The data is small and stays in the L2 cache, as it does in a step. The time is mostly that of the launches."""
+    heads, kv_heads, dim = (setup.model[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim"))
+    layout, calls = HeadLayout.of(heads, kv_heads), 2 if setup.is_rehearsal else 32
+
+    def run(write: Callable[..., Any], layers: list, pages: jax.Array, *shared: Any) -> Any:
+        queries = [None] * calls
+        for index, projected in enumerate(layers):
+            queries[index], pages = write(projected, pages, *shared, layout=layout, epsilon=1e-6)
+        return queries, pages
+
+    layers = [normal(call, (1, tokens, layout.values.stop, dim)) for call in range(calls)]
+    pages = normal(0, (pages_for(tokens), 2, kv_heads, PAGE_SIZE, dim))
+    places, angles = jnp.divmod(jnp.arange(tokens)[None], PAGE_SIZE), jnp.ones((1, tokens, 1, dim // 2))
+    return Chain(run, (layers, pages, places, (angles, angles), (jnp.ones(dim),) * 2), calls, layers[0].nbytes)
 
 
 def _argmax(setup: Setup, rows: int, is_int8: bool) -> Chain:

@@ -51,10 +51,11 @@ def test_the_rehearsal_runs_every_part(tmp_path):
     cases = {part: cases_of(part, results) for part in gpu_check.PARTS}
     assert all(cases.values())
     assert sorted("draft_logit_error" in case for case in cases["engines"]) == [False, True]
-    assert [case["case"].split()[0] for case in cases["backends"]] == ["mosaic", "triton", "xla"] * 3
+    timed_backends = [case["case"].split()[0] for case in cases["backends"]]
+    assert timed_backends == ["mosaic", "triton", "xla"] * 3 + ["mosaic", "xla"]
     assert [case["outputs"] for case in cases["agreement"]] == [2] * 4
     timed = [sum(case.get("step_ms", 0) > 0 for case in cases[part]) for part in ("greedy", "sampling", "transformers")]
-    assert timed == [4, 4, 5]
+    assert timed == [5, 4, 5]
     assert cases["transformers"][0]["new_compiled_graphs"] > 0
 
 

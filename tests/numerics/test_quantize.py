@@ -12,6 +12,7 @@ from tests.conftest import cases
 from tests.oracles import qwen
 from tests.oracles.targets import target_logits
 from tests.support import pairs, tiny
+from tests.support.gpu_emulation import bfloat16_activations
 from tests.support.steering import check_draft_logits
 
 BATCH_OF_ONE = tiny.USUAL | {"max_batch": 1}
@@ -75,6 +76,16 @@ def test_only_a_16_bit_drafter_is_quantised_by_default(target, bf16_model):
     assert not any(
         is_quantised(bf16_model, **one) for one in ({"quantize": "none"}, {"dtype": "float32"}, {"kernels": "xla"})
     )
+
+
+@bfloat16_activations()
+def test_a_gpu_quantises_and_trims_a_drafter_by_default(bf16_model, monkeypatch):
+    monkeypatch.setattr(loader, "TRIMMED_SIZE", 32)
+    engine = jaxspec.Engine(bf16_model, bf16_model, kernels="pallas-interpret")
+    target_head, draft_head = engine.loaded.target.head, engine.loaded.drafter.model.head
+    assert (target_head.weight.dtype.name, target_head.trimmed_size) == ("bfloat16", 0)
+    assert (draft_head.weight.get_value().values.dtype.name, draft_head.trimmed_size) == ("int8", 32)
+    assert not has_int8(jaxspec.Engine(bf16_model, bf16_model, kernels="pallas-interpret", quantize="none"))
 
 
 def test_an_int8_draft_changes_no_output_and_drafts_as_the_rounded_model(bf16_model, tmp_path):
