@@ -55,30 +55,33 @@ class AdapterCheckpoint(Checkpoint):
     @functools.cached_property
     def tensors(self) -> Tensors:
         tensors = read_tensors(self._base, name=self.name)
-        names, headers = self._family.names(self.config, tensors.headers), tensors.headers
-        rename, embedding = functools.partial(_name_in_base, names), names.rename("embed_tokens.weight")
+        names = self._family.names(self.config, tensors.headers)
+        self._add_adapter_tensors(tensors, names)
+        self._merge_trainable_tokens(tensors, names)
+        self._lora.merge(tensors, functools.partial(_name_in_base, names))
+        return tensors
+
+    def _add_adapter_tensors(self, tensors: Tensors, names: WeightMapping) -> None:
+        """Adds the adapter's tensors to the base's. A whole weight, as from `modules_to_save`, replaces the base's."""
+        headers, embedding = tensors.headers, names.rename("embed_tokens.weight")
         tensors.dropped |= self._adapter.dropped
         tied = headers.get(embedding) or headers.get(HEAD)
         for name, header in self._adapter.headers.items():
-            weight = rename(re.sub(r"\.(lora_|token_adapter).*", ".weight", name.replace(".base_layer.", ".")))
-            if names.ignores(weight) and "mtp" not in weight:
+            unwrapped = re.sub(r"\.(lora_|token_adapter).*", ".weight", name.replace(".base_layer.", "."))
+            weight = _name_in_base(names, unwrapped)  # This is the base's weight that the tensor changes.
+            if names.ignores(weight) and "mtp" not in weight:  # An MTP head has a mapping of its own.
                 tensors.dropped[name] = "part of the adapter for a module that text never passes through"
                 continue
             if self.config.tie_word_embeddings and tied and weight in (embedding, HEAD):
-                for matrix in (
-                    embedding,
-                    HEAD,
-                ):  # As in PEFT, adapting one of two tied matrices leaves the other as it is.
-                    headers.setdefault(matrix, tied)
+                # As in PEFT, adapting one of the two tied matrices leaves the other unchanged.
+                headers.setdefault(embedding, tied)
+                headers.setdefault(HEAD, tied)
             if ".lora_" in name or name.endswith(trainable_tokens.ROWS):
                 headers[name] = header  # The config's patterns refer to these by their names in training.
                 continue
             if (module := weight.rpartition(".")[0]).endswith(".experts"):
                 stack_experts(tensors, module)
             headers[weight] = header
-        self._merge_trainable_tokens(tensors, names)
-        self._lora.merge(tensors, rename)
-        return tensors
 
     def _merge_trainable_tokens(self, tensors: Tensors, names: WeightMapping) -> None:
         trained = {}

@@ -138,6 +138,13 @@ def test_an_adapter_gives_the_logits_of_peft_before_and_after_conversion(tmp_pat
     assert not np.allclose(logits_of(tmp_path / "base"), expected[..., : tiny.VOCAB], atol=0.01)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["stacks, on separate experts", "stacks, nemotron"])
+def test_experts_that_were_stacked_for_an_adapter_pass_verification(tmp_path, case):
+    save_adapter(tmp_path, *ADAPTERS[case])
+    assert jaxspec.convert_checkpoint(tmp_path / "adapter", tmp_path / "out", verify=True).verified < 1e-4
+
+
 def test_an_adapter_merges_into_a_converted_base_that_has_no_vision_encoder(tmp_path):
     expected = save_adapter(tmp_path, "qwen3.5", LINEAR, multimodal=True)
     base = jaxspec.convert_checkpoint(tmp_path / "base", tmp_path / "text").out

@@ -20,6 +20,7 @@ from safetensors.torch import load_file, save_file
 import jaxspec
 from jaxspec import JaxspecError, cli, convert_checkpoint
 from jaxspec.convert.checkpoints.opening import open_model
+from jaxspec.convert.files import staging, store
 from jaxspec.convert.files.source import Source
 from tests.conftest import cases
 from tests.oracles import qwen
@@ -385,9 +386,18 @@ def mutated(data, fields):
 
 
 @pytest.fixture
-def _no_flushing(monkeypatch):
-    """Flushing hundreds of results to disk, and deleting them from it, would take most of a test's time."""
-    monkeypatch.setattr("jaxspec.convert.files.staging.sync", lambda *paths: None)
+def _quick_writing(monkeypatch):
+    """Skips flushing, and writes each distinct set of tensors only once. Most changes leave the tensors as they are."""
+    write, listings = store.write, {}
+
+    def write_once(folder, headers, on_written):
+        content = tuple((name, *header[1:], hash(header.read().tobytes())) for name, header in headers.items())
+        if content not in listings:
+            listings[content] = write(folder, headers, on_written)
+        return listings[content]
+
+    monkeypatch.setattr(store, "write", write_once)
+    monkeypatch.setattr(staging, "sync", lambda folder: None)
 
 
 def convert_or_refuse(target, draft, out):
@@ -401,7 +411,7 @@ def convert_or_refuse(target, draft, out):
         shutil.rmtree(out)
 
 
-@pytest.mark.usefixtures("_no_flushing")
+@pytest.mark.usefixtures("_quick_writing")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "name",
@@ -425,7 +435,7 @@ def test_any_change_to_a_config_converts_or_is_refused(pair, tmp_path, name):
     check()
 
 
-@pytest.mark.usefixtures("_no_flushing")
+@pytest.mark.usefixtures("_quick_writing")
 def test_any_change_to_a_header_converts_or_is_refused(folder, tmp_path):
     original = (folder / "model.safetensors").read_bytes()
     end = 8 + int.from_bytes(original[:8], "little")
