@@ -7,11 +7,11 @@ import functools
 import itertools
 import json
 
-import jax
 import numpy as np
 import pytest
 
 import jaxspec
+from jaxspec.decoding import programs
 from jaxspec.drafters.base import Verified
 from jaxspec.scheduler.depth import DepthController
 from tests.conftest import cases
@@ -27,7 +27,7 @@ RUN_IN_CI = ONE_OF_EACH[:5]
 @pytest.fixture(autouse=True)
 def _release_executables_after_each_test():
     yield
-    jax.clear_caches()
+    programs.jitted.cache_clear()
 
 
 @pytest.mark.parametrize("name", cases(WITH_ORACLE, RUN_IN_CI))

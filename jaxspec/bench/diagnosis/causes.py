@@ -126,7 +126,10 @@ def _with_other_rope_bases(case: Case) -> Iterator[Trial]:
             for layer in _attention_layers(drafter):
                 if layer.config.rotary.base == current_base:
                     layer.config = dataclasses.replace(layer.config, rotary=layer.config.rotary.with_base(base))
-            advice = f"The draft's RoPE base is {current_base:,.0f}. Set rope_theta to {base:,.0f} in its config.json."
+            advice = (
+                f"The draft's RoPE base is {current_base:,.0f}. Set rope_theta to {base:,.0f} in its config.json, "
+                "inside rope_parameters if it has those."
+            )
             yield Trial(advice, drafter, case.prompts)
 
 
