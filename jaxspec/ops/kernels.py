@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxspec.cpu_kernels import calls, library
 from jaxspec.errors import JaxspecWarning, KernelError
-from jaxspec.numerics.quantization import Weight
+from jaxspec.numerics.quantization import Int8, Weight
 from jaxspec.ops import argmax, attention, matmul, pallas_backends, rows, self_check
 from jaxspec.ops.norm_rope_write import norm_rope_write
 from jaxspec.ops.pallas_backends import OPERATIONS_OF
@@ -90,7 +90,16 @@ def _pallas_kernels(interpret: bool, backends: tuple[str, ...], failed: frozense
         functions[operation] = pallas_backends.first_that_serves(kernels, otherwise=reference)
     name = "pallas-interpret" if interpret else "pallas"
     names = tuple(name if operation in functions else "xla" for operation in OPERATIONS)
+    if "expert_matmul" in functions:
+        functions["matmul"] = functools.partial(_matmul_that_trims, functions["expert_matmul"])
     return Kernels(names, top_k=top_k_without_sort, unroll_loops=True, **functions)
+
+
+def _matmul_that_trims(multiply: Callable[..., jax.Array], x: jax.Array, weight: Weight, outputs: int) -> jax.Array:
+    """XLA would read every row of a trimmed LM head, so such a head runs as the only expert of an expert matmul."""
+    if isinstance(weight, Int8) and outputs < 0.9 * len(weight.values):  # Padding alone is a smaller share.
+        return multiply(x, Int8(weight.values[None], weight.scales[None]), np.zeros(len(x), np.int32), outputs)
+    return matmul.matmul(x, weight, outputs)
 
 
 def choose_kernels(choice: str, device: jax.Device, min_over_hosts: Callable[[int], int] = int) -> Kernels:

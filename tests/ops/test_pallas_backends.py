@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxspec.errors import JaxspecWarning
+from jaxspec.numerics.quantization import quantise
 from jaxspec.ops import kernels, pallas_backends, self_check
 from jaxspec.ops.kernels import XLA, choose_kernels
 
@@ -75,6 +76,14 @@ def test_a_kernel_that_fails_its_self_check_gives_way_to_the_next(monkeypatch, b
     assert len(warnings) == len(broken)
     assert backend_of(chosen, "bfloat16") == expected
     assert chosen.names == ("xla", "pallas", "pallas", "xla" if expected == "xla" else "pallas")
+
+
+def test_a_trimmed_head_is_multiplied_by_a_kernel_and_a_padded_one_by_xla():
+    rng, chosen = np.random.default_rng(0), kernels.pallas_kernels(interpret=True)
+    x, head = rng.normal(size=(3, 64)).astype(jax.numpy.bfloat16), quantise(rng.normal(size=(400, 64)))
+    multiply = jax.jit(chosen.matmul, static_argnums=2)
+    assert ["expert_matmul" in str(multiply.trace(x, head, size).jaxpr) for size in (128, 390)] == [True, False]
+    np.testing.assert_allclose(multiply(x, head, 128), XLA.matmul(x, head, 128), atol=1e-4)
 
 
 @pytest.mark.skipif("mosaic" not in pallas_backends.installed(), reason="this JAX is too old for these kernels")
