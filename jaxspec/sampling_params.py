@@ -159,6 +159,12 @@ _ON_DEVICE = {name: one for name, one in options_of(SamplingParams).items() if o
 UNFILTERED = {name: one.neutral for name, one in _ON_DEVICE.items() if one.mode != FUSED}
 
 
+def asks_to_sample(params: SamplingParams) -> bool:
+    """Returns whether an option other than the temperature is set that has an effect only on sampling."""
+    has_filter = (params.top_k or 0) > 0 or (params.top_p or 1) < 1 or bool(params.min_p)
+    return params.n > 1 or params.seed is not None or has_filter
+
+
 def sampler_mode(params: SamplingParams) -> SamplerMode:
     """Returns the cheapest mode that supports these options."""
     values = _device_values(params)
@@ -197,9 +203,7 @@ class GenerationDefaults:
         }
         merged["logit_bias"] = {**(self.params.logit_bias or {}), **(given.logit_bias or {})}
         if given.temperature is None:
-            has_filter = (given.top_k or 0) > 0 or (given.top_p or 1) < 1 or bool(given.min_p)
-            asks_to_sample = given.n > 1 or given.seed is not None or has_filter
-            merged["temperature"] = merged.get("temperature", 1.0) if self.samples or asks_to_sample else 0.0
+            merged["temperature"] = merged.get("temperature", 1.0) if self.samples or asks_to_sample(given) else 0.0
         # A default never contradicts what the caller asked for.
         if merged.get("min_tokens", 0) > merged.get("max_tokens", math.inf):
             merged["min_tokens"] = merged["max_tokens"] = given.max_tokens or given.min_tokens

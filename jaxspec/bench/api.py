@@ -3,6 +3,7 @@
 A speculative and a plain engine alternate on each batch, so any drift in the machine's speed affects both equally.
 """
 
+import dataclasses
 import os
 import statistics
 from typing import Any
@@ -15,14 +16,12 @@ from jaxspec.config import ENGINE_OPTIONS, EngineConfig
 from jaxspec.engine.engine import Engine
 from jaxspec.errors import OptionError
 from jaxspec.loader import load_models
-from jaxspec.sampling_params import SAMPLING_OPTIONS, SamplingParams
+from jaxspec.sampling_params import SAMPLING_OPTIONS, SamplingParams, asks_to_sample
 from jaxspec.utils import validation
 from jaxspec.utils.jax_settings import default_jax_settings
 from jaxspec.utils.progress import progress_bar
 
-DEFAULTS = {"max_tokens": 64, "seed": 0, "max_batch": 1, "reuse_prefixes": False}
-# Decoding is greedy unless the caller gives one of these options.
-ENABLES_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "seed"}
+DEFAULTS = {"max_tokens": 64, "max_batch": 1, "reuse_prefixes": False}
 
 
 @default_jax_settings()
@@ -47,8 +46,10 @@ def benchmark(
     validation.known_names(options, (*ENGINE_OPTIONS, *SAMPLING_OPTIONS))
     progress = validation.boolean_or_none("progress", progress)
     options = {name: value for name, value in options.items() if value is not None or name in ENGINE_OPTIONS}
-    options = DEFAULTS | ({} if options.keys() & ENABLES_SAMPLING else {"temperature": 0}) | options
+    options = DEFAULTS | options
     params = SamplingParams(**{name: options.pop(name) for name in SAMPLING_OPTIONS if name in options})
+    temperature = params.temperature if asks_to_sample(params) else params.temperature or 0
+    params = dataclasses.replace(params, temperature=temperature, seed=params.seed or 0)
     if params.n > 1 or params.max_tokens == 1:
         raise OptionError("A benchmark needs n of 1 and max_tokens of at least 2. For a batch, set max_batch.")
     questions = read_questions(prompts, None if limit is None else validation.integer("limit", limit, 1))

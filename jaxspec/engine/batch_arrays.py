@@ -70,11 +70,12 @@ def unpack(batch: SchedulerOutput, output: StepOutput, scores: Logprobs | None, 
     tokens, counts, drafted, accepted, finishes = (array.tolist() for array in output[:5])
     offsets, results = _offsets(batch), []
     for index, request in enumerate(running.request for running in batch.rows):
-        extras: dict[str, Any] = {}
+        extras: dict[str, Any] = {"seconds": seconds}
         if batch.spans:
             span, offset = batch.spans[index], offsets[index]
             row = (offset + len(span) - 1) // batch.width  # A request's last row has its first output token.
             extras["chunk_start"], states = span.start, (0, slice(offset, offset + len(span)))
+            extras["seconds"] *= len(span) / sum(map(len, batch.spans))  # Prompts that share a chunk share its time.
             if scores is not None and request.needs_prompt_logprobs:
                 extras["prompt_logprobs"] = _prompt_logprobs(request, span, offset, scores)
         else:
@@ -85,9 +86,7 @@ def unpack(batch: SchedulerOutput, output: StepOutput, scores: Logprobs | None, 
         if output.hidden_states is not None and request.return_hidden_states:
             extras["hidden_states"] = output.hidden_states[states]
         error = NO_TOKEN if reason == "error" else None
-        results.append(
-            RequestOutput(tokens[row][:count], reason, error, drafted[row], accepted[row], seconds, **extras)
-        )
+        results.append(RequestOutput(tokens[row][:count], reason, error, drafted[row], accepted[row], **extras))
     return results
 
 

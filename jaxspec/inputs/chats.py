@@ -12,8 +12,8 @@ from jaxspec.inputs.text import Tokenizer, check_length, encode_chat
 from jaxspec.utils.options import BOOLEAN, Options, option, options_of
 
 NO_AUDIO = "This model takes only text. For audio, load a NeMo SpeechLM export."
-# The application and the model write these messages, and may use markup such as <think> in them.
-ROLES_WITH_MARKUP = ("system", "developer", "assistant")
+# The application writes these messages, and may use any control token in them, such as Gemma 4's <|think|>.
+TRUSTED_ROLES = ("system", "developer")
 READS_PARTS = re.compile(r"""\.text\b|\[["']text["']\]""")  # This matches a template that reads a part's text.
 
 
@@ -68,7 +68,10 @@ def encode(
             if message["role"] != "assistant" and isinstance(message["content"], str):
                 check_length(message["content"], tokenizer, max_context)
         if options.sanitize_control_tokens:
-            chat = [mark_control_tokens(one, special if one["role"] in ROLES_WITH_MARKUP else control) for one in chat]
+            for index, message in enumerate(chat):
+                if message["role"] not in TRUSTED_ROLES:
+                    # The model writes markup such as <think>, but it may also repeat a user's forged turn.
+                    chat[index] = mark_control_tokens(message, special if message["role"] == "assistant" else control)
             tools = mark_control_tokens(tools, special)
         keywords = placeholder.template_options if placeholder else {}
         text = tokenizer.apply_chat_template(chat, tools=tools, add_generation_prompt=True, tokenize=False, **keywords)

@@ -19,8 +19,9 @@ def split_batch(prompts: Any) -> tuple[list[Any], bool]:
     prompts = _unwrap_encoding(prompts)
     if not _is_list(prompts):
         return [prompts], False
-    is_batch = all(isinstance(first, str) or _is_list(first) or _is_encoding(first) for first in _first(prompts))
-    return ([_unwrap_encoding(one) for one in prompts] if is_batch else [prompts]), is_batch
+    if not all(isinstance(first, str) or _is_list(first) or _is_encoding(first) for first in _items(prompts[:1])):
+        return [prompts], False
+    return [_unwrap_encoding(one) for one in _items(prompts)], True
 
 
 def clips_per_prompt(audio: Any, prompts: int, is_batch: bool) -> list[list[Any]]:
@@ -88,9 +89,9 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple | range) or (hasattr(value, "tolist") and getattr(value, "ndim", 1) != 0)
 
 
-def _first(values: Any) -> list[Any]:
-    """Returns a list with the first value, if there is one. A pandas Series is sliced by position too."""
-    return list(values[:1].tolist() if getattr(values, "ndim", 0) == 1 else values[:1])
+def _items(values: Any) -> Any:
+    """Returns the items as Python values. The rows of a matrix stay arrays, as they may be too long to convert."""
+    return values if getattr(values, "ndim", 1) > 1 else to_python(values)
 
 
 def _is_encoding(value: Any) -> bool:

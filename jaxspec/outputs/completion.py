@@ -20,7 +20,7 @@ class Stats(Plottable):
             prefill, and is not counted.
         drafted: For each draft position, the number of steps that verified a draft there.
         accepted: For each draft position, the number of steps that accepted every draft up to and including it.
-        prompt_seconds: The time spent in prefill, without compilation.
+        prompt_seconds: The time spent in prefill, without compilation. Prompts that share a chunk share its time.
         decode_seconds: The wall time of the decode steps that this request took part in, without compilation. In
             a stream, this includes the time that the caller spends between pieces.
         reused_tokens: The number of prompt tokens that were found in the prefix cache.

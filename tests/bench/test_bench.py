@@ -55,6 +55,24 @@ def test_the_reported_speeds_follow_from_known_step_times(target, monkeypatch):
     assert result.bandwidth_share == pytest.approx(100 * (4 * 52_368 + 50.5 * 512) / 1e8)
 
 
+def test_the_time_of_a_packed_chunk_counts_once(target):
+    prompts, options = [tiny.prompt(12, seed) for seed in range(4)], {"depth": 0, "max_batch": 4, "chunk_tokens": 64}
+    with fake_runners():
+        plain = jaxspec.benchmark(target, prompts, max_tokens=16, kernels="xla", **options).plain
+    assert (plain.tokens_per_second, plain.prompt_tokens_per_second) == pytest.approx((4 / 0.01, 48 / 0.05))
+
+
+@pytest.mark.parametrize(
+    ("options", "temperature"), [({"top_k": -1, "top_p": 1, "min_p": 0}, 0), ({"top_k": 5}, 1), ({"seed": 3}, 1)]
+)
+def test_a_benchmark_samples_only_if_an_option_asks_for_it(target, monkeypatch, options, temperature):
+    seen, admit = set(), FakeRunner.admit
+    monkeypatch.setattr(FakeRunner, "admit", lambda *args: seen.add(float(args[2].temperature)) or admit(*args))
+    with fake_runners():
+        jaxspec.benchmark(target, [[1]], max_tokens=3, kernels="xla", **tiny.USUAL | options)
+    assert seen == {temperature}
+
+
 def test_the_table_for_a_sampled_batch_shows_acceptance_and_equal_outputs(target):
     options = {"max_batch": 2, "temperature": 1, "max_tokens": 9, "kernels": "xla", **tiny.USUAL}
     result = jaxspec.benchmark(target, [[1], [2], [3]], draft=target, **options)
