@@ -92,7 +92,7 @@ def _argmax_kernel(
     def load_along(axis: int, ref: Ref) -> jax.Array:
         """Loads this tile's part of a vector, and repeats it along the tile's other axis."""
         layout = plgpu.Layout.WGMMA.reduce(1 - axis)
-        vector = plgpu.load(ref.at[(outputs, rows)[axis]], layout=layout, optimized=False)
+        vector = plgpu.load(ref.at[(outputs, rows)[axis]], layout=layout, optimized=False)  # type: ignore[call-arg]
         return lax.broadcast_in_dim(vector, logits.shape, [axis])
 
     if scales_ref is not None:

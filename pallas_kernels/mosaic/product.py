@@ -60,7 +60,7 @@ def multiply_tile(
     def accumulate(sums_ref: Ref, staging_ref: Ref | None) -> jax.Array:
         def add_block(_: Any, weight_block: Ref, x_block: Ref) -> None:
             if staging_ref is not None:
-                weights = plgpu.load(weight_block, layout=plgpu.Layout.WGMMA, optimized=has_whole_pieces)
+                weights = plgpu.load(weight_block, layout=plgpu.Layout.WGMMA, optimized=has_whole_pieces)  # type: ignore[call-arg]
                 plgpu.wgmma_wait(0)  # The previous block's product reads the staging buffer.
                 staging_ref[...] = weights.astype(x_ref.dtype)
                 plgpu.commit_smem()
