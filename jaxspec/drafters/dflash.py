@@ -50,7 +50,7 @@ class ContextAttention(Attention):
         self.q_norm, self.k_norm = norm(config.head_dim), norm(config.head_dim)
 
     def write_kv(self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata) -> PagedKVCache:
-        return self.store(self.split_heads(self.kv_proj(x)), HeadLayout.of(0, self.kv_heads.each), kv_cache, view)[1]
+        return self.store(self.kv_proj.terms(x), HeadLayout.of(0, self.kv_heads.each), kv_cache, view)[1]
 
     def __call__(
         self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata

@@ -58,7 +58,7 @@ class Attention(nnx.Module):
         return Linear(inputs, outputs, self.compute, bias=self.config.qkv_bias)
 
     def split_heads(self, x: jax.Array) -> jax.Array:
-        return x.reshape(*x.shape[:2], -1, self.config.head_dim)
+        return x.reshape(*x.shape[:-1], -1, self.config.head_dim)
 
     def init_cache(self, cache_config: CacheConfig, overhang: int = 0) -> PagedKVCache:
         def allocate(pages: int) -> jax.Array:
@@ -71,24 +71,25 @@ class Attention(nnx.Module):
 
     def store(
         self,
-        projected: jax.Array,
+        terms: jax.Array,
         layout: HeadLayout,
         kv_cache: PagedKVCache,
         view: AttentionMetadata,
         normalise_values: bool = False,
     ) -> tuple[Any, PagedKVCache]:
-        """Applies the head norms and RoPE to a projection [batch, width, all heads, dim], and caches keys and values.
+        """Applies the head norms and RoPE to the result of `Linear.terms`, and caches the keys and values.
 
         Returns the queries, ready for `attend`, and the updated cache.
         """
-        width = projected.shape[1]
+        width = terms.shape[2]
         queries, pages = self.compute.kernels.norm_rope_write(
-            projected,
+            self.split_heads(terms),
             kv_cache.pages,
             kv_cache.places(view, width),
             self.config.rotary.at(view.positions(width)),
             tuple(None if norm is None else norm.gain() for norm in (self.q_norm, self.k_norm)),
             layout=layout,
+            dtype=self.compute.dtype,
             epsilon=0 if self.k_norm is None else self.k_norm.epsilon,
             normalise_values=normalise_values,
         )
@@ -133,11 +134,11 @@ class SelfAttention(Attention):
     def __call__(
         self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata
     ) -> tuple[jax.Array, PagedKVCache, None]:
-        projected = self.split_heads(self.qkv_proj(x))
+        terms = self.qkv_proj.terms(x)
         layout = HeadLayout.of(self.heads.each, self.kv_heads.each, gated=self.config.gated)
-        queries, kv_cache = self.store(projected, layout, kv_cache, view)
+        queries, kv_cache = self.store(terms, layout, kv_cache, view)
         attended = self.attend(queries, kv_cache, view)
         if self.config.gated:
-            gates = projected[:, :, 1 : layout.keys.start : 2]
+            gates = self.split_heads(terms.sum(axis=0))[:, :, 1 : layout.keys.start : 2].astype(x.dtype)
             attended *= jax.nn.sigmoid(gates).reshape(attended.shape)
         return self.o_proj(attended), kv_cache, None

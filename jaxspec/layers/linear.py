@@ -7,6 +7,9 @@ from flax import nnx
 
 from jaxspec.distributed.sharding import UNSHARDED, Segment
 from jaxspec.layers.weights import Compute, Matrix, abstract_weight
+from jaxspec.ops.matmul import split_matmul
+
+FEW_ROWS = 64
 
 
 class Linear(nnx.Module):
@@ -35,6 +38,17 @@ class Linear(nnx.Module):
         if self.bias is not None:
             y += self.bias[...]
         return y.reshape(*x.shape[:-1], self.outputs).astype(x.dtype)
+
+    def terms(self, x: jax.Array) -> jax.Array:
+        """Returns [terms, ..., outputs], whose sum is the result, for a kernel that adds them as it reads them.
+
+        On a GPU, XLA splits the sum of a product with few rows in this way, but adds the terms in a launch of its own.
+        """
+        rows, count = x.reshape(-1, x.shape[-1]), self.kernels.projection_terms
+        is_plain_product = self.bias is None and self.all_reduce_over is UNSHARDED
+        if count == 1 or len(rows) > FEW_ROWS or rows.shape[1] % count or not is_plain_product:
+            return self(x)[None]
+        return split_matmul(rows, self.weight.get_value(), count).reshape(count, *x.shape[:-1], self.outputs)
 
 
 def _full_size(side: int | Sequence[Segment]) -> int:

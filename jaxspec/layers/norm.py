@@ -19,7 +19,7 @@ class RMSNorm(nnx.Module):
         return self.offset + self.weight[...] if self.offset else self.weight[...]
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.kernels.normalise(x, self.epsilon, self.gain()).astype(x.dtype)
+        return self.kernels.normalise(x, self.epsilon, self.gain())
 
 
 Norm = Callable[[int], RMSNorm]  # This builds a model family's norm layer for a given size.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxspec.config import CacheConfig
@@ -67,8 +68,7 @@ class OwnAttention(Attention):
         self.q_norm, self.k_norm = norm(attention.head_dim), norm(attention.head_dim)
 
     def __call__(self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata) -> tuple[jax.Array, PagedKVCache]:
-        projected = self.split_heads(self.qkv_proj(x))
-        queries, kv_cache = self.store(projected, self.layout, kv_cache, view, normalise_values=True)
+        queries, kv_cache = self.store(self.qkv_proj.terms(x), self.layout, kv_cache, view, normalise_values=True)
         return self.o_proj(self.attend(queries, kv_cache, view)), kv_cache
 
 
@@ -86,8 +86,8 @@ class Mixture(nnx.Module):
 
     def __call__(self, x: jax.Array, dense: jax.Array) -> jax.Array:
         """Runs the experts on the residual stream `x`, and adds their output to the MLP's output `dense`."""
-        scaled = self.experts.kernels.normalise(x, self.epsilon, self.scale[...]) * x.shape[-1] ** -0.5
-        routing = self.experts.route(self.proj(scaled.astype(x.dtype)))
+        scaled = self.experts.kernels.normalise(x.astype(jnp.float32), self.epsilon, self.scale[...])
+        routing = self.experts.route(self.proj((scaled * x.shape[-1] ** -0.5).astype(x.dtype)))
         routing = routing._replace(shares=routing.shares * self.per_expert_scale[...][routing.experts])
         sparse = self.experts(self.pre_feedforward_layernorm_2(x), routing)
         return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(sparse)

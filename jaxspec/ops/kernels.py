@@ -45,6 +45,7 @@ class Kernels:
     top_k: Callable[[jax.Array, int], Any] = jax.lax.top_k
     # A GPU needs unrolled loops, because XLA leaves a loop, and any conditional that holds one, out of a CUDA graph.
     unroll_loops: bool = False
+    projection_terms: int = 1  # A QKV projection of few rows hands `norm_rope_write` this many terms to add.
 
     @property
     def are_native(self) -> bool:
@@ -88,6 +89,8 @@ def _pallas_kernels(interpret: bool, backends: tuple[str, ...], failed: frozense
         if operation in OPERATIONS_OF["triton"] and "triton" not in backends:
             reference = pallas_backends.with_warning(operation, reference)
         functions[operation] = pallas_backends.first_that_serves(kernels, otherwise=reference)
+    if "norm_rope_write" in functions:
+        functions["projection_terms"] = 4  # XLA splits Qwen3-8B's projection as many ways on an H100.
     name = "pallas-interpret" if interpret else "pallas"
     names = tuple(name if operation in functions else "xla" for operation in OPERATIONS)
     if "expert_matmul" in functions:

@@ -23,6 +23,16 @@ def matmul(x: jax.Array, weight: Weight, outputs: int) -> jax.Array:
     return (products if scales is None else products * scales)[:, :outputs]
 
 
+def split_matmul(x: jax.Array, weight: Weight, terms: int) -> jax.Array:
+    """Returns float32 [terms, rows, outputs], the products over equal parts of the inputs. Their sum is `matmul`."""
+    values, scales = values_and_scales(weight)
+    parts = (array.reshape(len(array), terms, -1) for array in (x, values.astype(x.dtype)))
+    products = jnp.einsum(
+        "rtk,otk->tro", *parts, precision=exact_precision(x.dtype), preferred_element_type=jnp.float32
+    )
+    return products if scales is None else products * scales
+
+
 def expert_matmul(x: jax.Array, stack: Weight, experts: jax.Array, outputs: int) -> jax.Array:
     """Multiplies each row of x [rows, inputs] by its expert's matrix in the stack [experts, outputs, inputs].
 

@@ -1,9 +1,11 @@
 """Everything between the QKV projection and attention, as one operation, so that a GPU can run it in one launch."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxspec.ops import attention, rows
 
@@ -24,13 +26,14 @@ class HeadLayout(NamedTuple):
 
 
 def norm_rope_write(
-    projected: jax.Array,
+    terms: jax.Array,
     pages: jax.Array,
     places: tuple[jax.Array, jax.Array],
     angles: tuple[jax.Array, jax.Array],
     gains: tuple[jax.Array | None, jax.Array | None] = (None, None),
     *,
     layout: HeadLayout,
+    dtype: jnp.dtype,
     epsilon: float = 0,
     normalise_values: bool = False,
     normalise: Callable[..., jax.Array] = rows.normalise,
@@ -42,22 +45,24 @@ def norm_rope_write(
     Returns the queries [batch, width, heads, dim], or None if the layout has none, and the updated pages.
 
     Args:
-        projected: [batch, width, all heads, dim], the output of the projection.
+        terms: [terms, batch, width, all heads, dim]. Their sum is the output of the projection.
         pages: The layer's KV cache.
         places: Each token's page id and its offset in that page, as `write_pages` takes them.
         angles: The cosines and sines, as `rotate` takes them.
         gains: The gains [dim] of the queries' norm and the keys' norm. None means that there is no such norm.
-        layout: Where the queries, keys and values are in `projected`.
+        layout: Where the queries, keys and values are among the heads.
+        dtype: Each step's result is rounded to this, the dtype of the activations and the cache.
         epsilon: Every norm adds this to the mean square.
         normalise_values: If true, the values are normalised too, with no gain.
         normalise, rotate, write_pages: The three steps. The CPU kernels put their own in place of these.
     """
 
     def prepare(heads: jax.Array, gain: jax.Array | None) -> jax.Array:
-        return rotate(heads if gain is None else normalise(heads, epsilon, gain).astype(heads.dtype), *angles)
+        return rotate(heads if gain is None else normalise(heads, epsilon, gain), *angles)
 
+    projected = functools.reduce(jnp.add, terms).astype(dtype)
     queries, keys, values = (projected[:, :, heads.start : heads.stop : heads.step] for heads in layout)
     if normalise_values:
-        values = normalise(values, epsilon).astype(values.dtype)
+        values = normalise(values, epsilon)
     pages = write_pages(pages, prepare(keys, gains[1]), values, *places)
     return prepare(queries, gains[0]) if layout.queries else None, pages

@@ -13,7 +13,7 @@ def normalise(x: jax.Array, epsilon: float, gain: jax.Array | None = None) -> ja
     """Divides x by the root mean square of its last axis, in float32, and multiplies it by `gain` if that is given."""
     x32 = x.astype(jnp.float32)
     normalised = x32 * lax.rsqrt(jnp.mean(x32 * x32, axis=-1, keepdims=True) + epsilon)
-    return normalised if gain is None else normalised * gain
+    return (normalised if gain is None else normalised * gain).astype(x.dtype)
 
 
 def gate(gate_up: jax.Array, activation: Activation) -> jax.Array:

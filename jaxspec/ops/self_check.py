@@ -81,16 +81,23 @@ def attention_case(
     return jax.jit(functools.partial(attend, scale=dim**-0.5, **options))(queries, pages, table, *lengths)
 
 
+def norm_case(normalise: Callable[..., Any], dtype: str, *, rows: int = 3, size: int = 512) -> jax.Array:
+    rng = np.random.default_rng(0)
+    x, gain = _normal(rng, dtype, rows, size, scale=3), _normal(rng, "float32", size, scale=0.2)
+    return jax.jit(normalise, static_argnums=1)(x, 1e-6, gain)
+
+
 def write_case(
     write: Callable[..., Any], dtype: str, *, heads: tuple[int, int] = (4, 2), dim: int = 128
 ) -> tuple[jax.Array, jax.Array]:
     """Prepares three tokens, of which the last is padding. The gains are small, so rounding stays in the tolerance."""
     rng, layout = np.random.default_rng(0), HeadLayout.of(*heads)
-    projected, pages = _normal(rng, dtype, 1, 3, layout.values.stop, dim), _normal(rng, dtype, 3, 2, heads[1], 16, dim)
+    terms = _normal(rng, "float32", 2, 1, 3, layout.values.stop, dim)
+    pages = _normal(rng, dtype, 3, 2, heads[1], 16, dim)
     places = np.array([[2, 0, 3]], np.int32), np.array([[15, 0, 1]], np.int32)
     angles, gains = _normal(rng, "float32", 1, 3, 1, dim // 2), _normal(rng, "float32", 2, dim, scale=0.2)
-    run = jax.jit(functools.partial(write, layout=layout, epsilon=1e-6))
-    return run(projected, pages, places, (np.cos(angles), np.sin(angles)), tuple(gains))
+    run = jax.jit(functools.partial(write, layout=layout, dtype=pages.dtype, epsilon=1e-6))
+    return run(terms, pages, places, (np.cos(angles), np.sin(angles)), tuple(gains))
 
 
 def argmax_case(
@@ -117,6 +124,7 @@ def expert_case(
 CASES: dict[str, Case] = {
     "paged_attention": attention_case,
     "norm_rope_write": write_case,
+    "normalise": norm_case,
     "local_argmax": argmax_case,
     "expert_matmul": expert_case,
 }

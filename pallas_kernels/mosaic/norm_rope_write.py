@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxspec.pallas_kernels.mosaic.backend import WGMMA_DTYPES, Ref, launch
 from jaxspec.pallas_kernels.mosaic.vectors import SHORTEST_VECTOR, load_vector
@@ -19,41 +20,41 @@ from jaxspec.pallas_kernels.mosaic.vectors import SHORTEST_VECTOR, load_vector
 Parts = Sequence[jax.Array]
 
 
-def serves(projected: jax.Array, pages: jax.Array, places: Any, angles: Any, *gains: Any, **options: Any) -> bool:
-    dim, pairs = projected.shape[-1], angles[0].shape[-1]
-    has_dtypes = projected.dtype == pages.dtype and pages.dtype in WGMMA_DTYPES
-    return has_dtypes and dim <= 512 and dim % SHORTEST_VECTOR == pairs % SHORTEST_VECTOR == 0
+def serves(terms: jax.Array, pages: jax.Array, places: Any, angles: Any, *gains: Any, **options: Any) -> bool:
+    dim, pairs = terms.shape[-1], angles[0].shape[-1]
+    return pages.dtype in WGMMA_DTYPES and dim in range(64, 513, 64) and pairs % SHORTEST_VECTOR == 0
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "epsilon", "normalise_values", "interpret"))
+@functools.partial(jax.jit, static_argnames=("layout", "dtype", "epsilon", "normalise_values", "interpret"))
 def norm_rope_write(
-    projected: jax.Array,
+    terms: jax.Array,
     pages: jax.Array,
     places: tuple[jax.Array, jax.Array],
     angles: tuple[jax.Array, jax.Array],
     gains: tuple[jax.Array | None, jax.Array | None] = (None, None),
     *,
     layout: tuple[range, range, range],
+    dtype: jnp.dtype,
     epsilon: float = 0,
     normalise_values: bool = False,
     interpret: bool = False,
 ) -> tuple[jax.Array | None, jax.Array]:
     """See `jaxspec.ops.norm_rope_write.norm_rope_write`."""
-    (batch, width, _, dim), heads, kv_heads = projected.shape, len(layout[0]), len(layout[1])
+    (_, batch, width, _, dim), heads, kv_heads = terms.shape, len(layout[0]), len(layout[1])
     pages_ref = jax.new_ref(pages)
     queries = launch(
         functools.partial(_kernel, pages_ref, layout=layout, epsilon=epsilon, normalise_values=normalise_values),
         name="norm_rope_write",
         grid={"sequence": batch, "token": width, "head": heads + kv_heads},
-        results=[jax.ShapeDtypeStruct((batch, width, heads, dim), projected.dtype)] if heads else [],
+        results=[jax.ShapeDtypeStruct((batch, width, heads, dim), dtype)] if heads else [],
         interpret=interpret,
-    )(projected, places, angles if angles[0].size else (), gains)
+    )(terms, places, angles if angles[0].size else (), gains)
     return queries[0] if heads else None, jax.freeze(pages_ref)
 
 
 def _kernel(
     pages_ref: Ref,
-    projected_ref: Ref,
+    terms_ref: Ref,
     place_refs: tuple[Ref, Ref],
     angle_refs: tuple[Ref, ...],
     gain_refs: tuple[Ref | None, Ref | None],
@@ -64,26 +65,35 @@ def _kernel(
     normalise_values: bool,
 ) -> None:
     sequence, token, head = (lax.axis_index(axis) for axis in ("sequence", "token", "head"))
-    (query_heads, key_heads, value_heads), dim, dtype = layout, projected_ref.shape[-1], projected_ref.dtype
+    (query_heads, key_heads, value_heads), dim, dtype = layout, terms_ref.shape[-1], pages_ref.dtype
     pairs = angle_refs[0].shape[-1] if angle_refs else 0
     columns = [pl.ds(first, size) for first, size in [(0, pairs), (pairs, pairs), (2 * pairs, dim - 2 * pairs)] if size]
 
     def load(ref: Ref) -> Parts:
         return [load_vector(ref.at[part]).astype(jnp.float32) for part in columns]
 
+    def rounded(parts: Parts) -> Parts:
+        return [part.astype(dtype).astype(jnp.float32) for part in parts]
+
     def load_head(heads: range, index: jax.Array) -> Parts:
-        return load(projected_ref.at[sequence, token, heads.start + heads.step * index])
+        place = sequence, token, heads.start + heads.step * index
+        terms = [load(terms_ref.at[term, *place]) for term in range(terms_ref.shape[0])]
+        return rounded([functools.reduce(jnp.add, part) for part in zip(*terms, strict=True)])
 
     def store(parts: Parts, ref: Ref) -> None:
-        for part, values in zip(columns, parts, strict=True):
-            ref[part] = values.astype(dtype)
+        def join(joined: Ref) -> None:  # A store to global memory must fill whole cache lines, and a part may not.
+            for part, values in zip(columns, parts, strict=True):
+                joined[part] = values.astype(dtype)
+            ref[...] = load_vector(joined)
+
+        pl.run_scoped(join, plgpu.SMEM((dim,), dtype))
 
     def normalise(parts: Parts, gain_ref: Ref | None = None) -> Parts:
         scale = lax.rsqrt(sum((part * part).sum() for part in parts) / dim + epsilon)
         parts = [part * scale for part in parts]
         if gain_ref is not None:
             parts = [part * gain for part, gain in zip(parts, load(gain_ref), strict=True)]
-        return [part.astype(dtype).astype(jnp.float32) for part in parts]  # The definition rounds here too.
+        return rounded(parts)
 
     def prepare(parts: Parts, gain_ref: Ref | None) -> Parts:
         parts = parts if gain_ref is None else normalise(parts, gain_ref)

@@ -13,8 +13,10 @@ from scipy import special
 
 from jaxspec.config import PAGE_SIZE
 from jaxspec.cpu_kernels.library import usable_instruction_sets
+from jaxspec.numerics.quantization import Int8, quantise
 from jaxspec.ops import pallas_backends
 from jaxspec.ops.kernels import XLA, cpu_kernels
+from jaxspec.ops.matmul import split_matmul
 from jaxspec.ops.norm_rope_write import HeadLayout
 from tests.conftest import cases
 
@@ -213,9 +215,9 @@ FAMILIES = {
 def test_norm_rope_write_matches_numpy_and_leaves_the_other_positions_alone(backend, family):
     layout, dim, pairs, has_norms, normalise_values = FAMILIES[family]
     rng, dtype = np.random.default_rng(0), "bfloat16" if backend == "pallas-mosaic" else "f4"
-    projected = rounded(3 * rng.normal(size=(2, 2, layout.values.stop, dim)), dtype)
+    terms = rng.normal(size=(3, 2, 2, layout.values.stop, dim)).astype("f4")
     if not normalise_values:
-        projected[1, 0, -1, 5] = np.inf
+        terms[2, 1, 0, -1, 5] = np.inf
     pages = rounded(rng.normal(size=(4, 2, len(layout.keys), PAGE_SIZE, dim)), dtype)
     ids, offsets = np.int32([[3, 1], [1, 4]]), np.int32([[15, 0], [7, 2]])  # The last token is padding.
     angles, gains = rng.uniform(0, 7, (2, 2, 1, pairs)).astype("f4"), rng.uniform(0.5, 1.5, (2, dim)).astype("f4")
@@ -228,20 +230,41 @@ def test_norm_rope_write_matches_numpy_and_leaves_the_other_positions_alone(back
         turned = (x[..., :pairs] + 1j * x[..., pairs : 2 * pairs]) * np.exp(1j * angles)
         return np.concatenate([turned.real, turned.imag, x[..., 2 * pairs :]], -1)
 
-    queries, keys, values = (projected[:, :, list(heads)].astype(float) for heads in layout)
+    queries, keys, values = (rounded(terms.sum(0), dtype)[:, :, list(heads)].astype(float) for heads in layout)
     keys, values = prepared(keys, gains[1]), normalised(values) if normalise_values else values
     keys[np.isinf(values)], values[np.isinf(values)] = np.nan, 0
     expected = pages.astype(float)
     for place in [(0, 0), (0, 1), (1, 0)]:
         expected[ids[place], :, :, offsets[place]] = keys[place], values[place]
 
-    options = {"layout": layout, "epsilon": 0.5, "normalise_values": normalise_values}
+    options = {"layout": layout, "dtype": pages.dtype, "epsilon": 0.5, "normalise_values": normalise_values}
     arrays = (ids, offsets), (np.cos(angles), np.sin(angles)), tuple(gains) if has_norms else (None, None)
     run = jax.jit(functools.partial(kernel(backend, "norm_rope_write"), **options))
-    actual_queries, written = run(projected, in_layout(backend, pages), *arrays)
+    actual_queries, written = run(terms, in_layout(backend, pages), *arrays)
     tolerance = dict.fromkeys(["atol", "rtol"], 1e-5 if dtype == "f4" else 1.5e-2)
     np.testing.assert_allclose(np.asarray(written, float), in_layout(backend, expected), **tolerance)
     if layout.queries:
         np.testing.assert_allclose(np.asarray(actual_queries, float), prepared(queries, gains[0]), **tolerance)
     else:
         assert actual_queries is None
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_the_terms_of_a_split_projection_add_up_to_the_product(quantised):
+    rng = np.random.default_rng(0)
+    x, weight = rng.normal(size=(5, 24)).astype("f4"), rng.normal(size=(7, 24)).astype("f4")
+    weight = Int8(*quantise(weight)) if quantised else weight
+    terms = split_matmul(x, weight, 4)
+    np.testing.assert_allclose(terms.sum(0), XLA.matmul(x, weight, 7), atol=1e-5)
+    np.testing.assert_allclose(terms[0], XLA.matmul(x * (np.arange(24) < 6), weight, 7), atol=1e-5)
+
+
+@each("pallas-mosaic")
+@pytest.mark.parametrize(("size", "has_gain"), [(128, False), (2688, True)])
+def test_the_mosaic_norm_matches_numpy(backend, size, has_gain):
+    rng = np.random.default_rng(0)
+    x, gain = rounded(rng.normal(size=(2, 3, size)), "bfloat16"), rng.normal(size=size).astype("f4")
+    actual = kernel(backend, "normalise")(x, 0.5, gain if has_gain else None)
+    expected = x.astype(float) / np.sqrt(np.mean(x.astype(float) ** 2, -1, keepdims=True) + 0.5)
+    assert actual.dtype == x.dtype
+    np.testing.assert_allclose(np.asarray(actual, float), expected * (gain if has_gain else 1), rtol=5e-3)

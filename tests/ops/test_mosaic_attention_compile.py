@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from benchmarks import shapes
+from benchmarks.gpu import audit
 from benchmarks.gpu.compiler import build
 from jaxspec.config import PAGE_SIZE
 from jaxspec.ops import pallas_backends
@@ -69,13 +71,32 @@ def test_norm_rope_write_compiles_without_spills_and_writes_in_place(tmp_path, f
     layout, dim, pairs, has_norms, normalise_values = FAMILIES[family]
     pages = array("bfloat16", 999, 2, len(layout.keys), PAGE_SIZE, dim)
     per_token, angles, gain = array("int32", 2, 5), array("float32", 2, 5, 1, pairs), array("float32", dim)
-    args = array("bfloat16", 2, 5, layout.values.stop, dim), pages, (per_token, per_token), (angles, angles)
+    args = array("float32", 4, 2, 5, layout.values.stop, dim), pages, (per_token, per_token), (angles, angles)
     args += ((gain, gain) if has_norms else (None, None),)
     kernel = pallas_backends.load("mosaic", "norm_rope_write", interpret=False)
-    options = {"layout": layout, "epsilon": 1e-6, "normalise_values": normalise_values}
+    options = {"layout": layout, "dtype": pages.dtype, "epsilon": 1e-6, "normalise_values": normalise_values}
     assert kernel.serves(*args, **options)
 
     built = build("NVIDIA H100", jax.jit(functools.partial(kernel.run, **options), donate_argnums=1), args, tmp_path)
     assert list(built.spilled_bytes.values()) == [0]
     memory = built.compiled.memory_analysis()
     assert memory.temp_size_in_bytes < pages.size < memory.alias_size_in_bytes
+
+
+@pytest.mark.parametrize("size", [128, 2688, 4096, 8192])
+def test_the_norm_compiles_without_spills(tmp_path, size):
+    kernel = pallas_backends.load("mosaic", "normalise", interpret=False)
+    x, gain = array("bfloat16", 1, 5, size), array("float32", size)
+    assert kernel.serves(x, 1e-6, gain)
+    built = build("NVIDIA H100", jax.jit(lambda x, gain: kernel.run(x, 1e-6, gain)), (x, gain), tmp_path)
+    assert list(built.spilled_bytes.values()) == [0]
+
+
+@pytest.mark.parametrize("drafter", [None, pytest.param("EAGLE-3", marks=pytest.mark.exhaustive)])
+def test_a_layer_of_qwen3_8b_takes_at_most_12_launches_and_moves_little_but_its_weights(drafter):
+    models = (shapes.TARGETS["Qwen3-8B"] | {"num_hidden_layers": layers} for layers in (1, 2))
+    one, two = (audit.audit(audit.abstract_models(model, drafter), audit.OPTIONS["greedy"]) for model in models)
+    assert 0 < two["launches"] - one["launches"] <= 12
+    assert (two["command_buffers"], two["outside_them"], two["spilled_bytes"]) == (1, 0, 0)
+    weights, cache = 2 * 4096 * (6144 + 4096 + 3 * 12288), 2 * 2 * 1024 * audit.CONTEXT
+    assert 1 < 1e9 * (two["gigabytes_moved"] - one["gigabytes_moved"]) / (weights + cache) <= 1.05
