@@ -33,7 +33,7 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA plugin exists only for Linux"),
     pytest.mark.filterwarnings("ignore:.*Triton:DeprecationWarning"),
 ]
-KERNELS = pallas_kernels(interpret=False)
+KERNELS = pallas_kernels(interpret=False, backends=("triton",))  # The Mosaic GPU kernels have their own test files.
 FUSED, FULL = SamplerMode.FUSED, SamplerMode.FULL
 
 
@@ -106,15 +106,44 @@ def test_oversized_tiles_show_up_as_spills(tmp_path, monkeypatch):
     assert spilled > 0
 
 
-def abstract_models(target, draft, shards=UNSHARDED):
-    compute = Compute(KERNELS, jnp.dtype("bfloat16"), shards)
+def cut(fields, **changes):
+    """Returns a config with other layers, and all its widths unchanged."""
+    return fields | ({"text_config": fields["text_config"] | changes} if "text_config" in fields else changes)
+
+
+def layers(*kinds):
+    return {"num_hidden_layers": len(kinds), "layer_types": list(kinds)}
+
+
+# Further layers would repeat the same code, so each model keeps one layer of each kind.
+GEMMA_PAIR, HYBRID_PAIR = (shapes.SLIDING, shapes.FULL), ("linear_attention", shapes.FULL)
+FEWEST_LAYERS = {
+    "Qwen3-0.6B": {"num_hidden_layers": 1},
+    "Qwen3-8B": {"num_hidden_layers": 1},
+    "Qwen3-8B DFlash": {"num_hidden_layers": 1, "dflash_config": {"mask_token_id": 0, "target_layer_ids": [0] * 5}},
+    "Qwen3-8B EAGLE-3": {"eagle_aux_hidden_state_layer_ids": [0] * 3},
+    "Gemma 4 E2B": layers(*GEMMA_PAIR * 2) | {"num_kv_shared_layers": 2},
+    "Gemma 4 E2B assistant": layers(*GEMMA_PAIR),
+    "Gemma 4 26B-A4B": layers(*GEMMA_PAIR),
+    "Qwen3.5-27B": layers(*HYBRID_PAIR),
+    "Qwen3.5-35B-A3B": layers(*HYBRID_PAIR),
+    "Nemotron 3.5 30B-A3B": {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E"},
+}
+SHALLOW = {name: cut((shapes.TARGETS | shapes.DRAFTS)[name], **changes) for name, changes in FEWEST_LAYERS.items()}
+
+
+def abstract_models(target, draft, shards=UNSHARDED, configs=SHALLOW):
+    compute = Compute(pallas_kernels(interpret=False), jnp.dtype("bfloat16"), shards)
     if draft == "ngram":
-        return step.Models(abstract(shapes.plans(shapes.TARGETS[target], None, compute)[0]), NGram())
-    if draft in shapes.TARGETS:
-        model, smaller = (abstract(shapes.plans(shapes.TARGETS[name], None, compute)[0]) for name in (target, draft))
+        return step.Models(abstract(shapes.plans(configs[target], None, compute)[0]), NGram())
+    if draft in configs:
+        model, smaller = (abstract(shapes.plans(configs[name], None, compute)[0]) for name in (target, draft))
         return step.Models(model, DraftModel(smaller))
-    plans = shapes.plans(shapes.TARGETS[target], shapes.DRAFTS.get(f"{target} {draft}", draft), compute)
-    return step.Models(*map(abstract, plans))
+    return step.Models(*map(abstract, shapes.plans(configs[target], configs.get(f"{target} {draft}", draft), compute)))
+
+
+def total_bytes(tree):
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def pending_bytes(target, cache, rows, width):
@@ -122,7 +151,7 @@ def pending_bytes(target, cache, rows, width):
     per_row = array("int32", rows)
     view = AttentionMetadata(per_row, array("int32", rows, 8), per_row, per_row)
     pending = jax.eval_shape(lambda model, *args: model(*args)[2], target, array("int32", rows, width), cache, view)
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pending))
+    return total_bytes(pending)
 
 
 STEPS = [
@@ -207,12 +236,16 @@ def test_qwen3_5_27b_with_its_mtp_head_compiles_for_four_h100s(tmp_path, program
     assert any("paged_attention" in name for name in spilled_bytes)
     assert any("local_argmax" in name for name in spilled_bytes) == (bucket.mode == FUSED)
     assert max(exchanged_sizes(compiled)) == bucket.width * 5120  # The largest collective carries the residual stream.
-    memory, state_bytes = compiled.memory_analysis(), sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+    memory, state_bytes = compiled.memory_analysis(), total_bytes(state)
     assert memory.alias_size_in_bytes >= state_bytes
-    assert 13e9 < memory.argument_size_in_bytes - state_bytes < 14e9  # Each GPU holds a quarter of the 55 GB.
+    assert memory.argument_size_in_bytes - state_bytes == pytest.approx(total_bytes(weights), rel=0.01)
 
 
-ONE_LAYER = shapes.TARGETS["Qwen3-8B"] | {"num_hidden_layers": 1}  # More layers would repeat the same launches.
+def test_each_of_four_gpus_holds_a_quarter_of_the_55_gb_of_qwen3_5_27b():
+    assert 13e9 < total_bytes(abstract_models("Qwen3.5-27B", "mtp", Shards(4), shapes.TARGETS)) < 14e9
+
+
+ONE_LAYER = SHALLOW["Qwen3-8B"]
 ONE_GRAPH = {"command_buffers": 1, "outside_them": 0, "loops": 0, "sorts": 0}
 
 
