@@ -35,7 +35,8 @@ def choose_tiling(dim: int, dtype: jnp.dtype) -> Tiling:
     dim = tile_size(dim, 1024)
     if dtype == jnp.float32:  # Exact float32 matmuls run without tensor cores, with their operands in registers.
         return Tiling(16, 16, dim, warps=8)
-    return Tiling(tile_size(32, 8192 // dim), tile_size(64, 8192 // dim), dim, 4 if dim <= 64 else 8)
+    side = tile_size(32, 8192 // dim)
+    return Tiling(side, 64 if dim <= 64 else side, dim, 4 if dim <= 128 else 8)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "causal", "interpret"))

@@ -119,7 +119,7 @@ def layers(*kinds):
 GEMMA_PAIR, HYBRID_PAIR = (shapes.SLIDING, shapes.FULL), ("linear_attention", shapes.FULL)
 FEWEST_LAYERS = {
     "Qwen3-0.6B": {"num_hidden_layers": 1},
-    "Qwen3-8B": {"num_hidden_layers": 1},
+    "Qwen3-8B": {"num_hidden_layers": 2},  # DFlash cannot tap the output of the last layer.
     "Qwen3-8B DFlash": {"num_hidden_layers": 1, "dflash_config": {"mask_token_id": 0, "target_layer_ids": [0] * 5}},
     "Qwen3-8B EAGLE-3": {"eagle_aux_hidden_state_layer_ids": [0] * 3},
     "Gemma 4 E2B": layers(*GEMMA_PAIR * 2) | {"num_kv_shared_layers": 2},
@@ -245,7 +245,7 @@ def test_each_of_four_gpus_holds_a_quarter_of_the_55_gb_of_qwen3_5_27b():
     assert 13e9 < total_bytes(abstract_models("Qwen3.5-27B", "mtp", Shards(4), shapes.TARGETS)) < 14e9
 
 
-ONE_LAYER = SHALLOW["Qwen3-8B"]
+ONE_LAYER = cut(shapes.TARGETS["Qwen3-8B"], num_hidden_layers=1)
 ONE_GRAPH = {"command_buffers": 1, "outside_them": 0, "loops": 0, "sorts": 0}
 
 
