@@ -58,6 +58,7 @@ def _cases(setup: Setup, backend: str) -> list[tuple[str, str, dict[str, Any]]]:
         ("paged_attention", "a long context", heads | {"starts": (30 * context,)}),
         ("paged_attention", "a bidirectional block in a window", {"width": 16, "causal": False, "window": 100}),
         ("norm_rope_write", "a step", heads),
+        ("normalise", "a step", {"rows": width, "size": max(hidden, 128)}),
         ("local_argmax", "one row", head | {"rows": 1}),
         ("local_argmax", "a batch, with a soft cap", head | {"rows": setup.batch * width, "soft_cap": 30.0}),
         ("expert_matmul", "a step", {"rows": 8 * width, "stack": (4 * setup.batch, 256, hidden // 2)}),

@@ -110,11 +110,11 @@ def _cache_write(setup: Setup, tokens: int) -> Chain:
 
     def run(write: Callable[..., Any], layers: list, pages: jax.Array, *shared: Any) -> Any:
         queries = [None] * calls
-        for index, projected in enumerate(layers):
-            queries[index], pages = write(projected, pages, *shared, layout=layout, epsilon=1e-6)
+        for index, terms in enumerate(layers):
+            queries[index], pages = write(terms, pages, *shared, layout=layout, dtype=pages.dtype, epsilon=1e-6)
         return queries, pages
 
-    layers = [normal(call, (1, tokens, layout.values.stop, dim)) for call in range(calls)]
+    layers = [normal(call, (1, 1, tokens, layout.values.stop, dim)).astype(jnp.float32) for call in range(calls)]
     pages = normal(0, (pages_for(tokens), 2, kv_heads, PAGE_SIZE, dim))
     places, angles = jnp.divmod(jnp.arange(tokens)[None], PAGE_SIZE), jnp.ones((1, tokens, 1, dim // 2))
     return Chain(run, (layers, pages, places, (angles, angles), (jnp.ones(dim),) * 2), calls, layers[0].nbytes)

@@ -95,7 +95,7 @@ def write_case(
     terms = _normal(rng, "float32", 2, 1, 3, layout.values.stop, dim)
     pages = _normal(rng, dtype, 3, 2, heads[1], 16, dim)
     places = np.array([[2, 0, 3]], np.int32), np.array([[15, 0, 1]], np.int32)
-    angles, gains = _normal(rng, "float32", 1, 3, 1, dim // 2), _normal(rng, "float32", 2, dim, scale=0.2)
+    angles, gains = _normal(rng, "float32", 1, 3, 1, min(dim // 2, 32)), _normal(rng, "float32", 2, dim, scale=0.2)
     run = jax.jit(functools.partial(write, layout=layout, dtype=pages.dtype, epsilon=1e-6))
     return run(terms, pages, places, (np.cos(angles), np.sin(angles)), tuple(gains))
 

@@ -34,7 +34,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*Triton:DeprecationWarning"),
 ]
 KERNELS = pallas_kernels(interpret=False, backends=("triton",))  # The Mosaic GPU kernels have their own test files.
-FUSED, FULL = SamplerMode.FUSED, SamplerMode.FULL
+FUSED, TOP_K, FULL = SamplerMode
 
 
 def array(dtype, *shape):
@@ -174,7 +174,10 @@ def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_
         abstract_models(target, draft),
         CacheConfig(pages=8192, slots=8, max_context=40960, longest_write=512),
     )
-    rows, mode = (8 if draft in shapes.TARGETS else 2, FULL) if "full logits" in program else (1, FUSED)
+    rows, mode = 1, FUSED
+    if "full logits" in program:
+        # Each draft repeats the sampler, which is slow to compile and the same for every model. Tests below cover FULL.
+        rows, mode, depth = 8 if draft in shapes.TARGETS else 2, TOP_K, 1
     structure, weights = programs.flatten(models)
     state = jax.eval_shape(lambda: step.init_state(models, cache_config))
     args = [
@@ -227,7 +230,7 @@ def test_qwen3_5_27b_with_its_mtp_head_compiles_for_four_h100s(tmp_path, program
         jax.tree.map(lambda part: global_array(part, jax.P(AXIS)), flat),
     ]
     args += [step.Batch(array("int32", 1), array("int32", 1, cache_config.table_width))]
-    bucket = step.Bucket(512 if program == "prefill" else 4, FULL if "full logits" in program else FUSED, 32)
+    bucket = step.Bucket(512 if program == "prefill" else 2, FULL if "full logits" in program else FUSED, 32)
     jitted = programs.jitted(step.prefill if program == "prefill" else step.decode, structure, mesh, bucket=bucket)
     args += [array("int32", 1)] * (program == "prefill")
     compiled, spilled_bytes, _ = build("NVIDIA H100", jitted, args, tmp_path, mesh)
