@@ -142,10 +142,10 @@ class _Plan(NamedTuple):
     def span(self, mask: Mask, task: _Task) -> tuple[jax.Array, jax.Array]:
         return mask.span(task.tile * self.tokens, (task.tile + 1) * self.tokens - 1)
 
-    def heads(self, task: _Task) -> pl.Slice:
+    def heads(self, task: _Task) -> Any:
         return pl.ds(task.kv_head * self.group, self.group)
 
-    def columns(self, task: _Task) -> pl.Slice:
+    def columns(self, task: _Task) -> Any:
         return pl.ds(task.column_tile * self.tiling.columns, self.tiling.columns)
 
 
@@ -196,7 +196,8 @@ def _merge_in_turn(attend: Callable[[jax.Array], Partial], splits: jax.Array, co
             return shift, total
 
         shift, total, weighted[...] = Partial.empty(ROWS, columns)
-        return Partial(*lax.fori_loop(0, splits, add_split, (shift, total)), weighted[...]).result()
+        shift, total = lax.fori_loop(0, splits, add_split, (shift, total))
+        return Partial(shift, total, weighted[...]).result()
 
     return pl.run_scoped(run, plgpu.SMEM((ROWS, columns), jnp.float32, transforms=FLOAT32_TILES))
 
@@ -216,7 +217,7 @@ def _attend_to_split(
     first_block, end_block = split.blocks_between(begin, end)
     row_tokens = task.tile * plan.tokens + lax.div(_iota(BLOCK_SIZE, axis=0), plan.group)
 
-    def fetch(block: jax.Array, part: int, columns: pl.Slice, buffer: Ref, barrier: Ref) -> None:
+    def fetch(block: jax.Array, part: int, columns: Any, buffer: Ref, barrier: Ref) -> None:
         """Starts to copy a block of keys or values. Its pages past the sequence's end are copies of the last one."""
         stage = lax.rem(block, buffer.shape[0])
 
@@ -287,7 +288,8 @@ def _load_queries(plan: _Plan, task: _Task, queries_ref: Ref, queries: Ref, barr
 
         plgpu.barrier_wait(barrier)
         for index, column_tile in enumerate(column_tiles):
-            queries[0, :, column_tile] = plgpu.load(staged.at[index], layout=plgpu.Layout.WGMMA, optimized=False)
+            rows = plgpu.load(staged.at[index], layout=plgpu.Layout.WGMMA, optimized=False)  # type: ignore[call-arg]
+            queries[0, :, column_tile] = rows
         plgpu.commit_smem()
 
     pl.run_scoped(gather, plgpu.SMEM((len(column_tiles), ROWS, columns), queries.dtype))

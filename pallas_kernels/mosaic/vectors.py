@@ -19,4 +19,4 @@ def load_vector(ref: Ref) -> jax.Array:
         lane_dims=(-2,) if tile == 64 else (plgpu.Replicated(2), -2),
         vector_dim=-1,
     )
-    return plgpu.load(ref, layout=layout, optimized=False)
+    return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg]

@@ -32,11 +32,11 @@ def choose_tiling(dim: int, dtype: jnp.dtype) -> Tiling:
 
     The tile decides the order of a row's sums, so it must not depend on the number of queries.
     """
-    dim = tile_size(dim, 1024)
+    warps, dim = 4 if dim <= 64 or dim == 128 else 8, tile_size(dim, 1024)  # Masking a padded head takes registers.
     if dtype == jnp.float32:  # Exact float32 matmuls run without tensor cores, with their operands in registers.
         return Tiling(16, 16, dim, warps=8)
     side = tile_size(32, 8192 // dim)
-    return Tiling(side, 64 if dim <= 64 else side, dim, 4 if dim <= 128 else 8)
+    return Tiling(side, 64 if dim <= 64 else side, dim, warps)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "causal", "interpret"))
@@ -65,18 +65,25 @@ def paged_attention(
     output = jax.ShapeDtypeStruct((batch * width * heads, dim), queries.dtype)
     rows = batch, kv_heads, splits, tiles * tiling.queries
     partials = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (rows, rows, (*rows, tiling.dim))]
-    launch_tiles = functools.partial(launch, warps=tiling.warps, stages=tiling.stages, interpret=interpret)
-    results = launch_tiles(
+    results = launch(
         functools.partial(_attention_kernel, plan),
         name="paged_attention",
         grid=(tiles * splits if in_parallel else tiles, kv_heads, batch),
         results=partials if in_parallel else [output],
+        warps=tiling.warps,
+        stages=tiling.stages,
+        interpret=interpret,
     )(queries.reshape(-1, dim), pages.reshape(-1, dim), page_table, lengths)
     if in_parallel:
-        merge = functools.partial(_merge_kernel, plan)
-        results = launch_tiles(merge, name="merge_splits", grid=(tiles, kv_heads, batch), results=[output])(
-            Partial(*results), lengths
-        )
+        results = launch(
+            functools.partial(_merge_kernel, plan),
+            name="merge_splits",
+            grid=(width * group, kv_heads, batch),
+            results=[output],
+            warps=4,
+            stages=1,
+            interpret=interpret,
+        )(Partial(*results), lengths)
     return results[0].reshape(queries.shape)
 
 
@@ -98,12 +105,12 @@ class _Plan(NamedTuple):
 class _Tile:
     """Locates a program's queries, and the keys that they see."""
 
-    def __init__(self, plan: _Plan, length_refs: tuple[Ref, Ref, Ref | None], index: jax.Array):
+    def __init__(self, plan: _Plan, length_refs: tuple[Ref, Ref, Ref | None], index: jax.Array, size: int):
         self.plan, self.kv_head, self.sequence = plan, pl.program_id(1), pl.program_id(2)
         start, count, anchor = jax.tree.map(lambda ref: ref[self.sequence], length_refs)
         self.mask = Mask(start, count, anchor, plan.capacity, plan.window, plan.causal)
-        self.rows = pl.ds(index * plan.tiling.queries, plan.tiling.queries)
-        rows = self.rows.start + jnp.arange(self.rows.size)
+        self.size, self.rows = size, pl.ds(index * size, size)
+        rows = index * size + jnp.arange(size)
         self.tokens = rows // plan.group
         token_rows = self.sequence * plan.width + jnp.minimum(self.tokens, plan.width - 1)
         self.query_rows = (token_rows * plan.kv_heads + self.kv_head) * plan.group + rows % plan.group
@@ -111,7 +118,7 @@ class _Tile:
         self.used_splits = count_used_splits(self.end, plan.splits)
 
     def empty(self) -> Partial:
-        return Partial.empty(self.plan.tiling.queries, self.plan.tiling.dim)
+        return Partial.empty(self.size, self.plan.tiling.dim)
 
     def store_merged(self, partial_of: Callable[[jax.Array], Partial], output_ref: Ref) -> None:
         """Merges the splits in order, and stores the output of the rows that exist."""
@@ -133,8 +140,8 @@ def _attention_kernel(
 ) -> None:
     """Writes the output or, if each split has a program of its own, the three fields of its `Partial`."""
     programs_per_tile = 1 if len(result_refs) == 1 else plan.splits
-    tile, own_split = _Tile(plan, lengths, pl.program_id(0) // programs_per_tile), pl.program_id(0) % programs_per_tile
-    tiling, page_size = plan.tiling, plan.page_size
+    tiling, page_size, own_split = plan.tiling, plan.page_size, pl.program_id(0) % programs_per_tile
+    tile = _Tile(plan, lengths, pl.program_id(0) // programs_per_tile, tiling.queries)
 
     def attend(split_number: jax.Array) -> Partial:
         split = Split(split_number, plan.splits, tiling.keys)
@@ -165,7 +172,8 @@ def _attention_kernel(
 
 
 def _merge_kernel(plan: _Plan, partial_refs: Partial, lengths: Any, output_ref: Ref) -> None:
-    tile = _Tile(plan, lengths, pl.program_id(0))
+    """Merges the splits of one head of one token."""
+    tile = _Tile(plan, lengths, pl.program_id(0), size=1)
 
     def load(split: jax.Array) -> Partial:
         return Partial(*(ref[tile.sequence, tile.kv_head, split, tile.rows] for ref in partial_refs))
