@@ -32,11 +32,11 @@ def choose_tiling(dim: int, dtype: jnp.dtype) -> Tiling:
 
     The tile decides the order of a row's sums, so it must not depend on the number of queries.
     """
-    warps, dim = 4 if dim <= 64 or dim == 128 else 8, tile_size(dim, 1024)  # Masking a padded head takes registers.
+    dim = tile_size(dim, 1024)
     if dtype == jnp.float32:  # Exact float32 matmuls run without tensor cores, with their operands in registers.
-        return Tiling(16, 16, dim, warps=8)
+        return Tiling(16, 16, dim, warps=8, stages=2 if dim <= 64 else 1)
     side = tile_size(32, 8192 // dim)
-    return Tiling(side, 64 if dim <= 64 else side, dim, warps)
+    return Tiling(side, 64, dim, warps=4) if dim <= 64 else Tiling(side, side, dim, warps=8)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "causal", "interpret"))
