@@ -1,6 +1,7 @@
 PYTHON ?= python3
 NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
+NEWEST_MARKS ?= not exhaustive
 NEWEST := .venv/newest
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 KERNEL_SOURCES := $(wildcard jaxspec/cpu_kernels/*.h jaxspec/cpu_kernels/*.cc)
@@ -15,7 +16,7 @@ install_cuda_compiler = version=$$($(1)/python -c "import jax; print(jax.__versi
 	$(1)/pip install --quiet --upgrade --target $(2) "jax-cuda13-plugin==$$version" "nvidia-cuda-nvcc>=13,<14"
 endif
 
-.PHONY: demo test test-all test-quick test-newest lint notebooks bench gpu-check
+.PHONY: demo test test-all test-quick test-newest test-newest-all lint notebooks bench gpu-check
 
 demo: .venv/.installed
 	$(BIN)/jaxspec generate HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" \
@@ -38,7 +39,11 @@ test-newest:
 	$(NEWEST)/bin/pip install --quiet --no-compile $(NEWEST)/*.whl hypothesis pytest pytest-xdist
 	$(call install_cuda_compiler,$(NEWEST)/bin,$(NEWEST)/.venv/cuda-compiler)
 	cp -r pyproject.toml tests benchmarks $(NEWEST)
-	cd $(NEWEST) && bin/pytest -n 2 -m "not exhaustive" $(NEWEST_TESTS)
+	cd $(NEWEST) && bin/pytest -n 2 -m "$(NEWEST_MARKS)" $(NEWEST_TESTS)
+
+# This adds the further cases of those tests, and the whole steps of real models with the Mosaic GPU kernels.
+test-newest-all:
+	$(MAKE) test-newest NEWEST_MARKS= NEWEST_TESTS="$(NEWEST_TESTS) tests/ops/test_gpu_compile.py"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

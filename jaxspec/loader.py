@@ -139,7 +139,8 @@ class Loader:
 
     def _compute(self, checkpoint: Checkpoint) -> Compute:
         """Returns how this model computes. A drafter that reads its hidden states computes in the same way."""
-        if self.platform == "cpu":  # A CPU widens 16-bit weights as it reads them, so float32 costs no bandwidth.
+        # A CPU widens 16-bit weights as it reads them, so float32 costs no bandwidth.
+        if self.platform == "cpu" and self.kernels.serves_float32:
             return Compute(self.kernels, jnp.dtype("float32"), self.devices.shards)
         return Compute(self.kernels, self.dtype or checkpoint.tensors.main_dtype, self.devices.shards)
 

@@ -26,8 +26,11 @@ def count_splits(capacity: int, window: int | None) -> int:
 
 
 def runs_splits_in_parallel(batch: int, width: int) -> bool:
-    """A large prompt chunk fills the GPU with its queries alone, and its partial results would be large."""
-    return width <= 16 or batch * width <= 128
+    """A large prompt chunk fills the GPU with its queries alone, and its partial results would be large.
+
+    A packed chunk has rows of 16 tokens. So has a DFlash block, which therefore counts as a chunk in a large batch.
+    """
+    return width < 16 or batch * width <= 128
 
 
 class Mask(NamedTuple):

@@ -23,7 +23,9 @@ from tests.support import pairs, tiny
 from tests.support.gpu_emulation import bfloat16_activations, pools_full_of_nan
 from tests.support.steering import steering
 
+WIDE = "model, head size 64"  # The other pairs' heads are too small for the Mosaic GPU attention and its cache write.
 KINDS = {
+    "Qwen3 with heads of 64 and packed prompts": WIDE,
     "a draft model": "model",
     "an EAGLE-3 draft": "speculators eagle3-qwen3",
     "an MTP head, with experts and the delta rule": "mtp, moe",
@@ -51,7 +53,7 @@ def compare(report: Report, setup: Setup) -> None:
 
 def _on_a_pair(compare: Callable[..., Figures], setup: Setup, name: str) -> Figures:
     kernels = "pallas-interpret" if setup.is_rehearsal else "auto"
-    options = {"dtype": "bfloat16", "kernels": kernels, "chunk_tokens": 32, "max_batch": 1}
+    options = {"dtype": "bfloat16", "kernels": kernels, "chunk_tokens": 32, "max_batch": 2 if name == WIDE else 1}
     try:
         with tempfile.TemporaryDirectory() as folder:
             pair = pairs.PAIRS[name](Path(folder))
@@ -67,7 +69,9 @@ def _on_a_pair(compare: Callable[..., Figures], setup: Setup, name: str) -> Figu
 def _compare_output(pair: pairs.Pair, prompt: list[int], options: dict[str, Any]) -> Figures:
     engine = pair.engine(depth=DEPTH, **options)
     assert engine.kernels["paged_attention"].startswith("pallas"), engine.kernels
-    greedy, sampled = engine.generate(prompt, temperature=0, **LIMITS), engine.generate(prompt, **SAMPLING, **LIMITS)
+    engine.core.buckets.min_batch = engine.max_batch
+    greedy = engine.generate([*[prompt[:-6:-1]] * (engine.max_batch - 1), prompt], temperature=0, **LIMITS)[-1]
+    sampled = engine.generate(prompt, **SAMPLING, **LIMITS)
 
     def oracle(out: jaxspec.Completion) -> tuple[np.ndarray, np.ndarray]:
         """Returns transformers' logprobs of the output's tokens, and its best logprobs."""

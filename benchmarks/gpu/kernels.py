@@ -52,11 +52,12 @@ def _cases(setup: Setup, backend: str) -> list[tuple[str, str, dict[str, Any]]]:
     head, hidden = {"hidden": model["hidden_size"], "vocab_size": model["vocab_size"]}, model["hidden_size"]
     mixed_lengths = tuple(np.linspace(0, 2 * context, setup.batch).astype(int).tolist())
     cases = [
-        ("paged_attention", "a plain step", heads | {"starts": (context,), "width": 1}),
-        ("paged_attention", "a batch of mixed lengths", heads | {"starts": mixed_lengths}),
-        ("paged_attention", "a prompt chunk", heads | {"starts": (context,), "width": setup.chunk_tokens}),
-        ("paged_attention", "a long context", heads | {"starts": (30 * context,)}),
-        ("paged_attention", "a bidirectional block in a window", {"width": 16, "causal": False, "window": 100}),
+        ("paged_attention", "a plain step", heads | {"starts": (context,), "widths": (1,)}),
+        ("paged_attention", "a batch of mixed lengths", heads | {"starts": mixed_lengths, "widths": (width,)}),
+        ("paged_attention", "packed prompts", heads | {"starts": mixed_lengths, "widths": (16,)}),
+        ("paged_attention", "a prompt chunk", heads | {"starts": (context,), "widths": (setup.chunk_tokens,)}),
+        ("paged_attention", "a long context", heads | {"starts": (30 * context,), "widths": (width,)}),
+        ("paged_attention", "a bidirectional block in a window", {"widths": (16,), "causal": False, "window": 100}),
         ("norm_rope_write", "a step", heads),
         ("normalise", "a step", {"rows": width, "size": max(hidden, 128)}),
         ("local_argmax", "one row", head | {"rows": 1}),

@@ -79,8 +79,9 @@ def _workloads(setup: Setup, is_sweep: bool) -> Iterator[tuple[str, str, Callabl
         yield "local_argmax", f"{rows} rows{', int8' * is_int8}", functools.partial(_argmax, setup, rows, is_int8)
     for tokens in some([WIDTH, chunk], [batch * WIDTH]):
         yield "expert_matmul", f"{tokens} tokens", functools.partial(_experts, setup, tokens)
-    for tokens in [] if is_sweep else some([WIDTH, chunk], []):  # This kernel has no tile sizes.
+    for tokens in [] if is_sweep else some([WIDTH, chunk], []):  # These kernels have no tile sizes.
         yield "norm_rope_write", f"{tokens} tokens", functools.partial(_cache_write, setup, tokens)
+        yield "normalise", f"{tokens} tokens", functools.partial(_norm, setup, tokens)
 
 
 def _attention(setup: Setup, lengths: list[int], width: int) -> Chain:
@@ -118,6 +119,18 @@ def _cache_write(setup: Setup, tokens: int) -> Chain:
     pages = normal(0, (pages_for(tokens), 2, kv_heads, PAGE_SIZE, dim))
     places, angles = jnp.divmod(jnp.arange(tokens)[None], PAGE_SIZE), jnp.ones((1, tokens, 1, dim // 2))
     return Chain(run, (layers, pages, places, (angles, angles), (jnp.ones(dim),) * 2), calls, layers[0].nbytes)
+
+
+def _norm(setup: Setup, tokens: int) -> Chain:
+    """The barriers keep XLA from fusing the calls, as the matmuls between a model's norms do."""
+    size, calls = max(setup.model["hidden_size"], 128), 2 if setup.is_rehearsal else 32
+
+    def run(normalise: Callable[..., jax.Array], x: jax.Array, gain: jax.Array) -> jax.Array:
+        for _ in range(calls):
+            x = jax.lax.optimization_barrier(normalise(x, 1e-6, gain))
+        return x
+
+    return Chain(run, (normal(0, (1, tokens, size)), jnp.ones(size)), calls, 2 * tokens * size)
 
 
 def _argmax(setup: Setup, rows: int, is_int8: bool) -> Chain:

@@ -31,6 +31,7 @@ class AdapterCheckpoint(Checkpoint):
         if (kind := str(settings.get("peft_type", "LORA"))).upper() != "LORA":
             raise CheckpointError(f"{source.name} is a PEFT adapter of type {kind}. Only LORA is supported.")
         self._lora, self._trainable_tokens = Lora(settings, source.name), settings.get("trainable_token_indices")
+        self._adapts_modules = bool(settings.get("target_modules") or settings.get("target_parameters"))
         self._base = _find_base(source, settings) if base is None else source.open_related(base, None, "base")
         if self._base.has(CONFIG) and self._base.folder != source.folder:
             raise CheckpointError(f"The base of {source.name}, {self._base.name}, is an adapter too. Convert it first.")
@@ -54,6 +55,8 @@ class AdapterCheckpoint(Checkpoint):
 
     @functools.cached_property
     def tensors(self) -> Tensors:
+        if self._adapts_modules and not any(".lora_" in name for name in self._adapter.headers):
+            raise CheckpointError(f"{self.name} holds no LoRA factors, though {CONFIG} names modules. Save it again.")
         tensors = read_tensors(self._base, name=self.name)
         names = self._family.names(self.config, tensors.headers)
         self._add_adapter_tensors(tensors, names)

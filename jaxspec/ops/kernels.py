@@ -45,6 +45,7 @@ class Kernels:
     top_k: Callable[[jax.Array, int], Any] = jax.lax.top_k
     # A GPU needs unrolled loops, because XLA leaves a loop, and any conditional that holds one, out of a CUDA graph.
     unroll_loops: bool = False
+    serves_float32: bool = True  # Without Triton, the Pallas kernels take only 16-bit activations.
     projection_terms: int = 1  # A QKV projection of few rows hands `norm_rope_write` this many terms to add.
 
     @property
@@ -95,7 +96,7 @@ def _pallas_kernels(interpret: bool, backends: tuple[str, ...], failed: frozense
     names = tuple(name if operation in functions else "xla" for operation in OPERATIONS)
     if "expert_matmul" in functions:
         functions["matmul"] = functools.partial(_matmul_that_trims, functions["expert_matmul"])
-    return Kernels(names, top_k=top_k_without_sort, unroll_loops=True, **functions)
+    return Kernels(names, top_k=top_k_without_sort, unroll_loops=True, serves_float32="triton" in backends, **functions)
 
 
 def _matmul_that_trims(multiply: Callable[..., jax.Array], x: jax.Array, weight: Weight, outputs: int) -> jax.Array:

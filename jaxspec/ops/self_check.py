@@ -63,12 +63,17 @@ def attention_case(
     dtype: str,
     *,
     starts: tuple[int, ...] = (3, 300),  # The longer sequence has two splits.
-    width: int = 5,
+    widths: tuple[int, ...] = (5, 70),  # A step merges its splits in a second launch, and a chunk in the same one.
     heads: tuple[int, int] = (8, 2),
     dim: int = 128,
     **options: Any,
-) -> jax.Array:
+) -> list[jax.Array]:
     """Attends over sequences in shuffled pages, with NaN past their ends. `heads` counts query heads and KV heads."""
+    run = jax.jit(functools.partial(attend, scale=dim**-0.5, **options))
+    return [run(*_attention_inputs(dtype, starts, width, heads, dim)) for width in widths]
+
+
+def _attention_inputs(dtype: str, starts: tuple[int, ...], width: int, heads: tuple[int, int], dim: int) -> tuple:
     rng, page_size, ends = np.random.default_rng(0), 16, np.add(starts, width)
     table = rng.permutation(len(starts) * (ends.max() // page_size + 1)).reshape(len(starts), -1).astype(np.int32)
     pages = np.full((table.size, 2, heads[1], page_size, dim), np.nan, jnp.dtype(dtype))
@@ -78,7 +83,7 @@ def attention_case(
     # Large queries make attention sharp, so a key that is wrongly seen or hidden changes the result.
     queries = 4 * _normal(rng, dtype, len(starts), width, heads[0], dim)
     lengths = np.array(starts, np.int32), np.full(len(starts), width, np.int32)
-    return jax.jit(functools.partial(attend, scale=dim**-0.5, **options))(queries, pages, table, *lengths)
+    return queries, pages, table, *lengths
 
 
 def norm_case(normalise: Callable[..., Any], dtype: str, *, rows: int = 3, size: int = 512) -> jax.Array:
@@ -89,15 +94,19 @@ def norm_case(normalise: Callable[..., Any], dtype: str, *, rows: int = 3, size:
 
 def write_case(
     write: Callable[..., Any], dtype: str, *, heads: tuple[int, int] = (4, 2), dim: int = 128
-) -> tuple[jax.Array, jax.Array]:
-    """Prepares three tokens, of which the last is padding. The gains are small, so rounding stays in the tolerance."""
+) -> list[tuple[jax.Array, jax.Array]]:
+    """Prepares three tokens, of which the last is padding. The gains are small, so rounding stays in the tolerance.
+
+    A step's projection comes as several float32 terms, and a prompt chunk's as one term of the activations' dtype.
+    """
     rng, layout = np.random.default_rng(0), HeadLayout.of(*heads)
     terms = _normal(rng, "float32", 2, 1, 3, layout.values.stop, dim)
     pages = _normal(rng, dtype, 3, 2, heads[1], 16, dim)
     places = np.array([[2, 0, 3]], np.int32), np.array([[15, 0, 1]], np.int32)
     angles, gains = _normal(rng, "float32", 1, 3, 1, min(dim // 2, 32)), _normal(rng, "float32", 2, dim, scale=0.2)
     run = jax.jit(functools.partial(write, layout=layout, dtype=pages.dtype, epsilon=1e-6))
-    return run(terms, pages, places, (np.cos(angles), np.sin(angles)), tuple(gains))
+    shared = pages, places, (np.cos(angles), np.sin(angles)), tuple(gains)
+    return [run(form, *shared) for form in (terms, terms[:1].astype(pages.dtype))]
 
 
 def argmax_case(

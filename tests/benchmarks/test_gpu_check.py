@@ -52,7 +52,7 @@ def test_the_rehearsal_runs_every_part(tmp_path):
     assert all(cases.values())
     assert sorted("draft_logit_error" in case for case in cases["engines"]) == [False, True]
     timed_backends = [case["case"].split()[0] for case in cases["backends"]]
-    assert timed_backends == ["mosaic", "triton", "xla"] * 3 + ["mosaic", "xla"]
+    assert timed_backends == ["mosaic", "triton", "xla"] * 3 + ["mosaic", "xla"] * 2
     assert [case["outputs"] for case in cases["agreement"]] == [2] * 4
     timed = [sum(case.get("step_ms", 0) > 0 for case in cases[part]) for part in ("greedy", "sampling", "transformers")]
     assert timed == [5, 4, 5]

@@ -8,6 +8,7 @@ import functools
 import numpy as np
 import peft
 import pytest
+import safetensors.numpy
 import torch
 import transformers
 
@@ -152,6 +153,13 @@ def test_an_adapter_merges_into_a_converted_base_that_has_no_vision_encoder(tmp_
     np.testing.assert_allclose(logits_of(report.out), expected, atol=2e-4)
     assert report.skipped
     assert all(".visual." in name for name in report.skipped)
+
+
+def test_an_adapter_that_has_lost_its_factors_is_refused(tmp_path, assert_refused):
+    save_adapter(tmp_path, "qwen3", QUERIES | {"modules_to_save": ["norm"]})
+    stored = safetensors.numpy.load_file(path := tmp_path / "adapter" / "adapter_model.safetensors")
+    safetensors.numpy.save_file({name: one for name, one in stored.items() if ".lora_" not in name}, path)
+    assert_refused(path.parent, "holds no LoRA factors")
 
 
 def test_settings_that_do_not_fit_the_adapters_tensors_are_refused(tmp_path, assert_refused):

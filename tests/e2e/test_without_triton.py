@@ -1,6 +1,7 @@
 """Runs a whole generation through the Mosaic GPU kernels, as on a JAX that has no Triton backend."""
 
 import collections
+import contextlib
 import json
 import sys
 
@@ -87,7 +88,7 @@ def test_a_speculative_generation_runs_through_the_mosaic_kernels(tmp_path, runs
     """A call that fell back to XLA would warn, and a warning is an error in these tests."""
 
     def generate(draft, choice):
-        with bfloat16_activations():
+        with bfloat16_activations() if choice == "xla" else contextlib.nullcontext():
             engine = jaxspec.Engine(tmp_path, draft, kernels=choice, depth=2, chunk_tokens=32, max_batch=2)
         params = [jaxspec.SamplingParams(temperature=0), jaxspec.SamplingParams(temperature=0.8, seed=1)]
         return engine.generate([list(range(5, 19)), [9, 3]], params, max_tokens=7, ignore_eos=True)

@@ -168,13 +168,18 @@ PROGRAMS = ["decode", "decode with full logits", "prefill"]
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("target", "draft", "depth", "program"), [(*one, name) for one in STEPS for name in PROGRAMS])
+@pytest.mark.parametrize(
+    ("target", "draft", "depth", "program"),
+    [(*one, name) for one in STEPS for name in PROGRAMS] + [(*STEPS[index], "packed prefill") for index in (2, 5)],
+)
 def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_path, target, draft, depth, program):
     models, cache_config = (
         abstract_models(target, draft),
         CacheConfig(pages=8192, slots=8, max_context=40960, longest_write=512),
     )
-    rows, mode = 1, FUSED
+    rows, width, mode = 1, 512, FUSED
+    if program == "packed prefill":
+        rows, width = (8, 64) if models.target.recurrent else (32, 16)
     if "full logits" in program:
         # Each draft repeats the sampler, which is slow to compile and the same for every model. Tests below cover FULL.
         rows, mode, depth = 8 if draft in shapes.TARGETS else 2, TOP_K, 1
@@ -185,8 +190,8 @@ def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_
         programs.FlatState.of(state),
         step.Batch(array("int32", rows), array("int32", rows, cache_config.table_width)),
     ]
-    if program == "prefill":
-        jitted = programs.jitted(step.prefill, structure, None, bucket=step.Bucket(512))
+    if "prefill" in program:
+        jitted = programs.jitted(step.prefill, structure, None, bucket=step.Bucket(width))
         audio = Audio(array("float32", 1, 513, 2688), array("bool", 1, 513)) if "Nemotron" in target else None
         args += [array("int32", rows), audio]
     else:
@@ -202,7 +207,7 @@ def test_the_whole_step_compiles_for_an_h100_and_updates_its_cache_in_place(tmp_
     caches, memory = jax.tree.leaves((state.cache, state.draft)), compiled.memory_analysis()
     sizes = [leaf.size * leaf.dtype.itemsize for leaf in caches]
     assert memory.alias_size_in_bytes >= sum(sizes)
-    pending = pending_bytes(models.target, state.cache, rows, 512 if program == "prefill" else depth + 1)
+    pending = pending_bytes(models.target, state.cache, rows, width if "prefill" in program else depth + 1)
     assert memory.temp_size_in_bytes < max(sizes) / 2 + 1.5 * pending
     for pages in {leaf.shape for leaf in caches if leaf.ndim == 5}:
         cache_shapes = f"{','.join(map(str, pages))}|{math.prod(pages[:-1])},{pages[-1]}"

@@ -39,7 +39,7 @@ def kernel_names(built):
         pytest.param(1, 512, {}, False, id="prompt"),
         pytest.param(1, 1, {}, True, id="decode", marks=pytest.mark.exhaustive),
         pytest.param(2, 16, {"causal": False, "window": 1024}, True, id="block", marks=pytest.mark.exhaustive),
-        pytest.param(16, 32, {"window": 1024}, False, id="packed prompts", marks=pytest.mark.exhaustive),
+        pytest.param(32, 16, {"window": 1024}, False, id="packed prompts", marks=pytest.mark.exhaustive),
     ],
 )
 def test_attention_compiles_without_spills_and_a_prompt_chunk_stores_no_partials(
@@ -67,11 +67,12 @@ def test_attention_declines_what_it_cannot_compile(dtype, dim):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_norm_rope_write_compiles_without_spills_and_writes_in_place(tmp_path, family):
+@pytest.mark.parametrize(("dtype", "terms"), [("float32", 4), ("bfloat16", 1)], ids=["a step", "a prompt chunk"])
+def test_norm_rope_write_compiles_without_spills_and_writes_in_place(tmp_path, family, dtype, terms):
     layout, dim, pairs, has_norms, normalise_values = FAMILIES[family]
     pages = array("bfloat16", 999, 2, len(layout.keys), PAGE_SIZE, dim)
     per_token, angles, gain = array("int32", 2, 5), array("float32", 2, 5, 1, pairs), array("float32", dim)
-    args = array("float32", 4, 2, 5, layout.values.stop, dim), pages, (per_token, per_token), (angles, angles)
+    args = array(dtype, terms, 2, 5, layout.values.stop, dim), pages, (per_token, per_token), (angles, angles)
     args += ((gain, gain) if has_norms else (None, None),)
     kernel = pallas_backends.load("mosaic", "norm_rope_write", interpret=False)
     options = {"layout": layout, "dtype": pages.dtype, "epsilon": 1e-6, "normalise_values": normalise_values}

@@ -84,6 +84,14 @@ def model(folder, recurrent=False):
     return Pair(target, draft, lambda tokens, drafts: target_logits(draft, tokens + drafts)[-1])
 
 
+def wide_model(folder):
+    built = tiny.model("qwen3", hidden_size=128, head_dim=64, num_attention_heads=2, num_key_value_heads=1)
+    for weight in built.parameters():  # Halving the matrices keeps the logits as large as the narrow models'.
+        weight.data *= 0.5 if weight.ndim == 2 else 1
+    target, draft = tiny.save(built, folder / "target"), tiny.save(tiny.disturbed(built, 0.01), folder / "draft")
+    return Pair(target, draft, lambda tokens, drafts: target_logits(draft, tokens + drafts)[-1])
+
+
 def mtp(folder, save=qwen.save_qwen3_5, **options):
     return Pair(save(folder, **options), "mtp", lambda tokens, drafts: qwen.mtp_logits(folder, tokens, drafts)[-1])
 
@@ -179,6 +187,7 @@ NESTED_TAPS = {"eagle_aux_hidden_state_layer_ids": [0, 2, 5], "use_aux_hidden_st
 PAIRS = {
     "ngram": ngram,
     "model": model,
+    "model, head size 64": wide_model,
     "recurrent model": partial(model, recurrent=True),
     "mtp": mtp,
     "mtp, moe": partial(mtp, moe=True),
