@@ -1,5 +1,6 @@
 """Compiles for NVIDIA cards with XLA's own compiler, on a machine that has none."""
 
+import hashlib
 import importlib.util
 import os
 import re
@@ -82,7 +83,7 @@ def build(card, jitted, args, dump, mesh=None):
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or replicated), args)
     device = jax.sharding.AbstractDevice(device_kind=card, num_cores=None, platform="cuda")
     abstract_mesh = mesh.abstract_mesh if mesh else jax.sharding.AbstractMesh((), (), abstract_device=device)
-    with jax.sharding.use_abstract_mesh(abstract_mesh):
+    with jax.sharding.use_abstract_mesh(abstract_mesh), _new_kernel_hashes():
         lowered = jitted.trace(*args).lower(lowering_platforms=("cuda",))
     mosaic_dump = dump / "mosaic"
     mosaic_dump.mkdir(exist_ok=True)
@@ -92,11 +93,17 @@ def build(card, jitted, args, dump, mesh=None):
     ):
         compiled = lowered.compile({"xla_dump_to": str(dump), "xla_dump_emitter_re": "ptx"})
 
-    # Mosaic GPU runs ptxas itself. JAX 0.10 does so only the first time that a process compiles a kernel.
+    # Mosaic GPU runs ptxas itself.
     logs = {path.stem: path.read_text() for path in mosaic_dump.glob("*.ptxas")} | _triton_logs(card, dump)
     spilled = {name: int(re.search(r"(\d+) bytes spill stores", log)[1]) for name, log in logs.items()}
     registers = {name: int(re.search(r"Used (\d+) registers", log)[1]) for name, log in logs.items()}
     return Build(compiled, spilled, registers)
+
+
+def _new_kernel_hashes():
+    """Mosaic GPU compiles a kernel once in a process, by its hash, so a second build would get no report from ptxas."""
+    sha256, salt = hashlib.sha256, os.urandom(16)
+    return mock.patch("hashlib.sha256", lambda data=b"", **options: sha256(salt + data, **options))
 
 
 def _triton_logs(card, dump):

@@ -72,6 +72,11 @@ def test_expert_matmul_compiles_without_spills(tmp_path, name):
     assert list(built.spilled_bytes.values()) == [0]
 
 
+def test_a_kernel_that_was_compiled_before_is_reported_again(tmp_path_factory):
+    first, second = (build_argmax(tmp_path_factory.mktemp("dump"), "bfloat16", 1, 512, 64) for _ in range(2))
+    assert list(first.spilled_bytes.values()) == list(second.spilled_bytes.values()) == [0]
+
+
 @pytest.mark.exhaustive
 def test_oversized_tiles_show_up_as_spills(tmp_path, monkeypatch):
     monkeypatch.setattr(local_argmax, "choose_tiling", lambda rows: local_argmax.Tiling(rows))
