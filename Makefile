@@ -16,7 +16,7 @@ install_cuda_compiler = version=$$($(1)/python -c "import jax; print(jax.__versi
 	$(1)/pip install --quiet --upgrade --target $(2) "jax-cuda13-plugin==$$version" "nvidia-cuda-nvcc>=13,<14"
 endif
 
-.PHONY: demo test test-all test-quick test-newest test-newest-all lint notebooks bench gpu-check
+.PHONY: demo test test-all test-quick install-newest test-newest test-newest-all lint notebooks bench gpu-check
 
 demo: .venv/.installed
 	$(BIN)/jaxspec generate HuggingFaceTB/SmolLM2-1.7B-Instruct "Why is the sky blue?" \
@@ -31,13 +31,17 @@ test-all: .venv/.installed-dev $(CUDA_COMPILER)
 test-quick: .venv/.installed-dev
 	$(PYTEST) -m "not exhaustive and not real_weights and not gpu_compile"
 
-# JAX's newest releases need Python 3.12. The tests are copied, so that they import the wheel and not the checkout.
-test-newest:
+# JAX's newest releases need Python 3.12. The wheel is built from a copy, so that another install can run beside it.
+install-newest:
 	rm -rf $(NEWEST)
 	$(NEWER_PYTHON) -m venv $(NEWEST)
-	$(NEWEST)/bin/pip wheel --quiet --no-deps --wheel-dir $(NEWEST) .
+	mkdir $(NEWEST)/source && cp -RP pyproject.toml setup.py README.md LICENSE jaxspec convert pallas_kernels $(NEWEST)/source
+	$(NEWEST)/bin/pip wheel --quiet --no-deps --wheel-dir $(NEWEST) $(NEWEST)/source
 	$(NEWEST)/bin/pip install --quiet --no-compile $(NEWEST)/*.whl hypothesis pytest pytest-xdist
 	$(call install_cuda_compiler,$(NEWEST)/bin,$(NEWEST)/.venv/cuda-compiler)
+
+# The tests are copied, so that they import the wheel and not the checkout.
+test-newest: install-newest
 	cp -r pyproject.toml tests benchmarks $(NEWEST)
 	cd $(NEWEST) && bin/pytest -n 2 -m "$(NEWEST_MARKS)" $(NEWEST_TESTS)
 
