@@ -4,18 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxspec.config import check_dtype
 from jaxspec.convert.files.tensors import Tensors
+from jaxspec.convert.matrices import place, place_matrix, round_matrix
 from jaxspec.convert.names import Plan
 from jaxspec.distributed.devices import Devices
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.weights import Constant, Matrix, TokenIds, Unrounded, split_of
-from jaxspec.numerics.quantization import Int8, quantise
+from jaxspec.numerics.quantization import AS_STORED, Precision
 from jaxspec.ops.kernels import Kernels
 
 
@@ -65,13 +65,13 @@ def load_weights(
     dtype: np.dtype | None,
     devices: Devices,
     *,
-    int8: bool = False,
+    precision: Precision = AS_STORED,
     part: nnx.Module | None = None,
 ) -> Any:
     """Loads the weights of the plan's module, or only of its submodule `part`, and returns the loaded module.
 
-    Weights are cast to `dtype`, or stay as stored if it is None. With `int8`, the matrices are quantised. Each device
-    receives only its own shard of a sharded weight.
+    Weights are cast to `dtype`, or stay as stored if it is None. `precision` may quantise the matrices. Each
+    device receives only its own shard of a sharded weight.
     """
     module = plan.module if part is None else part
     node_ids = {id(node) for _, node in nnx.iter_graph(module)}
@@ -95,26 +95,13 @@ def load_weights(
             value = value.reshape(variable.shape)
         else:
             value = value.astype(np.float32)  # Vectors are small, and used in float32.
-        place = _place_quantised if int8 and isinstance(variable, Matrix) else _place
-        variable.set_value(place(value, variable, kernels, devices))
+        if isinstance(variable, Matrix):
+            variable.set_value(
+                place_matrix(round_matrix(value, variable, precision, kernels), variable, precision, kernels, devices)
+            )
+        else:
+            variable.set_value(place(value, split_of(variable), devices))
     return module
-
-
-def _place(value: np.ndarray, variable: nnx.Variable, kernels: Kernels, devices: Devices) -> jax.Array:
-    pack = kernels.pack if isinstance(variable, Matrix) else np.asarray
-    if split := split_of(variable):
-        return devices.shard(lambda shard: pack(split.take_shard(value, shard)))
-    return devices.replicate(pack(value))
-
-
-def _place_quantised(value: np.ndarray, variable: nnx.Variable, kernels: Kernels, devices: Devices) -> Int8:
-    """Quantises the matrix before sharding it, so that the result does not depend on the number of devices."""
-    values, scales = quantise(value)
-    if split := split_of(variable):
-        placed = devices.shard(lambda shard: split.take_shard(scales, shard) if split.axis < scales.ndim else scales)
-    else:
-        placed = devices.replicate(scales)
-    return Int8(_place(values, variable, kernels, devices), placed)
 
 
 def _join(tensors: Tensors, sources: Sequence[str], dtype: np.dtype | None) -> np.ndarray:

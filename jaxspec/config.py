@@ -53,9 +53,9 @@ class EngineConfig(Options):
     )
     quantize: str | None = option(
         "auto",
-        choice("auto", "none", "int8", if_none="none"),
-        '"auto" gives a 16-bit drafter int8 weights where that is faster, which cannot change the output. "int8" '
-        "quantises the target too, which does change it.",
+        choice("auto", "none", "int8", "int4", if_none="none"),
+        '"auto" gives a 16-bit drafter int8 weights where that is faster, which cannot change the output. "int8" and '
+        '"int4" quantise the target too, which does change it.',
     )
     max_context: int | None = option(
         None, integer(2), "The most tokens in a prompt and its output together. The default is the model's limit."

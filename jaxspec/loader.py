@@ -30,15 +30,18 @@ from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.errors import OptionError
 from jaxspec.inputs.chats import AudioPlaceholder
 from jaxspec.inputs.text import Tokenizer
+from jaxspec.layers.experts import Experts
 from jaxspec.layers.weights import SHAPES_ONLY, Compute, Matrix, Trimming, replace, split_of
 from jaxspec.models.base import Target
+from jaxspec.numerics.quantization import AS_STORED, EXACT_TERMS, Precision
 from jaxspec.ops.kernels import Kernels, choose_kernels
 from jaxspec.sampling_params import GenerationDefaults
 from jaxspec.scheduler.depth import candidate_depths
 from jaxspec.utils.jax_settings import default_jax_settings
 from jaxspec.utils.progress import status_message
 
-INT8 = jnp.dtype("int8")
+TARGET_BITS: dict[str | None, int] = {"int8": 8, "int4": 4}  # These values of `quantize` round the target.
+FAST_TERMS = 1
 TRIMMED_SIZE = 32768
 # Trimming must save this share of the target's bytes for each draft, or it would not pay for the drafts that it loses.
 LEAST_TRIMMED_SHARE = 0.04
@@ -99,11 +102,16 @@ class Loader:
         except IndivisibleError as error:
             fitting = ", ".join(str(n) for n in range(1, max(2 * count, 8) + 1) if _divides(n, checkpoint))
             raise OptionError(f"For {checkpoint.name}, {error}. Set tensor_parallel to one of {fitting}.") from None
-        narrowest = INT8 if self.quantize == "int8" else self.dtype or jnp.dtype("bfloat16")
+        narrowest = TARGET_BITS.get(self.quantize) or 8 * (self.dtype or jnp.dtype("bfloat16")).itemsize
         self._check_room(checkpoint.name, weight_bytes(model, narrowest))
 
     def target(self, checkpoint: Checkpoint) -> Target:
-        return self._load(checkpoint.plan(self._compute(checkpoint)), checkpoint.tensors, self.quantize == "int8")
+        plan = checkpoint.plan(self._compute(checkpoint))
+        # Rounded activations magnify a difference in the last bit. XLA computes parts of recurrent and expert layers,
+        # and its last bit may depend on the depth, so those models get exact products.
+        has_experts = any(isinstance(node, Experts) for _, node in nnx.iter_graph(plan.module))
+        terms = EXACT_TERMS if plan.module.recurrent or has_experts or self.quantize == "none" else FAST_TERMS
+        return self._load(plan, checkpoint.tensors, self._precision(TARGET_BITS.get(self.quantize), terms))
 
     def audio_encoder(self, checkpoint: Checkpoint) -> AudioEncoder | None:
         """The encoder runs on one device of each process."""
@@ -150,43 +158,54 @@ class Loader:
         """A drafter's precision cannot change the output, so it is quantised and trimmed where that is faster."""
         is_16_bit = (self.dtype or tensors.main_dtype).itemsize == 2
         reads_int8 = self.kernels.are_native or self.platform == "gpu"  # XLA on a CPU would first widen each matrix.
-        if not (self.quantize == "int8" or (self.quantize == "auto" and is_16_bit and reads_int8)):
+        if not (self.quantize in TARGET_BITS or (self.quantize == "auto" and is_16_bit and reads_int8)):
             return self._load(plan(compute), tensors)
-        target_dtype = INT8 if self.quantize == "int8" else self.dtype or target.tensors.main_dtype
-        target_bytes = weight_bytes(target.plan(self._compute(target)).module, target_dtype)
+        target_bits = TARGET_BITS.get(self.quantize) or self._stored_bits(target.tensors)
+        target_bytes = weight_bytes(target.plan(self._compute(target)).module, target_bits)
         trimming = Trimming(TRIMMED_SIZE, target.config.vocab_size, LEAST_TRIMMED_SHARE * target_bytes)
-        drafter = self._load(plan(dataclasses.replace(compute, trimming=trimming)), tensors, int8=True)
+        int8 = self._precision(8, FAST_TERMS)
+        drafter = self._load(plan(dataclasses.replace(compute, trimming=trimming)), tensors, int8)
 
         # A drafter that borrows the target's LM head gets its own copy, if that is cheaper to read.
         target_plan = target.plan(dataclasses.replace(self._compute(target), trimming=trimming))
         head, vocabulary = target_plan.module.head, getattr(drafter, "vocabulary", None)
-        if vocabulary is None or vocabulary.lm_head is not None or not (head.trimmed_size or self.quantize != "int8"):
+        if vocabulary is None or vocabulary.lm_head is not None or not (head.trimmed_size or target_bits > 8):
             return drafter
-        own_head = self._load(target_plan, target.tensors, int8=True, part=head)
+        own_head = self._load(target_plan, target.tensors, int8, part=head)
         return replace(drafter, vocabulary=Vocabulary(vocabulary.embed_tokens, own_head))
 
-    def _load(self, plan: Plan, tensors: Tensors, int8: bool = False, part: nnx.Module | None = None) -> Any:
-        module, dtype = part or plan.module, INT8 if int8 else self.dtype or tensors.main_dtype
-        self._check_room(tensors.name, weight_bytes(module, dtype))
+    def _precision(self, bits: int | None, terms: int) -> Precision:
+        return Precision(bits, terms, widens_int8=self.quantize == "int8")
+
+    def _stored_bits(self, tensors: Tensors) -> int:
+        return 8 * (self.dtype or tensors.main_dtype).itemsize
+
+    def _load(
+        self, plan: Plan, tensors: Tensors, precision: Precision = AS_STORED, part: nnx.Module | None = None
+    ) -> Any:
+        module = part or plan.module
+        self._check_room(tensors.name, weight_bytes(module, precision.bits or self._stored_bits(tensors)))
         with status_message(f"Loading {type(module).__name__}"):
-            return weights.load_weights(plan, tensors, self.kernels, self.dtype, self.devices, int8=int8, part=part)
+            return weights.load_weights(
+                plan, tensors, self.kernels, self.dtype, self.devices, precision=precision, part=part
+            )
 
     def _check_room(self, name: str, needed: int) -> None:
         where = f" on each of {len(self.devices.all)} devices" if len(self.devices.all) > 1 else ""
         Memory.of(self.devices).require(
             needed,
             f"The weights of {name} take at least {needed / 1e9:.2f} GB{where}",
-            'To need less, raise tensor_parallel, or use dtype="bfloat16" in place of float32.',
+            'To need less, raise tensor_parallel, use dtype="bfloat16" in place of float32, or set quantize.',
         )
 
 
-def weight_bytes(module: Any, matrix_dtype: np.dtype) -> int:
-    """Returns the bytes that a module's weights will take on each device once they are loaded."""
+def weight_bytes(module: Any, matrix_bits: int) -> int:
+    """Returns the bytes that a module's weights will take on each device once they are loaded, without any scales."""
     total = 0
     for _, weight in nnx.iter_graph(module):
         if isinstance(weight, nnx.Variable):
             shape = split.shard_shape(weight.shape) if (split := split_of(weight)) else weight.shape
-            total += math.prod(shape) * (matrix_dtype.itemsize if isinstance(weight, Matrix) else 4)
+            total += math.prod(shape) * (matrix_bits if isinstance(weight, Matrix) else 32) // 8
     return total
 
 

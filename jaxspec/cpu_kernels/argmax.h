@@ -5,7 +5,7 @@
 #include <cmath>
 #include <limits>
 
-#include "matmul.h"
+#include "tiling.h"
 
 namespace jaxspec {
 
@@ -74,12 +74,12 @@ struct Best {
   }
 };
 
-template <typename Weight>
-void Argmax(Threads& threads, const RowTiles& x, const Packed<Weight>& weights, const ArgmaxOptions& options,
-            int32_t* ids, float* scores) {
-  const int64_t rows = x.live_rows.size() + x.zero_rows.size(), tasks = CountTasks(threads, x, weights.outputs);
+template <typename Product>
+void Argmax(Threads& threads, const Product& product, const ArgmaxOptions& options, int32_t* ids, float* scores) {
+  const int64_t rows = product.rows.live_rows.size() + product.rows.zero_rows.size();
+  const int64_t tasks = CountTasks(threads, product);
   std::vector<Best> winners(tasks * rows);
-  Multiply(threads, x, weights, [&](int64_t task, int64_t row, int64_t first, const float* sums, int count) {
+  Multiply(threads, product, [&](int64_t task, int64_t row, int64_t first, const float* sums, int count) {
     Best best = winners[task * rows + row];
     best.Scan(options, row, first, sums, count);
     winners[task * rows + row] = best;

@@ -3,6 +3,8 @@
 
 #include "argmax.h"
 #include "attention.h"
+#include "group_search.h"
+#include "grouped_matmul.h"
 #include "matmul.h"
 #include "rows.h"
 #include "xla/ffi/api/ffi.h"
@@ -30,14 +32,28 @@ auto* OrNull(Buffer array) { return array.element_count() ? array.typed_data() :
 template <typename Buffer>
 int64_t CountRows(const Buffer& array) { return array.element_count() / std::max<int64_t>(array.dimensions().back(), 1); }
 
-// Checks the shape of the packed weights, then calls `run` with them as a Packed of their element type.
+// Returns how many axes one packed matrix has. A stack of experts has one more.
+size_t PackedRank(const ffi::AnyBuffer& weights) { return weights.element_type() == ffi::U32 ? 4 : 3; }
+
+// Checks the shape of the packed weights, then calls `run` with them as a Packed or a Grouped of their type.
 template <typename Run>
-ffi::Error WithWeights(ffi::AnyBuffer weights, F32 scales, int64_t outputs, int64_t inputs, Run run) {
-  const auto all = weights.dimensions(), shape = all.size() == 4 ? all.last(3) : all;
-  if (shape.size() != 3 || shape[0] * kPanel < outputs || shape[1] != inputs || shape[2] != kPanel ||
-      (OrNull(scales) && scales.dimensions().back() < outputs)) {
+ffi::Error WithWeights(ffi::AnyBuffer weights, F32 scales, int64_t terms, int64_t outputs, int64_t inputs, Run run) {
+  const auto misfit = [] {
     return ffi::Error::InvalidArgument("the weights were not packed for this call by this build of the kernels");
+  };
+  if (weights.dimensions().size() < PackedRank(weights)) return misfit();
+  const auto shape = weights.dimensions().last(PackedRank(weights));
+  if (shape[0] * kPanel < outputs || shape.back() != kPanel) return misfit();
+  if (weights.element_type() == ffi::U32) {
+    const int64_t group = inputs / std::max<int64_t>(shape[1], 1), group_bits = 32 * (shape[2] - 1);
+    const auto* words = static_cast<const uint32_t*>(weights.untyped_data());
+    if (group * shape[1] != inputs || group % 8 || group > kLargestGroup || terms < 1) return misfit();
+    if (group_bits == 4 * group) run(Grouped<4>{words, outputs, group, terms});
+    else if (group_bits == 8 * group) run(Grouped<8>{words, outputs, group, terms});
+    else return misfit();
+    return ffi::Error::Success();
   }
+  if (shape[1] != inputs || (OrNull(scales) && scales.dimensions().back() < outputs)) return misfit();
   const auto run_as = [&](auto type) {
     using Weight = decltype(type);
     run(Packed<Weight>{static_cast<const Weight*>(weights.untyped_data()), OrNull(scales), outputs});
@@ -62,43 +78,44 @@ ffi::Error AllocateHandler(ffi::Result<ffi::AnyBuffer> array) {
   return ffi::Error::Success();
 }
 
-ffi::Error TakeRowsHandler(ffi::AnyBuffer weights, F32 scales, S32 rows, ffi::Result<F32> out) {
+ffi::Error TakeRowsHandler(ffi::AnyBuffer weights, F32 scales, int64_t terms, S32 rows, ffi::Result<F32> out) {
   const int64_t inputs = out->dimensions().back();
   const int64_t outputs = OrNull(scales) ? scales.element_count() : weights.dimensions()[0] * kPanel;
-  return WithWeights(weights, scales, outputs, inputs, [&](auto packed) {
+  return WithWeights(weights, scales, terms, outputs, inputs, [&](auto packed) {
     for (size_t i = 0; i < rows.element_count(); ++i) {
       TakeRow(packed, std::clamp<int64_t>(rows.typed_data()[i], 0, outputs - 1), inputs, out->typed_data() + i * inputs);
     }
   });
 }
 
-ffi::Error MatmulHandler(Matrix x, ffi::AnyBuffer weights, F32 scales, ffi::Result<F32> out) {
+ffi::Error MatmulHandler(Matrix x, ffi::AnyBuffer weights, F32 scales, int64_t terms, ffi::Result<F32> out) {
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1];
-  return WithWeights(weights, scales, out->dimensions().back(), inputs, [&](auto packed) {
-    Matmul(SharedThreads(), RowTiles(x.typed_data(), rows, inputs), packed, out->typed_data());
+  return WithWeights(weights, scales, terms, out->dimensions().back(), inputs, [&](auto packed) {
+    Matmul(SharedThreads(), ProductOf({x.typed_data(), rows, inputs}, packed), out->typed_data());
   });
 }
 
-ffi::Error ExpertMatmulHandler(Matrix x, ffi::AnyBuffer stack, F32 scales, S32 experts, ffi::Result<F32> out) {
+ffi::Error ExpertMatmulHandler(Matrix x, ffi::AnyBuffer stack, F32 scales, int64_t terms, S32 experts,
+                               ffi::Result<F32> out) {
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = out->dimensions().back();
   const auto shape = stack.dimensions();
   const int32_t* chosen = experts.typed_data();
-  if (shape.size() != 4 || shape[1] != CeilDiv(outputs, kPanel) ||
+  if (shape.size() != PackedRank(stack) + 1 || shape[1] != CeilDiv(outputs, kPanel) ||
       std::any_of(chosen, chosen + rows, [&](int32_t expert) { return expert >= shape[0]; })) {
     return ffi::Error::InvalidArgument("the stack does not hold the matrices that this call names");
   }
-  return WithWeights(stack, scales, outputs, inputs, [&](auto packed) {
-    Matmul(SharedThreads(), RowTiles(x.typed_data(), rows, inputs, chosen), packed, out->typed_data());
+  return WithWeights(stack, scales, terms, outputs, inputs, [&](auto packed) {
+    Matmul(SharedThreads(), ProductOf({x.typed_data(), rows, inputs, chosen}, packed), out->typed_data());
   });
 }
 
-ffi::Error ArgmaxHandler(Matrix x, ffi::AnyBuffer weights, F32 scales, F32 temperatures, U32 keys, S32 token_ids,
-                         ffi::Result<S32> ids, ffi::Result<F32> scores, int64_t outputs, int64_t vocab_size,
-                         float soft_cap) {
+ffi::Error ArgmaxHandler(Matrix x, ffi::AnyBuffer weights, F32 scales, int64_t terms, F32 temperatures, U32 keys,
+                         S32 token_ids, ffi::Result<S32> ids, ffi::Result<F32> scores, int64_t outputs,
+                         int64_t vocab_size, float soft_cap) {
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1];
   const ArgmaxOptions options{temperatures.typed_data(), keys.typed_data(), OrNull(token_ids), vocab_size, soft_cap};
-  return WithWeights(weights, scales, outputs, inputs, [&](auto packed) {
-    Argmax(SharedThreads(), RowTiles(x.typed_data(), rows, inputs), packed, options, ids->typed_data(),
+  return WithWeights(weights, scales, terms, outputs, inputs, [&](auto packed) {
+    Argmax(SharedThreads(), ProductOf({x.typed_data(), rows, inputs}, packed), options, ids->typed_data(),
            scores->typed_data());
   });
 }
@@ -176,7 +193,7 @@ ffi::Error RotateHandler(F32 x, F32 cos, F32 sin, ffi::Result<F32> out) {
 #pragma GCC visibility push(default)
 
 #define HANDLER(name, function, signature) XLA_FFI_DEFINE_HANDLER_SYMBOL(name, function, ffi::Ffi::Bind() signature)
-#define WEIGHTS Arg<ffi::AnyBuffer>().Arg<F32>()
+#define WEIGHTS Arg<ffi::AnyBuffer>().Arg<F32>().Attr<int64_t>("terms")
 
 HANDLER(allocate, AllocateHandler, .Ret<ffi::AnyBuffer>());
 HANDLER(take_rows, TakeRowsHandler, .WEIGHTS.Arg<S32>().Ret<F32>());
@@ -198,12 +215,19 @@ int panel_width() { return kPanel; }
 
 void set_thread_count(int count) { thread_count = count; }
 
-// Returns the best build that this processor can run: 0 for portable, 1 for AVX2 or 2 for AVX-512.
+// Returns the best build that this processor can run: 0 for portable, 1 for AVX2, 2 for AVX-512 or 3 for its VNNI.
 int processor_level() {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return __builtin_cpu_supports("avx512f") ? 2 : 1;
-#endif
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  if (!__builtin_cpu_supports("avx512bw")) return 1;
+  return __builtin_cpu_supports("avx512vnni") ? 3 : 2;
+#else
   return 0;
+#endif
+}
+
+void search_groups(const float* weights, int64_t groups, int size, uint8_t* codes, float* scales, uint8_t* zeros) {
+  SearchGroups(SharedThreads(), weights, groups, size, codes, scales, zeros);
 }
 
 void pack_panels(const void* matrix, int64_t outputs, int64_t inputs, int item_bytes, void* packed) {

@@ -1,6 +1,7 @@
 """The native kernels as functions of JAX arrays. `jaxspec.ops` has the reference for each one."""
 
 import contextlib
+import dataclasses
 import math
 import mmap
 from collections.abc import Callable
@@ -11,7 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.cpu_kernels import library
+from jaxspec.numerics.groups import LARGEST_GROUP, Grouped, round_scales, static
 from jaxspec.numerics.quantization import Weight, values_and_scales
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GroupPanels:
+    """A `Grouped` weight in the layout that grouped_matmul.h describes."""
+
+    words: Any  # uint32 [..., panels, groups, 1 + words of codes, panel width]
+    order: Any
+    inputs: int = static()
+    terms: int = static()
+
+
+Packed = Weight | GroupPanels
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype, *, instruction_set: str) -> jax.Array:
@@ -38,24 +54,45 @@ def pack(weight: np.ndarray, *, instruction_set: str) -> np.ndarray:
     return packed
 
 
-def take_rows(packed: Weight, rows: jax.Array, *, instruction_set: str) -> jax.Array:
+def pack_groups(weight: Grouped, terms: int, *, instruction_set: str) -> GroupPanels:
+    weight = weight.regrouped(LARGEST_GROUP)
+    headers = round_scales(weight.scales).view(np.uint32) | weight.zeros
+    codes = np.ascontiguousarray(weight.codes).view(np.uint32).reshape(*headers.shape, -1)
+    words = np.concatenate([headers[..., None], codes], axis=-1)
+    panels = pack(words.reshape(*words.shape[:-2], -1), instruction_set=instruction_set)
+    return GroupPanels(panels.reshape(*panels.shape[:-2], *words.shape[-2:], -1), weight.order, weight.shape[-1], terms)
+
+
+def search_groups(weights: np.ndarray, *, instruction_set: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    (count, size), weights = weights.shape, np.ascontiguousarray(weights, np.float32)
+    results = np.empty((count, size // 2), np.uint8), np.empty(count, np.float32), np.empty(count, np.uint8)
+    library.load(instruction_set).search_groups(weights.ctypes.data, count, size, *(one.ctypes.data for one in results))
+    return results
+
+
+def take_rows(packed: Packed, rows: jax.Array, *, instruction_set: str) -> jax.Array:
     """Looks up rows. This is native because inside a loop, XLA upcasts a whole 16-bit matrix before it gathers."""
-    return _call("take_rows", instruction_set, (*rows.shape, values_and_scales(packed)[0].shape[1]))(
-        *_operands(packed), rows
-    )
+    operands, terms = _operands(packed)
+    inputs = packed.inputs if isinstance(packed, GroupPanels) else operands[0].shape[1]
+    vectors = _call("take_rows", instruction_set, (*rows.shape, inputs))(*operands, rows, terms=terms)
+    order = getattr(packed, "order", None)
+    return vectors if order is None else vectors[..., jnp.argsort(order)]
 
 
-def matmul(x: jax.Array, packed: Weight, outputs: int, *, instruction_set: str) -> jax.Array:
-    return _call("matmul", instruction_set, (len(x), outputs))(x, *_operands(packed))
+def matmul(x: jax.Array, packed: Packed, outputs: int, *, instruction_set: str) -> jax.Array:
+    operands, terms = _operands(packed)
+    return _call("matmul", instruction_set, (len(x), outputs))(_ordered(x, packed), *operands, terms=terms)
 
 
-def expert_matmul(x: jax.Array, packed: Weight, experts: jax.Array, outputs: int, *, instruction_set: str) -> jax.Array:
-    return _call("expert_matmul", instruction_set, (len(x), outputs))(x, *_operands(packed), experts)
+def expert_matmul(x: jax.Array, packed: Packed, experts: jax.Array, outputs: int, *, instruction_set: str) -> jax.Array:
+    operands, terms = _operands(packed)
+    multiply = _call("expert_matmul", instruction_set, (len(x), outputs))
+    return multiply(_ordered(x, packed), *operands, experts, terms=terms)
 
 
 def local_argmax(
     x: jax.Array,
-    packed: Weight,
+    packed: Packed,
     temperatures: jax.Array,
     keys: jax.Array,
     *,
@@ -65,12 +102,14 @@ def local_argmax(
     instruction_set: str,
 ) -> tuple[jax.Array, jax.Array]:
     results = [jax.ShapeDtypeStruct(x.shape[:1], dtype) for dtype in (jnp.int32, jnp.float32)]
+    operands, terms = _operands(packed)
     ids, scores = jax.ffi.ffi_call(library.handler_name("argmax", instruction_set), results)(
-        x,
-        *_operands(packed),
+        _ordered(x, packed),
+        *operands,
         temperatures,
         keys,
         _optional(token_ids, np.int32),
+        terms=terms,
         outputs=np.int64(vocab_size if token_ids is None else len(token_ids)),
         vocab_size=np.int64(vocab_size),
         soft_cap=np.float32(soft_cap or 0),
@@ -128,9 +167,17 @@ def _call(handler: str, instruction_set: str, shape: tuple[int, ...], **options:
     return jax.ffi.ffi_call(library.handler_name(handler, instruction_set), result, **options)
 
 
-def _operands(packed: Weight) -> tuple[Any, Any]:
+def _operands(packed: Packed) -> tuple[tuple[Any, Any], np.int64]:
+    """Returns the two arrays and the number of activation terms, which is how a handler takes any weight."""
+    if isinstance(packed, GroupPanels):
+        return (packed.words, _optional(None, np.float32)), np.int64(packed.terms)
     values, scales = values_and_scales(packed)
-    return values, _optional(scales, np.float32)
+    return (values, _optional(scales, np.float32)), np.int64(0)
+
+
+def _ordered(x: jax.Array, packed: Packed) -> jax.Array:
+    order = getattr(packed, "order", None)
+    return x if order is None else x[:, order]
 
 
 def _optional(array: jax.Array | None, dtype: type) -> Any:

@@ -12,7 +12,8 @@ import psutil
 
 from jaxspec.errors import KernelError, OptionError
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx512")  # `processor_level` in bindings.cc returns an index into this.
+# `processor_level` in bindings.cc returns an index into this.
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512vnni")
 HANDLERS = (
     "allocate",
     "take_rows",
@@ -53,7 +54,8 @@ def load(instruction_set: str) -> ctypes.CDLL:
     except (OSError, AttributeError, jax.errors.JaxRuntimeError) as error:
         raise KernelError(f"The CPU kernels do not load ({error}). Reinstall jaxspec on this machine.") from error
     library.pack_panels.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p]
-    library.pack_panels.restype = library.set_thread_count.restype = None
+    library.search_groups.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, *[ctypes.c_void_p] * 3]
+    library.pack_panels.restype = library.search_groups.restype = library.set_thread_count.restype = None
     library.read_memory.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
     library.set_thread_count(thread_count())
     return library

@@ -31,6 +31,8 @@ typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t HalfWords __attribute__((vector_size(2 * kLanes)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
+constexpr float kRounder = 12582912.0f;  // Adding 1.5 * 2^23 leaves the nearest integer in a float's low bits.
+
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <typename Vector = Floats>
@@ -64,6 +66,18 @@ ALWAYS_INLINE Floats AddProduct(Floats sum, Floats a, float b) {
   return _mm256_fmadd_ps(a, _mm256_set1_ps(b), sum);
 #elif defined(__aarch64__)
   return (Floats)vfmaq_n_f32((float32x4_t)sum, (float32x4_t)a, b);
+#else
+  return sum + a * b;
+#endif
+}
+
+ALWAYS_INLINE Floats AddProduct(Floats sum, Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, sum);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, sum);
+#elif defined(__aarch64__)
+  return (Floats)vfmaq_f32((float32x4_t)sum, (float32x4_t)a, (float32x4_t)b);
 #else
   return sum + a * b;
 #endif
@@ -103,7 +117,6 @@ ALWAYS_INLINE Floats Shuffle(Floats a, Floats b) {
 // Returns exp(x) for x <= 0 within 2 ulp, as 2^n times a Taylor polynomial of the remainder. NaN stays NaN.
 ALWAYS_INLINE Floats Exp(Floats x) {
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  constexpr float kRounder = 12582912.0f;  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
   const Floats rounded = x * kLog2E + kRounder, n = rounded - kRounder;
   const Floats r = x - n * kLn2High - n * kLn2Low;
   Floats sum = r * (1.0f / 5040) + 1.0f / 720;

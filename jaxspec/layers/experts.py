@@ -69,9 +69,9 @@ class SparseMLP(nnx.Module):
 
     def __init__(self, hidden: int, experts: Experts, compute: Compute, *, renormalise: bool, shared_inner: int = 0):
         self.experts, self.renormalise = experts, renormalise
-        self.gate = Linear(hidden, experts.count, compute)
+        self.gate = Linear(hidden, experts.count, compute, is_sensitive=True)
         self.shared_expert = GatedMLP(hidden, shared_inner, compute) if shared_inner else None
-        self.shared_expert_gate = Linear(hidden, 1, compute) if shared_inner else None
+        self.shared_expert_gate = Linear(hidden, 1, compute, is_sensitive=True) if shared_inner else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         output = self.experts(x, self.experts.route(self.gate(x), renormalise=self.renormalise))

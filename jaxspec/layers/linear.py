@@ -20,14 +20,22 @@ class Linear(nnx.Module):
     """
 
     def __init__(
-        self, inputs: int | Sequence[Segment], outputs: int | Sequence[Segment], compute: Compute, *, bias: bool = False
+        self,
+        inputs: int | Sequence[Segment],
+        outputs: int | Sequence[Segment],
+        compute: Compute,
+        *,
+        bias: bool = False,
+        is_sensitive: bool = False,
     ):
         shards, self.kernels = compute.shards, compute.kernels
         input_segments, output_segments = (() if isinstance(side, int) else side for side in (inputs, outputs))
         self.outputs = outputs if isinstance(outputs, int) else sum(segment.each * segment.size for segment in outputs)
         self.all_reduce_over = shards if input_segments else UNSHARDED
         split = shards.split(1, *input_segments) or shards.split(0, *output_segments)
-        self.weight = Matrix(abstract_weight(_full_size(outputs), _full_size(inputs)), split=split)
+        self.weight = Matrix(
+            abstract_weight(_full_size(outputs), _full_size(inputs)), split=split, is_sensitive=is_sensitive
+        )
         self.bias = (
             nnx.Param(abstract_weight(_full_size(outputs)), split=shards.split(0, *output_segments)) if bias else None
         )

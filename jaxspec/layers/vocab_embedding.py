@@ -38,7 +38,7 @@ class VocabEmbedding(nnx.Module):
         self.size, self.compute, self.soft_cap, self.shards = size, compute, soft_cap, compute.shards
         self.local_size = -(-size // self.shards.count)  # The last shard may end with padding.
         split = self.shards.split(0, Segment(self.local_size * self.shards.count, 1, self.local_size))
-        self.weight = Matrix(abstract_weight(size, hidden), split=split)
+        self.weight = Matrix(abstract_weight(size, hidden), split=split, is_sensitive=True)
         trim = compute.trimming if not reduced_from and self.shards.count == 1 else None
         is_trimmed = trim and (min(size, trim.vocab_size) - trim.size) * hidden >= trim.min_saving
         self.trimmed_size = trim.size if trim and is_trimmed else 0

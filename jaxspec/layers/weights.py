@@ -37,7 +37,8 @@ SHAPES_ONLY = Compute(XLA, jnp.dtype("float32"))  # This is for a module that is
 class Matrix(nnx.Param):
     """A weight declared as [outputs, inputs], or a stack of those, and held in the layout of `Kernels.pack`.
 
-    Its value may be an `Int8`, which only the kernels read.
+    Its value may be quantised, and then only the kernels read it. With the metadata `is_sensitive`, it keeps 8 bits
+    where other matrices get 4.
     """
 
 

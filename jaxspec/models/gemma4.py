@@ -78,7 +78,7 @@ class Mixture(nnx.Module):
     def __init__(self, config: Any, compute: Compute):
         hidden, count, norm = config.hidden_size, config.num_experts, configs.norm(config, compute)
         self.epsilon = config.rms_norm_eps
-        self.proj = Linear(hidden, count, compute)
+        self.proj = Linear(hidden, count, compute, is_sensitive=True)
         self.scale, self.per_expert_scale = nnx.Param(abstract_weight(hidden)), nnx.Param(abstract_weight(count))
         self.experts = Experts(hidden, config.moe_intermediate_size, count, config.top_k_experts, compute, gelu)
         self.pre_feedforward_layernorm_2 = norm(hidden)

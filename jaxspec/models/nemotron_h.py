@@ -69,7 +69,8 @@ class Mixture(FeedForward):
         if not 1 <= self.kept_groups <= self.groups or count % self.groups or count < 2 * self.groups:
             raise CheckpointError("n_group must split the experts into equal groups, of which topk_group are kept.")
         self.renormalise, self.scale = config.norm_topk_prob, config.routed_scaling_factor
-        self.gate, self.e_score_correction_bias = Linear(hidden, count, compute), Constant(abstract_weight(count))
+        self.gate = Linear(hidden, count, compute, is_sensitive=True)
+        self.e_score_correction_bias = Constant(abstract_weight(count))
         sizes = latent or hidden, config.moe_intermediate_size, count, config.num_experts_per_tok
         self.experts = Experts(*sizes, compute, squared_relu, is_gated=False)
         self.shared_experts = MLP(config, compute, config.moe_shared_expert_intermediate_size)

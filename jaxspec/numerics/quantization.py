@@ -1,11 +1,14 @@
-"""Weight-only int8 quantisation, with a scale for each output channel. Activations and sums are never quantised."""
+"""The types that a matrix may have, and int8 quantisation with a scale for each output channel."""
 
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxspec.numerics.groups import Grouped
+
 BLOCK_ROWS = 32  # This many rows stay in the CPU's cache between finding their scales and rounding them.
+EXACT_TERMS = 3  # This many int8 terms hold an activation about as exactly as float32 does.
 
 
 class Int8(NamedTuple):
@@ -13,10 +16,24 @@ class Int8(NamedTuple):
     scales: Any  # float32 [..., outputs]
 
 
-Weight = jax.Array | Int8
+Weight = jax.Array | Int8 | Grouped
+
+
+class Precision(NamedTuple):
+    """Says how a model's matrices are rounded as they load, and how the CPU kernels multiply by them."""
+
+    bits: int | None = None  # This is 4 or 8, or None to keep the matrices as they are stored.
+    terms: int = EXACT_TERMS  # For an integer product, an activation is rounded to a sum of this many int8 terms.
+    widens_int8: bool = False  # If this is true, an `Int8` is widened and multiplies unrounded activations.
+
+
+AS_STORED = Precision()
 
 
 def values_and_scales(weight: Weight) -> tuple[jax.Array, jax.Array | None]:
+    """Returns the values, and the scale of each output if there is one. Inside a program, XLA fuses the widening."""
+    if isinstance(weight, Grouped):
+        return weight.widen(), None
     return weight if isinstance(weight, Int8) else (weight, None)
 
 

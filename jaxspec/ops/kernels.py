@@ -12,8 +12,10 @@ import numpy as np
 
 from jaxspec.cpu_kernels import calls, library
 from jaxspec.errors import JaxspecWarning, KernelError
+from jaxspec.numerics.groups import Grouped
 from jaxspec.numerics.quantization import Int8, Weight
 from jaxspec.ops import argmax, attention, matmul, pallas_backends, rows, self_check
+from jaxspec.ops.group_search import search_groups
 from jaxspec.ops.norm_rope_write import norm_rope_write
 from jaxspec.ops.pallas_backends import OPERATIONS_OF
 from jaxspec.ops.top_k import top_k_without_sort
@@ -31,6 +33,9 @@ class Kernels:
     allocate: Callable[[tuple[int, ...], np.dtype], jax.Array] = jax.lax.empty  # The result is uninitialised.
     # This converts a weight [..., outputs, inputs] to the layout that the other kernels read.
     pack: Callable[[np.ndarray], np.ndarray] = np.asarray
+    # This does the same for a grouped weight, given `Precision.terms`. Only the CPU kernels round activations.
+    pack_groups: Callable[[Grouped, int], Any] = lambda weight, terms: weight
+    search_groups: Callable[[np.ndarray], tuple[Any, Any, Any]] = search_groups
     take_rows: Callable[[Weight, jax.Array], jax.Array] = matmul.take_rows
     expert_matmul: Callable[[jax.Array, Weight, jax.Array, int], jax.Array] = matmul.expert_matmul
     matmul: Callable[[jax.Array, Weight, int], jax.Array] = matmul.matmul
@@ -90,6 +95,8 @@ def _pallas_kernels(interpret: bool, backends: tuple[str, ...], failed: frozense
         if operation in OPERATIONS_OF["triton"] and "triton" not in backends:
             reference = pallas_backends.with_warning(operation, reference)
         functions[operation] = pallas_backends.first_that_serves(kernels, otherwise=reference)
+        if operation in ("local_argmax", "expert_matmul"):
+            functions[operation] = functools.partial(_unless_grouped, functions[operation], getattr(XLA, operation))
     if "norm_rope_write" in functions:
         functions["projection_terms"] = 4  # XLA splits Qwen3-8B's projection as many ways on an H100.
     name = "pallas-interpret" if interpret else "pallas"
@@ -97,6 +104,13 @@ def _pallas_kernels(interpret: bool, backends: tuple[str, ...], failed: frozense
     if "expert_matmul" in functions:
         functions["matmul"] = functools.partial(_matmul_that_trims, functions["expert_matmul"])
     return Kernels(names, top_k=top_k_without_sort, unroll_loops=True, serves_float32="triton" in backends, **functions)
+
+
+def _unless_grouped(
+    kernel: Callable, reference: Callable, x: jax.Array, weight: Weight, *args: Any, **options: Any
+) -> Any:
+    """The Pallas kernels do not read grouped weights, so XLA multiplies by those."""
+    return (reference if isinstance(weight, Grouped) else kernel)(x, weight, *args, **options)
 
 
 def _matmul_that_trims(multiply: Callable[..., jax.Array], x: jax.Array, weight: Weight, outputs: int) -> jax.Array:

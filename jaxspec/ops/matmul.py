@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxspec.numerics.expert_tiles import ExpertTiles
+from jaxspec.numerics.groups import Grouped
 from jaxspec.numerics.quantization import Weight, values_and_scales
 
 EXPERT_TILE_ROWS = 8
@@ -38,19 +39,25 @@ def expert_matmul(x: jax.Array, stack: Weight, experts: jax.Array, outputs: int)
 
     `experts` [rows] gives each row's expert, and -1 gives a row of zeros. The matrix of an unused expert is not read.
     """
-    tiles = ExpertTiles.plan(experts, len(values_and_scales(stack)[0]), EXPERT_TILE_ROWS)
+    tiles = ExpertTiles.plan(experts, len(jax.tree.leaves(stack)[0]), EXPERT_TILE_ROWS)
 
     def multiply(tile: jax.Array, products: jax.Array) -> jax.Array:
-        weight = jax.tree.map(lambda part: part[tiles.experts[tile]], stack)
-        return products.at[tile].set(matmul(x[tiles.rows[tile]], weight, outputs))
+        return products.at[tile].set(matmul(x[tiles.rows[tile]], _take(stack, tiles.experts[tile]), outputs))
 
     return tiles.ungroup(lax.fori_loop(0, tiles.used, multiply, jnp.zeros((*tiles.rows.shape, outputs))))
 
 
 def take_rows(weight: Weight, rows: jax.Array) -> jax.Array:
     """Returns the weight's rows at indices [...], as [..., inputs]."""
-    values, scales = values_and_scales(weight)
-    return values[rows] if scales is None else values[rows] * scales[rows][..., None]
+    values, scales = values_and_scales(_take(weight, rows))
+    return values if scales is None else values * scales[..., None]
+
+
+def _take(weight: Weight, indices: jax.Array) -> Weight:
+    """Indexes the first axis, before anything is widened."""
+    if isinstance(weight, Grouped):
+        return weight.map_rows(lambda part: part[indices])
+    return jax.tree.map(lambda part: part[indices], weight)
 
 
 def exact_precision(dtype: jnp.dtype) -> lax.Precision:

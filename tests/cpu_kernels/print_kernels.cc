@@ -4,6 +4,8 @@
 
 #include "argmax.h"
 #include "attention.h"
+#include "grouped_matmul.h"
+#include "matmul.h"
 #include "rows.h"
 
 using namespace jaxspec;
@@ -25,16 +27,11 @@ void Print(const char* name, const std::vector<Number>& values) {
   std::printf("\n");
 }
 
-// `encode` turns random bits into a weight whose magnitude is below 2.
-template <typename Weight, typename Encode>
-void Products(const char* name, Encode encode) {
-  constexpr int kOutputs = 203, kInputs = 37;
-  std::vector<Weight> matrix(kOutputs * kInputs), packed(CeilDiv(kOutputs, kPanel) * kPanel * kInputs);
-  for (Weight& weight : matrix) weight.bits = encode(bits());
-  PackPanels(threads, matrix.data(), kOutputs, kInputs, packed.data());
-  Values scales = Random(kOutputs), row(kInputs);
-  for (float& scale : scales) scale /= 128;
-  const Packed<Weight> weights{packed.data(), sizeof(Weight) == 1 ? scales.data() : nullptr, kOutputs};
+constexpr int kOutputs = 203;
+
+template <int kInputs, typename Weights>
+void Products(const char* name, const Weights& weights) {
+  Values row(kInputs);
   TakeRow(weights, 77, kInputs, row.data());
   Print(name, row);
   for (int rows = 1; rows <= 25; ++rows) {
@@ -43,11 +40,35 @@ void Products(const char* name, Encode encode) {
     std::vector<int32_t> ids(rows);
     for (uint32_t& key : keys) key = bits();
     for (int i = 0; i < rows; ++i) temperatures[i] = i % 3;
-    Matmul(threads, RowTiles(x.data(), rows, kInputs), weights, out.data());
+    Matmul(threads, ProductOf({x.data(), rows, kInputs}, weights), out.data());
     const ArgmaxOptions options{temperatures.data(), keys.data(), nullptr, kOutputs - 2, rows % 2 * 30.0f};
-    Argmax(threads, RowTiles(x.data(), rows, kInputs), weights, options, ids.data(), scores.data());
+    Argmax(threads, ProductOf({x.data(), rows, kInputs}, weights), options, ids.data(), scores.data());
     Print(name, out), Print("scores", scores), Print("ids", ids);
   }
+}
+
+// `encode` turns random bits into a weight whose magnitude is below 2.
+template <typename Weight, typename Encode>
+void FloatProducts(const char* name, Encode encode) {
+  constexpr int kInputs = 37;
+  std::vector<Weight> matrix(kOutputs * kInputs), packed(CeilDiv(kOutputs, kPanel) * kPanel * kInputs);
+  for (Weight& weight : matrix) weight.bits = encode(bits());
+  PackPanels(threads, matrix.data(), kOutputs, kInputs, packed.data());
+  Values scales = Random(kOutputs);
+  for (float& scale : scales) scale /= 128;
+  Products<kInputs>(name, Packed<Weight>{packed.data(), sizeof(Weight) == 1 ? scales.data() : nullptr, kOutputs});
+}
+
+// With three terms, it does not matter whether the two builds round an activation's tie in the same way.
+template <int kBits>
+void GroupedProducts(const char* name) {
+  constexpr int kInputs = 128, kGroupWords = 1 + 64 * kBits / 32, kRowWords = 2 * kGroupWords;
+  constexpr uint32_t kScale = kBits == 4 ? 0x3d000000 : 0x3b000000;
+  std::vector<uint32_t> matrix(kOutputs * kRowWords), packed(CeilDiv(kOutputs, kPanel) * kPanel * kRowWords);
+  for (uint32_t& word : matrix) word = bits();
+  for (size_t i = 0; i < matrix.size(); i += kGroupWords) matrix[i] = kScale | (matrix[i] & (0x7fff00 | ((1 << kBits) - 1)));
+  PackPanels(threads, matrix.data(), kOutputs, kRowWords, packed.data());
+  Products<kInputs>(name, Grouped<kBits>{packed.data(), kOutputs, 64, 3});
 }
 
 void Attend(int dim, int window) {
@@ -61,10 +82,11 @@ void Attend(int dim, int window) {
 }
 
 int main() {
-  Products<Float32>("float32", [](uint32_t word) { return word % 999 / 500.0f - 1; });
-  Products<BFloat16>("bfloat16", [](uint32_t word) { return (word & 0x81ff) | 0x3e00; });
-  Products<Float16>("float16", [](uint32_t word) { return word & 0xbfff; });
-  Products<Int8>("int8", [](uint32_t word) { return static_cast<int8_t>(word); });
+  FloatProducts<Float32>("float32", [](uint32_t word) { return word % 999 / 500.0f - 1; });
+  FloatProducts<BFloat16>("bfloat16", [](uint32_t word) { return (word & 0x81ff) | 0x3e00; });
+  FloatProducts<Float16>("float16", [](uint32_t word) { return word & 0xbfff; });
+  FloatProducts<Int8>("int8", [](uint32_t word) { return static_cast<int8_t>(word); });
+  GroupedProducts<4>("4-bit"), GroupedProducts<8>("8-bit");
   for (int dim : {10, 64}) Attend(dim, 0), Attend(dim, 20);
   Values x = Random(86), other = Random(86), out(43);
   Normalise(x.data(), other.data(), 43, 1e-5f, out.data()), Print("normalise", out);

@@ -19,13 +19,15 @@ pytestmark = [
 
 
 def build_and_run(program, compiler, *launcher):
-    subprocess.check_call([compiler, *FLAGS, "-static", HERE / "print_kernels.cc", "-o", program])
+    subprocess.check_call([*compiler, *FLAGS, "-static", HERE / "print_kernels.cc", "-o", program])
     lines = map(str.split, subprocess.check_output([*launcher, program], text=True).splitlines())
     return [(name, np.array(values, float)) for name, *values in lines]
 
 
-def test_neon_gives_the_results_of_the_portable_build(tmp_path):
-    neon, portable = build_and_run(tmp_path / "neon", COMPILER, EMULATOR), build_and_run(tmp_path / "portable", "g++")
+@pytest.mark.parametrize("architecture", ["armv8-a", "armv8.2-a+dotprod"])
+def test_neon_gives_the_results_of_the_portable_build(tmp_path, architecture):
+    neon = build_and_run(tmp_path / "neon", [COMPILER, f"-march={architecture}"], EMULATOR)
+    portable = build_and_run(tmp_path / "portable", ["g++"])
     assert portable[-1][0] == "rotate"
     for (name, actual), (_, expected) in zip(neon, portable, strict=True):
         assert expected.any(), name

@@ -124,7 +124,7 @@ def test_a_model_that_fits_the_card_but_not_jax_gets_the_setting_to_change(
 @pytest.mark.parametrize(("name", "max_batch", "cache_tokens"), [("Qwen3-8B", 32, 131072), ("Qwen3.5-27B", 16, 65536)])
 def test_the_default_batch_and_cache_sizes_on_an_h100(card, name, max_batch, cache_tokens):
     target = abstract(shapes.plans(shapes.TARGETS[name], None, Compute(XLA, jnp.dtype("bfloat16")))[0])
-    card["bytes_limit"] = int(0.75 * H100) - weight_bytes(target, jnp.dtype("bfloat16"))
+    card["bytes_limit"] = int(0.75 * H100) - weight_bytes(target, 16)
     models, config = step.Models(target, NoDrafter()), EngineConfig()
     sizes, _ = cache_planner.plan_cache(models, config, target.max_context, 512, Devices(), engines=1)
     assert (sizes.max_batch, sizes.cache_tokens) == (max_batch, cache_tokens)

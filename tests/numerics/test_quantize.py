@@ -1,29 +1,31 @@
 """Tests int8 weights and the trimmed LM head. The reference is transformers, on weights rounded to int8 in PyTorch."""
 
-import jax
 import numpy as np
 import pytest
 import torch
-from flax import nnx
 
 import jaxspec
 from jaxspec import loader
 from tests.conftest import cases
 from tests.oracles import qwen
 from tests.oracles.targets import target_logits
-from tests.support import pairs, tiny
+from tests.support import pairs, tiny, weights
 from tests.support.gpu_emulation import bfloat16_activations
 from tests.support.steering import check_draft_logits
 
 BATCH_OF_ONE = tiny.USUAL | {"max_batch": 1}
 
 
-def rounded_copy(folder, destination):
+def rounded_copy(folder, destination, scale_bits=24):
+    """The integer kernels keep 16 significant bits of a scale."""
+
     def to_int8_and_back(tensors):
         for name, tensor in tensors.items():
             if tensor.ndim == 2:
                 scales = tensor.float().abs().amax(1, keepdim=True) / 127
-                tensor = (tensor.float() / scales).round() * scales
+                fractions, exponents = scales.double().frexp()
+                kept = torch.ldexp((fractions * 2**scale_bits + 0.5).floor(), exponents - scale_bits).float()
+                tensor = (tensor.float() / scales).round() * kept
             tensors[name] = tensor.float()
 
     tiny.edit_tensors(copy := tiny.clone(folder, destination), to_int8_and_back)
@@ -31,7 +33,13 @@ def rounded_copy(folder, destination):
 
 
 def has_int8(engine):
-    return any(weight.dtype == np.int8 for weight in jax.tree.leaves(nnx.state(engine.core.runner.models)))
+    return 8 in weights.bits_by_path(engine.core.runner.models).values()
+
+
+@pytest.fixture
+def _exact_activations(monkeypatch):
+    """The oracle rounds only weights. tests/ops/test_grouped_weights.py checks how one term rounds activations."""
+    monkeypatch.setattr(loader, "FAST_TERMS", 3)
 
 
 @pytest.fixture(scope="module")
@@ -88,11 +96,12 @@ def test_a_gpu_quantises_and_trims_a_drafter_by_default(bf16_model, monkeypatch)
     assert not has_int8(jaxspec.Engine(bf16_model, bf16_model, kernels="pallas-interpret", quantize="none"))
 
 
+@pytest.mark.usefixtures("_exact_activations")
 def test_an_int8_draft_changes_no_output_and_drafts_as_the_rounded_model(bf16_model, tmp_path):
     options = {"max_tokens": 100, "seed": 1, "logprobs": 1}
     plain, out, expected = (
         jaxspec.Engine(bf16_model, draft, **BATCH_OF_ONE).generate([1], **options)
-        for draft in (None, bf16_model, rounded_copy(bf16_model, tmp_path))
+        for draft in (None, bf16_model, rounded_copy(bf16_model, tmp_path, scale_bits=16))
     )
     assert (out.token_ids, out.logprobs) == (plain.token_ids, plain.logprobs)
     assert out.stats.tokens_by_step == expected.stats.tokens_by_step
@@ -100,8 +109,9 @@ def test_an_int8_draft_changes_no_output_and_drafts_as_the_rounded_model(bf16_mo
 
 
 @pytest.mark.exhaustive
+@pytest.mark.usefixtures("_exact_activations")
 def test_a_draft_model_quantised_by_default_has_the_logits_of_its_rounded_weights(bf16_model, tmp_path):
-    oracle = rounded_copy(bf16_model, tmp_path)
+    oracle = rounded_copy(bf16_model, tmp_path, scale_bits=16)
     pair = pairs.Pair(bf16_model, bf16_model, lambda tokens, drafts: target_logits(oracle, tokens + drafts)[-1])
     check_draft_logits(pair, quantize="auto")
 
@@ -119,7 +129,7 @@ def test_an_mtp_head_gets_a_trimmed_int8_copy_of_the_targets_lm_head(tmp_path, m
     engine = jaxspec.Engine(folder := qwen.save_mimo(tmp_path), dtype="bfloat16", **BATCH_OF_ONE)
     target_head, draft_head = engine.loaded.target.head, engine.loaded.drafter.vocabulary.lm_head
     assert (target_head.weight.dtype.name, target_head.trimmed_size) == ("bfloat16", 0)
-    assert (draft_head.weight.get_value().values.dtype.name, draft_head.trimmed_size) == ("int8", 32)
+    assert (weights.bits_by_path(draft_head), draft_head.trimmed_size) == ({"weight": 8}, 32)
     options = {"max_tokens": 40, "seed": 1, "logprobs": 1}
     expected = jaxspec.generate(folder, [1], draft=None, dtype="bfloat16", **BATCH_OF_ONE, **options)
     tiny.assert_same(engine.generate([1], **options), expected)

@@ -32,12 +32,13 @@ def _report_logits_in_place_of_logprobs(monkeypatch):
     monkeypatch.setattr(Logprobs, "of", unnormalised)
 
 
-@pytest.mark.parametrize("name", cases(MODELS, ["llama"]))
+@pytest.mark.parametrize("name", cases([*MODELS, "llama: int4", "gemma4: int4"], ["llama"]))
 def test_logits_are_bit_identical_across_depths_batch_sizes_and_chunk_sizes(tmp_path, name):
-    folder, prompts = MODELS[name](tmp_path), [tiny.prompt(length, length) for length in (1, 37, 70)]
+    family, _, quantize = name.partition(": ")
+    folder, prompts = MODELS[family](tmp_path), [tiny.prompt(length, length) for length in (1, 37, 70)]
 
     def run(draft, **options):
-        engine = jaxspec.Engine(folder, draft, **options)
+        engine = jaxspec.Engine(folder, draft, quantize=quantize or "auto", **options)
         engine.core.buckets.min_batch = engine.max_batch
         outs = engine.generate(prompts, max_tokens=40, seed=0, logprobs=32, prompt_logprobs=32)
         return [(out.token_ids, out.top_logprobs, out.prompt_logprobs) for out in outs]

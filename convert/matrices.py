@@ -1,0 +1,83 @@
+"""Quantises a matrix, and places it on the devices in the layout that the kernels read."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxspec.distributed.devices import Devices
+from jaxspec.distributed.sharding import Split
+from jaxspec.errors import OptionError
+from jaxspec.layers.weights import Matrix, split_of
+from jaxspec.numerics.groups import SMALLEST_GROUP, Grouped, quantise_int4
+from jaxspec.numerics.quantization import Int8, Precision, quantise
+from jaxspec.ops.kernels import Kernels
+
+HostMatrix = np.ndarray | Int8 | Grouped
+
+
+def round_matrix(value: np.ndarray, variable: Matrix, precision: Precision, kernels: Kernels) -> HostMatrix:
+    """Quantises the whole matrix, before it is sharded, so that the weights do not depend on the number of devices."""
+    if precision.bits is None:
+        return value
+    if (
+        precision.bits == 4
+        and not variable.get_metadata().get("is_sensitive")
+        and value.shape[-1] % SMALLEST_GROUP == 0
+    ):
+        return quantise_int4(value, kernels.search_groups)
+    return quantise(value)
+
+
+def place_matrix(value: HostMatrix, variable: Matrix, precision: Precision, kernels: Kernels, devices: Devices) -> Any:
+    split = split_of(variable)
+    fits_groups = _common_width(variable) % SMALLEST_GROUP == 0
+    if isinstance(value, Int8) and kernels.are_native and not precision.widens_int8 and fits_groups:
+        value = Grouped.of_int8(*value)
+    if isinstance(value, Int8):
+        values, scales = value
+        if split and split.axis == scales.ndim:  # The inputs are sharded, so every shard needs every output's scale.
+            return Int8(place(values, split, devices, kernels.pack), devices.shard(lambda _: scales))
+        return Int8(place(values, split, devices, kernels.pack), place(scales, split, devices))
+    if not isinstance(value, Grouped):
+        return place(value, split, devices, kernels.pack)
+    if not fits_groups:
+        raise OptionError(
+            f"Each device's part of a {value.bits}-bit matrix of shape {list(value.shape)} must hold a multiple of "
+            f"{SMALLEST_GROUP} inputs. Lower tensor_parallel."
+        )
+    grouped = value.regrouped(_common_width(variable))
+    if split:
+        return devices.shard(lambda shard: kernels.pack_groups(_take_shard(grouped, split, shard), precision.terms))
+    return jax.tree.map(devices.replicate, kernels.pack_groups(grouped, precision.terms))
+
+
+def place(value: np.ndarray, split: Split | None, devices: Devices, pack: Callable = np.asarray) -> jax.Array:
+    if split:
+        return devices.shard(lambda shard: pack(split.take_shard(value, shard)))
+    return devices.replicate(pack(value))
+
+
+def _common_width(variable: Matrix) -> int:
+    """Returns the greatest number that divides the inputs and every boundary between the shards' inputs."""
+    split = split_of(variable)
+    if split and split.axis == len(variable.shape) - 1:
+        return math.gcd(*(segment.each * segment.size for segment in split.segments))
+    return variable.shape[-1]
+
+
+def _take_shard(weight: Grouped, split: Split, shard: int) -> Grouped:
+    if split.axis < len(weight.shape) - 1:
+        return weight.map_rows(lambda part: split.take_shard(part, shard))
+    if weight.order is not None:
+        raise OptionError("Weights in GPTQ's activation order (desc_act) cannot be sharded. Set tensor_parallel=1.")
+    inputs = dataclasses.replace(split, axis=0).take_shard(np.arange(weight.shape[-1]), shard)
+
+    def take_inputs(part: np.ndarray) -> np.ndarray:
+        inputs_per_entry = weight.shape[-1] // part.shape[-1]
+        return part.take(inputs[::inputs_per_entry] // inputs_per_entry, axis=-1)
+
+    return weight.map_rows(take_inputs)

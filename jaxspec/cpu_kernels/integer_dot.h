@@ -1,0 +1,95 @@
+// Dot products of unsigned 4- or 8-bit codes with int8 activations. They are exact, so every build gets the same sums.
+//
+// A lane of `codes` holds four codes of one output, a byte each, and `x` holds the four activations that all lanes share.
+// Dot<kBits> adds such products to Start(), and Finish() then returns the sum of (code - kOffset) * activation.
+#pragma once
+
+#include "simd.h"
+
+namespace jaxspec {
+
+#if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
+
+constexpr int kDotRows = 12;  // The sums of this many rows fit in registers.
+
+template <int kBits>
+struct Dot {
+  static ALWAYS_INLINE Ints Start(uint32_t) { return Ints{}; }
+  static ALWAYS_INLINE Ints Finish(Ints sum) { return sum; }
+#ifdef __AVX512VNNI__
+  static constexpr int kOffset = 0;
+  static ALWAYS_INLINE Ints Add(Ints sum, Words codes, uint32_t x) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, _mm512_set1_epi32(x));
+  }
+#else
+  static constexpr int kOffset = kBits == 8 ? 128 : 0;  // NEON multiplies signed bytes.
+  static ALWAYS_INLINE Ints Add(Ints sum, Words codes, uint32_t x) {
+    return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)(codes ^ kOffset * 0x01010101u), (int8x16_t)vdupq_n_u32(x));
+  }
+#endif
+};
+
+#else
+
+constexpr int kDotRows = kRegisters == 32 ? 10 : 5;
+
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t WrappingShorts __attribute__((vector_size(4 * kLanes)));
+
+// Returns the sums of neighbouring products. The codes must be below 16.
+ALWAYS_INLINE WrappingShorts MultiplyPairs(Words codes, uint32_t x) {
+#if defined(__AVX512F__)
+  return (WrappingShorts)_mm512_maddubs_epi16((__m512i)codes, _mm512_set1_epi32(x));
+#elif defined(__AVX2__)
+  return (WrappingShorts)_mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(x));
+#else
+  const Shorts pairs = (Shorts)(Words{} + x), even = (Shorts)((WrappingShorts)pairs << 8) >> 8;
+  return (WrappingShorts)(((Shorts)codes & 0xff) * even + ((Shorts)codes >> 8) * (pairs >> 8));
+#endif
+}
+
+// Returns `factor` times the sum of the two int16 in each lane.
+ALWAYS_INLINE Ints WidenPairs(WrappingShorts pairs, int16_t factor) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(factor));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(factor));
+#else
+  return (((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16)) * factor;
+#endif
+}
+
+template <int kBits>
+struct Dot;
+
+// The sums of a whole group stay in int16. They may wrap on the way, but with the codes centred by the start value,
+// each ends within 32 * 8 * 127.
+template <>
+struct Dot<4> {
+  static constexpr int kOffset = 8;
+  static ALWAYS_INLINE Ints Start(uint32_t centring) { return (Ints)(Words{} + centring); }
+  static ALWAYS_INLINE Ints Finish(Ints sum) { return WidenPairs((WrappingShorts)sum, 1); }
+  static ALWAYS_INLINE Ints Add(Ints sum, Words codes, uint32_t x) {
+    sum = (Ints)((WrappingShorts)sum + MultiplyPairs(codes, x));
+#ifdef __x86_64__
+    asm("" : "+v"(sum));  // GCC would otherwise reorder the additions, and spill the products.
+#endif
+    return sum;
+  }
+};
+
+// A pair of 8-bit products would overflow int16, so each nibble of the codes is multiplied by itself.
+template <>
+struct Dot<8> {
+  static constexpr int kOffset = 0;
+  static ALWAYS_INLINE Ints Start(uint32_t) { return Ints{}; }
+  static ALWAYS_INLINE Ints Finish(Ints sum) { return sum; }
+  static ALWAYS_INLINE Ints Add(Ints sum, Words codes, uint32_t x) {
+    return sum + WidenPairs(MultiplyPairs(codes & 0x0f0f0f0fu, x), 1) +
+           WidenPairs(MultiplyPairs(codes >> 4 & 0x0f0f0f0fu, x), 16);
+  }
+};
+
+#endif
+
+}  // namespace jaxspec
