@@ -73,14 +73,14 @@ def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tup
     rows, depth = context.rows, bucket.width - 1
 
     with jax.named_scope("propose"):
-        proposal, draft_state = (
-            drafter.propose(state.draft, context, depth) if depth else (_no_drafts(rows), state.draft)
-        )
+        proposal, draft_state, cache = _no_drafts(rows), state.draft, state.cache
+        if depth:
+            proposal, draft_state, cache = drafter.propose_in_cache(state.draft, context, depth)
         proposal = _clip_proposal(proposal, context, depth)
     with jax.named_scope("verify"):
         tokens = jnp.concatenate([rows.read(rows.length - 1, 1), proposal.tokens], axis=1)
         view = context.view(rows.length - 1, jnp.minimum(proposal.counts + 1, rows.room))
-        features, cache, pending = target(tokens, state.cache, view, drafter.taps)
+        features, cache, pending = target(tokens, cache, view, drafter.taps)
         choice = context.sampler.choose(target.head, features.hidden, proposal.tokens)
     with jax.named_scope("accept"):
         sequences, output = _accept(state.sequences, context, bucket, choice, proposal, ~rows.finished)

@@ -135,6 +135,13 @@ class Drafter(nnx.Module):
         """
         raise NotImplementedError
 
+    def propose_in_cache(self, state: DraftState, context: Context, depth: int) -> tuple[Proposal, DraftState, Cache]:
+        """Returns the results of `propose`, and the target's cache. The decode step calls this method.
+
+        Override it only to write keys and values at the positions that the target is about to verify, and overwrite.
+        """
+        return *self.propose(state, context, depth), context.cache
+
     def observe(self, state: DraftState, context: Context, verified: Verified) -> DraftState:
         """Returns the state, updated with the tokens that the target has kept.
 
