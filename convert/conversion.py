@@ -24,7 +24,8 @@ from jaxspec.utils import validation
 from jaxspec.utils.jax_settings import default_jax_settings
 from jaxspec.utils.progress import progress_bar
 
-DRAFTER_LABELS = {"none": "none", "mtp": "its own MTP head", "ngram": "n-grams"}
+DRAFTER_LABELS = {"none": "none", "mtp": "its own MTP head", "self": "a 4-bit copy of itself", "ngram": "n-grams"}
+DRAFTER_LABELS["auto"] = "a 4-bit copy of itself or n-grams, chosen as it loads"
 
 
 @default_jax_settings()
@@ -75,7 +76,7 @@ def convert_checkpoint(
     if bundled:
         parts[f"{manifest.BUNDLED}/"] = bundled, Contents.of(bundled, [bundled.plan(SHAPES_ONLY)], weight_dtype)
     default = manifest.BUNDLED if isinstance(choice, Source) else choice or "none"
-    drafter = _describe(bundled) if bundled else DRAFTER_LABELS.get(default, DRAFTER_LABELS["mtp" if head else "ngram"])
+    drafter = _describe(bundled) if bundled else DRAFTER_LABELS["mtp" if default == "auto" and head else default]
     report = _report(path, target, drafter, {prefix: contents for prefix, (_, contents) in parts.items()})
     for one in target.source.with_related():
         if path in (folder := one.folder.resolve()).parents and folder != path / manifest.BUNDLED:

@@ -39,8 +39,9 @@ class EngineConfig(Options):
     draft: Any = option(
         "auto",
         Kind(check_draft),
-        'The drafter: "none" for plain decoding, "mtp" for the checkpoint\'s own head, "ngram", the hub id or folder '
-        'of a draft, or a Drafter. "auto" takes a converted folder\'s default, else the MTP head, else n-grams.',
+        'The drafter: "none" for plain decoding, "mtp" for the checkpoint\'s own head, "self" for a 4-bit copy of '
+        'the model, "ngram", the hub id or folder of a draft, or a Drafter. "auto" takes a converted folder\'s '
+        'default, else the MTP head, else "self" where that is fast and fits, else n-grams.',
     )
     _: dataclasses.KW_ONLY
     depth: int | str = option(

@@ -26,6 +26,7 @@ from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.ngram import NGram
 from jaxspec.drafters.none import NoDrafter
+from jaxspec.drafters.self_draft import SelfDraft
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.errors import OptionError
 from jaxspec.inputs.chats import AudioPlaceholder
@@ -41,15 +42,19 @@ from jaxspec.utils.jax_settings import default_jax_settings
 from jaxspec.utils.progress import status_message
 
 TARGET_BITS: dict[str | None, int] = {"int8": 8, "int4": 4}  # These values of `quantize` round the target.
-FAST_TERMS = 1
+FAST_TERMS = 1  # An integer product rounds each activation to one int8, wherever that keeps the promise.
 TRIMMED_SIZE = 32768
 # Trimming must save this share of the target's bytes for each draft, or it would not pay for the drafts that it loses.
 LEAST_TRIMMED_SHARE = 0.04
+# A smaller target's step is not bound by reading its weights, so a 4-bit copy would not run much faster.
+LEAST_BYTES_FOR_SELF_DRAFT = 5e8
+MOST_MEMORY_WITH_SELF_DRAFT = 0.6  # The target and its copy may take this share of the free memory.
 
 
 class DraftInfo(NamedTuple):
-    """What a draft's files say that may explain poor acceptance."""
+    """Says which draft was loaded, and what its files say that may explain poor acceptance."""
 
+    draft: str | os.PathLike | Drafter | None  # This is a value of the `draft` option, but never "auto".
     max_context: int | None = None
     trained_for_other_weights: bool = False
 
@@ -79,9 +84,9 @@ def load_models(model: str | os.PathLike, config: EngineConfig) -> LoadedModels:
     if (config.max_context or 0) > checkpoint.max_context:
         raise OptionError(f"max_context is {config.max_context}, but the model's limit is {checkpoint.max_context}.")
     loader.check_fit(checkpoint)
-    drafter, draft_info = loader.drafter(None if config.depth == 0 else config.draft, checkpoint)
+    drafter, draft_info = loader.drafter(None if config.depth == 0 else config.draft, checkpoint, config.depth)
     if candidate_depths(config.depth, drafter.max_depth) == (0,):
-        drafter = NoDrafter()
+        drafter, draft_info = NoDrafter(), DraftInfo(None)
     audio = checkpoint.placeholder, loader.audio_encoder(checkpoint)
     return LoadedModels(loader.target(checkpoint), drafter, draft_info, tokenizer, defaults, *audio, kernels, devices)
 
@@ -109,8 +114,7 @@ class Loader:
         plan = checkpoint.plan(self._compute(checkpoint))
         # Rounded activations magnify a difference in the last bit. XLA computes parts of recurrent and expert layers,
         # and its last bit may depend on the depth, so those models get exact products.
-        has_experts = any(isinstance(node, Experts) for _, node in nnx.iter_graph(plan.module))
-        terms = EXACT_TERMS if plan.module.recurrent or has_experts or self.quantize == "none" else FAST_TERMS
+        terms = FAST_TERMS if _is_dense_attention(plan.module) else EXACT_TERMS
         return self._load(plan, checkpoint.tensors, self._precision(TARGET_BITS.get(self.quantize), terms))
 
     def audio_encoder(self, checkpoint: Checkpoint) -> AudioEncoder | None:
@@ -119,23 +123,28 @@ class Loader:
         plan = checkpoint.plan_tower(alone._compute(checkpoint))
         return None if plan is None else AudioEncoder(alone._load(plan, checkpoint.tensors))
 
-    def drafter(self, draft: str | os.PathLike | Drafter | None, target: Checkpoint) -> tuple[Drafter, DraftInfo]:
+    def drafter(
+        self, draft: str | os.PathLike | Drafter | None, target: Checkpoint, depth: int | str
+    ) -> tuple[Drafter, DraftInfo]:
         if isinstance(draft, Drafter):
-            return draft, DraftInfo()
+            return draft, DraftInfo(draft)
         if not isinstance(draft, str | os.PathLike | None):
             raise OptionError(
-                f'draft must be None, "auto", "mtp", "ngram", a hub id, a folder or a Drafter, not {draft!r}.'
+                f'draft must be None, "auto", "mtp", "self", "ngram", a hub id, a folder or a Drafter, not {draft!r}.'
             )
         choice = resolve_draft(draft, target)
         if choice in ("auto", "mtp") and target.plan_head(compute := self._compute(target)):
-            return self._load_drafter(target.plan_head, compute, target.tensors, target), DraftInfo()
+            return self._load_drafter(target.plan_head, compute, target.tensors, target), DraftInfo("mtp")
         if choice == "mtp":
             raise missing_head(target)
+        # A fixed depth would run the copy for large batches too, where it costs more than it saves.
+        if choice == "self" or (choice == "auto" and depth == "auto" and self._self_draft_pays(target)):
+            return SelfDraft(self._four_bit_copy(target)), DraftInfo("self")
         if not isinstance(choice, Source):
-            return NGram() if choice else NoDrafter(), DraftInfo()
+            return (NGram(), DraftInfo("ngram")) if choice else (NoDrafter(), DraftInfo(None))
         model = open_draft(choice, target)
         if isinstance(model, DraftCheckpoint):
-            info = DraftInfo(model.max_context, model.trained_for_other_weights)
+            info = DraftInfo(choice.name, model.max_context, model.trained_for_other_weights)
             try:
                 return self._load_drafter(model.plan, self._compute(target), model.tensors, target), info
             except IndivisibleError as error:
@@ -143,7 +152,36 @@ class Loader:
         compute = self._compute(model)
         if not _divides(compute.shards.count, model):  # A draft model is small enough for each device to run all of it.
             compute = dataclasses.replace(compute, shards=UNSHARDED)
-        return DraftModel(self._load_drafter(model.plan, compute, model.tensors, target)), DraftInfo(model.max_context)
+        drafter = DraftModel(self._load_drafter(model.plan, compute, model.tensors, target))
+        return drafter, DraftInfo(choice.name, model.max_context)
+
+    def _self_draft_pays(self, target: Checkpoint) -> bool:
+        """Returns whether a 4-bit copy is faster than lookup, and leaves room for the KV cache.
+
+        More tokens choose more experts, and a recurrent copy must run its earlier drafts again, so both gain less.
+        """
+        model = target.abstract_model(dataclasses.replace(SHAPES_ONLY, shards=self.devices.shards))
+        if not (self.kernels.are_native and self.quantize == "auto" and _is_dense_attention(model)):
+            return False
+        size, room = weight_bytes(model, self._stored_bits(target.tensors)), Memory.of(self.devices).unreserved
+        copy_size = weight_bytes(model, 6)  # This allows for the scales and the 8-bit vocabulary.
+        return size >= LEAST_BYTES_FOR_SELF_DRAFT and size + copy_size <= MOST_MEMORY_WITH_SELF_DRAFT * room
+
+    def _four_bit_copy(self, target: Checkpoint) -> Target:
+        if self.quantize == "int4":
+            raise OptionError(
+                'draft="self" is a 4-bit copy, so it cannot speed up a target with quantize="int4". Drop quantize to '
+                "keep the exact output, or name another draft."
+            )
+        plan = target.plan(dataclasses.replace(self._compute(target), trimming=self._trimming(target)))
+        return self._load(plan, target.tensors, Precision(4, FAST_TERMS))
+
+    def _trimming(self, target: Checkpoint) -> Trimming:
+        target_bytes = weight_bytes(target.plan(self._compute(target)).module, self._target_bits(target))
+        return Trimming(TRIMMED_SIZE, target.config.vocab_size, LEAST_TRIMMED_SHARE * target_bytes)
+
+    def _target_bits(self, target: Checkpoint) -> int:
+        return TARGET_BITS.get(self.quantize) or self._stored_bits(target.tensors)
 
     def _compute(self, checkpoint: Checkpoint) -> Compute:
         """Returns how this model computes. A drafter that reads its hidden states computes in the same way."""
@@ -160,16 +198,14 @@ class Loader:
         reads_int8 = self.kernels.are_native or self.platform == "gpu"  # XLA on a CPU would first widen each matrix.
         if not (self.quantize in TARGET_BITS or (self.quantize == "auto" and is_16_bit and reads_int8)):
             return self._load(plan(compute), tensors)
-        target_bits = TARGET_BITS.get(self.quantize) or self._stored_bits(target.tensors)
-        target_bytes = weight_bytes(target.plan(self._compute(target)).module, target_bits)
-        trimming = Trimming(TRIMMED_SIZE, target.config.vocab_size, LEAST_TRIMMED_SHARE * target_bytes)
-        int8 = self._precision(8, FAST_TERMS)
+        trimming, int8 = self._trimming(target), self._precision(8, FAST_TERMS)
         drafter = self._load(plan(dataclasses.replace(compute, trimming=trimming)), tensors, int8)
 
         # A drafter that borrows the target's LM head gets its own copy, if that is cheaper to read.
         target_plan = target.plan(dataclasses.replace(self._compute(target), trimming=trimming))
         head, vocabulary = target_plan.module.head, getattr(drafter, "vocabulary", None)
-        if vocabulary is None or vocabulary.lm_head is not None or not (head.trimmed_size or target_bits > 8):
+        is_cheaper = head.trimmed_size or self._target_bits(target) > 8
+        if vocabulary is None or vocabulary.lm_head is not None or not is_cheaper:
             return drafter
         own_head = self._load(target_plan, target.tensors, int8, part=head)
         return replace(drafter, vocabulary=Vocabulary(vocabulary.embed_tokens, own_head))
@@ -207,6 +243,10 @@ def weight_bytes(module: Any, matrix_bits: int) -> int:
             shape = split.shard_shape(weight.shape) if (split := split_of(weight)) else weight.shape
             total += math.prod(shape) * (matrix_bits if isinstance(weight, Matrix) else 32) // 8
     return total
+
+
+def _is_dense_attention(model: Target) -> bool:
+    return not model.recurrent and not any(isinstance(node, Experts) for _, node in nnx.iter_graph(model))
 
 
 def _divides(count: int, checkpoint: Checkpoint) -> bool:

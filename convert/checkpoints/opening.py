@@ -35,7 +35,7 @@ def open_draft(source: Source, target: Checkpoint) -> Checkpoint | DraftCheckpoi
 
 
 def resolve_draft(draft: str | os.PathLike | None, target: Checkpoint) -> str | Source | None:
-    """Resolves the `draft` option to None, "auto", "mtp", "ngram" or the `Source` of a draft.
+    """Resolves the `draft` option to None, "auto", "mtp", "self", "ngram" or the `Source` of a draft.
 
     For a converted folder, "auto" means the default draft in its manifest.
     """
@@ -43,7 +43,7 @@ def resolve_draft(draft: str | os.PathLike | None, target: Checkpoint) -> str | 
         if converted.default_draft == manifest.BUNDLED:
             return target.source.open_subfolder(manifest.BUNDLED, "bundled draft")
         return None if converted.default_draft == "none" else converted.default_draft
-    if draft is None or (isinstance(draft, str) and draft in ("auto", "mtp", "ngram")):
+    if draft is None or (isinstance(draft, str) and draft in ("auto", "mtp", "self", "ngram")):
         return draft
     return target.source.open_related(draft, None, "draft")
 

@@ -13,7 +13,7 @@ from jaxspec.utils.validation import is_integer
 
 FILENAME, VERSION = "jaxspec.json", 1
 BUNDLED = "draft"  # This is both a value of `default_draft` and the name of the subfolder that it refers to.
-DEFAULT_DRAFTS = ("auto", "none", "mtp", "ngram", BUNDLED)
+DEFAULT_DRAFTS = ("auto", "none", "mtp", "self", "ngram", BUNDLED)
 Listing = dict[str, tuple[tuple[int, ...], str]]  # This maps each tensor's name to its shape and dtype.
 
 

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", help="a hub id, a folder, or a weight file beside its config; it may be a LoRA adapter")
     add("out", help="the folder to write")
-    add("--draft", help="the default draft: none, mtp, ngram, or a hub id or folder to bundle")
+    add("--draft", help="the default draft: none, mtp, self, ngram, or a hub id or folder to bundle")
     add("--dtype", choices=DTYPES, help="the type of the weights (default: as stored)")
     add("--verify", action="store_true", help="compare the result with transformers, layer by layer; needs PyTorch")
     add("--dry-run", action="store_true", help="only print the report, without reading the weights")

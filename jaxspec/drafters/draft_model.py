@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxspec.config import CacheConfig
+from jaxspec.drafters.autoregressive import DraftLoopState, draft_in_turn
 from jaxspec.drafters.base import Context, Drafter, Proposal, Verified
 from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.models.base import Cache, Target
@@ -17,16 +18,6 @@ LEAST_CONFIDENCE = 0.5  # With depth="auto", a row stops drafting once its confi
 class DraftModelState(NamedTuple):
     cache: Cache  # The draft model's KV cache is addressed by the target's page tables.
     seen: jax.Array  # [slots]: how many of a request's tokens are in that cache
-
-
-class DraftLoopState(NamedTuple):
-    """The carry of the loop that makes one step's drafts."""
-
-    forwards: jax.Array  # []: the number of forward passes so far
-    cache: Cache
-    seen: jax.Array  # [batch]
-    proposal: Proposal  # Its counts say how many drafts each row will have made when the loop ends.
-    confidence: jax.Array  # [batch]: the product of the confidences of each row's drafts so far
 
 
 class DraftModel(Drafter):
@@ -52,38 +43,17 @@ class DraftModel(Drafter):
         return DraftModelState(self.model.init_cache(layout), jnp.zeros(layout.slots, jnp.int32))
 
     def propose(self, state: DraftModelState, context: Context, depth: int) -> tuple[Proposal, DraftModelState]:
-        rows, may_stop = context.rows, self.least_confidence > 0 and depth > 1
-        sampler = context.sampler.with_confidence() if may_stop else context.sampler
         # Every pass is wide enough for all tokens that may be missing from the draft model's cache, so one loop body
         # serves every draft. After a fully accepted step, two are missing: the last draft and the bonus token. A
         # recurrent model commits no drafts here, so it may be missing all of a step's tokens.
         width = max(depth, context.deepest) + 1 if self.model.recurrent else 2
 
-        def has_more_drafts(carry: DraftLoopState) -> jax.Array:
-            return carry.forwards < carry.proposal.counts.max()
+        def forward(tokens: jax.Array, cache: Cache, view: AttentionMetadata, is_first: jax.Array) -> tuple:
+            kept = jnp.where(is_first, view.counts, 0) if self.model.recurrent else view.counts
+            return *self._forward(tokens, cache, view, kept), kept
 
-        def draft_one(carry: DraftLoopState) -> DraftLoopState:
-            index, cache, seen, (drafts, counts), confidence = carry
-            view = context.view(seen, jnp.where(index < counts, rows.length + index - seen, 0))
-            draft_indices = view.positions(width) - rows.length[:, None]
-            tokens = jnp.where(
-                draft_indices < 0, rows.read(seen, width), jnp.take_along_axis(drafts, draft_indices, 1, mode="clip")
-            )
-            kept = jnp.where(index > 0, 0, view.counts) if self.model.recurrent else view.counts
-            hidden, cache = self._forward(tokens, cache, view, kept)
-            choice = sampler.choose(self.model.head, view.newest(hidden), drafts, index)
-            if may_stop and choice.confidence is not None:
-                confidence *= choice.confidence[:, 0]
-                counts = jnp.where(confidence < self.least_confidence, jnp.minimum(counts, index + 1), counts)
-            proposal = Proposal(drafts.at[:, index].set(choice.tokens[:, 0]), counts)
-            return DraftLoopState(index + 1, cache, seen + kept, proposal, confidence)
-
-        empty = Proposal(jnp.zeros((len(rows.length), depth), jnp.int32), context.wanted(depth))
-        start = DraftLoopState(jnp.int32(0), state.cache, state.seen[context.slots], empty, jnp.ones(len(rows.length)))
-        if may_stop:
-            end = lax.while_loop(has_more_drafts, draft_one, start)
-        else:
-            end = context.loop(0, depth, lambda _, carry: draft_one(carry), start)
+        start = DraftLoopState.start(state.cache, state.seen[context.slots], context.wanted(depth), depth)
+        end = draft_in_turn(forward, self.model.head, context, start, width, self.least_confidence)
         return end.proposal, DraftModelState(end.cache, state.seen.at[context.slots].set(end.seen, mode="drop"))
 
     def observe(self, state: DraftModelState, context: Context, verified: Verified) -> DraftModelState:

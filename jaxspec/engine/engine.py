@@ -39,7 +39,7 @@ class Engine:
         tokenizer: The model's transformers tokenizer, or None if it has no tokenizer files.
         audio_token, audio_token_id: The token that marks a clip's place in a prompt, or None for a text model.
         kernels: The implementation in use for each hot operation.
-        depth, max_context, max_batch, cache_tokens: The values in effect.
+        draft, depth, max_context, max_batch, cache_tokens: The values in effect.
         partial_results: What the last interrupted `generate` call had finished, with None for each other result.
         loaded, config, input_processor, core: The engine's parts, for jaxspec's own tools. They may change.
     """
@@ -73,6 +73,7 @@ class Engine:
         self.tokenizer, self.kernels = loaded.tokenizer, dict(zip(OPERATIONS, loaded.kernels.names, strict=True))
         self.audio_token = loaded.placeholder.tag if loaded.placeholder else None
         self.audio_token_id = loaded.placeholder.token_id if loaded.placeholder else None
+        self.draft = loaded.draft_info.draft
         self.depth: int | str = "auto" if len(depths.candidates) > 1 else depths.deepest
         self.max_context, self.max_batch, self.cache_tokens = sizes.max_context, sizes.max_batch, sizes.cache_tokens
         self.partial_results: list[Any] | None = None

@@ -28,7 +28,7 @@ SMALL = {"chunk_tokens": 16, "max_batch": 1, "depth": 3}
 
 
 DRAFTERS = ["model", "mtp, moe", "mtp, mimo", "mtp, nemotron", "speech", "assistant", "dflash", "eagle3", "ngram"]
-DRAFTERS += ["trained head"]
+DRAFTERS += ["trained head", "self"]
 
 
 @pytest.mark.parametrize("name", cases(DRAFTERS, ["model"]))

@@ -33,7 +33,7 @@ EVERY_FORMAT = [
 
 
 def load(target, draft):
-    return Loader(None, "auto", XLA, Devices(), "cpu").drafter(draft, Checkpoint(Source(target, None, "model")))[0]
+    return Loader(None, "auto", XLA, Devices(), "cpu").drafter(draft, Checkpoint(Source(target, None, "model")), 4)[0]
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from tests.oracles import eagle3
 from tests.support import pairs, tiny
 from tests.support.steering import check_draft_logits, steering
 
-WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "eagle3")]
+WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "self", "eagle3")]
 ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3", "speech"]
 RUN_IN_CI = ONE_OF_EACH[:5]
 

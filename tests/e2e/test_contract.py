@@ -26,6 +26,7 @@ from tests.support.traffic import PARAMS, TOKENS, Traffic
 # is taken inside the prompt, and which is then lost with that page.
 DRAFTERS = {
     "ngram": (32, 80),
+    "self": (32, 80),
     "model": (32, 80),
     "mtp": (0, 32),
     "assistant": (32, 32),

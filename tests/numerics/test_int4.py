@@ -2,30 +2,15 @@
 
 import numpy as np
 import pytest
-import torch
 
 import jaxspec
 from jaxspec import loader
-from jaxspec.numerics.groups import quantise_int4
-from jaxspec.numerics.quantization import quantise
 from tests.conftest import cases
+from tests.oracles import qwen
 from tests.support import tiny, weights
 from tests.support.contract import FULL, PROMPTS, check_against_solo_plain
 
 INT4 = tiny.USUAL | {"quantize": "int4", "max_batch": 1}
-
-
-def rounded_copy(folder, destination, kernels):
-    def round_matrices(tensors):
-        for name, tensor in tensors.items():
-            if "_proj.weight" in name:
-                tensors[name] = torch.from_numpy(quantise_int4(tensor.numpy(), kernels.search_groups).widen())
-            elif tensor.ndim == 2:
-                values, scales = quantise(tensor.numpy())
-                tensors[name] = torch.from_numpy(values * scales[:, None])
-
-    tiny.edit_tensors(copy := tiny.clone(folder, destination), round_matrices)
-    return copy
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +28,7 @@ def test_an_int4_target_matches_transformers_on_its_weights(model, tmp_path, mon
     monkeypatch.setattr(loader, "FAST_TERMS", 3)  # The oracle does not round activations.
     engine, prompt = jaxspec.Engine(model, None, **INT4, **BACKENDS[backend]), tiny.prompt(20)
     out = engine.generate(prompt, max_tokens=20, logprobs=3)
-    tiny.assert_matches_reference(rounded_copy(model, tmp_path, engine.loaded.kernels), prompt, out)
+    tiny.assert_matches_reference(weights.int4_copy(model, tmp_path, engine.loaded.kernels), prompt, out)
 
 
 def test_the_vocabulary_and_the_routers_keep_8_bits(pair):
@@ -73,3 +58,13 @@ def test_speculation_and_batching_change_no_result(pair, name):
     speculative.core.buckets.min_batch = 4
     outs = check_against_solo_plain(speculative, pair(name).engine(None, **INT4), PROMPTS, FULL, max_tokens=24)
     assert all(np.isfinite(out.logprobs).all() for out in outs if out.logprobs)
+
+
+@pytest.mark.parametrize("recurrent", cases([False, True], []))
+def test_speculation_on_two_devices_changes_no_result(model, tmp_path, recurrent):
+    folder = qwen.save_qwen3_5(tmp_path, intermediate_size=192) if recurrent else model
+    options = INT4 | {"tensor_parallel": 2}
+    speculative = jaxspec.Engine(folder, folder, **options | {"max_batch": 4})
+    speculative.core.buckets.min_batch = 4
+    outs = check_against_solo_plain(speculative, jaxspec.Engine(folder, None, **options), PROMPTS, FULL, max_tokens=24)
+    assert any(out.stats.accepted[0] for out in outs)

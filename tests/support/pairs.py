@@ -92,6 +92,11 @@ def wide_model(folder):
     return Pair(target, draft, lambda tokens, drafts: target_logits(draft, tokens + drafts)[-1])
 
 
+def self_draft(folder):
+    """Its oracle needs exact activations, so it is in tests/drafters/test_self_draft.py."""
+    return Pair(tiny.save(tiny.model(), folder), "self")
+
+
 def mtp(folder, save=qwen.save_qwen3_5, **options):
     return Pair(save(folder, **options), "mtp", lambda tokens, drafts: qwen.mtp_logits(folder, tokens, drafts)[-1])
 
@@ -186,6 +191,7 @@ partial = functools.partial
 NESTED_TAPS = {"eagle_aux_hidden_state_layer_ids": [0, 2, 5], "use_aux_hidden_state": True}
 PAIRS = {
     "ngram": ngram,
+    "self": self_draft,
     "model": model,
     "model, head size 64": wide_model,
     "recurrent model": partial(model, recurrent=True),

@@ -47,7 +47,7 @@ class Steered(jaxspec.Drafter):
     def catch_up(self, state, context, width):
         return self.inner.catch_up(state, context, width)
 
-    def propose(self, state, context, depth):
+    def propose_in_cache(self, state, context, depth):
         rows, note = context.rows, self.note
         right = self.oracle.propose((), context, depth)[0].tokens
         # Rounds accept all drafts, none, one, two and so on, which takes them to the lengths at which these stand.
@@ -63,14 +63,19 @@ class Steered(jaxspec.Drafter):
                 return choice._replace(tokens=jax.lax.dynamic_slice_in_dim(forced, first, hidden.shape[1], 1))
 
         sampler = Overruling(rows, context.sampler.mode, context.target.head.compute.kernels)
-        return self.inner.propose(state, dataclasses.replace(context, sampler=sampler), depth)
+        return self.inner.propose_in_cache(state, dataclasses.replace(context, sampler=sampler), depth)
 
 
 @contextlib.contextmanager
 def steering(scripts):
     """Wraps the drafter of each new engine in `Steered`, and yields the list of its calls."""
     calls, load = [], Loader.drafter
-    with mock.patch.object(Loader, "drafter", lambda *args: (Steered(load(*args)[0], scripts, calls), None)):
+
+    def load_steered(*args):
+        drafter, info = load(*args)
+        return Steered(drafter, scripts, calls), info
+
+    with mock.patch.object(Loader, "drafter", load_steered):
         yield calls
 
 

@@ -1,11 +1,30 @@
-"""Reads how many bits the matrices of a loaded module have."""
+"""Reads how many bits the matrices of a loaded module have, and saves what 4-bit weights stand for."""
 
+import re
+
+import torch
 from flax import nnx
 
 from jaxspec.cpu_kernels.calls import GroupPanels
 from jaxspec.layers.weights import Matrix
-from jaxspec.numerics.groups import Grouped
-from jaxspec.numerics.quantization import values_and_scales
+from jaxspec.numerics.groups import Grouped, quantise_int4
+from jaxspec.numerics.quantization import quantise, values_and_scales
+from tests.support import tiny
+
+
+def int4_copy(folder, destination, kernels):
+    """Returns a float32 checkpoint of the weights that `quantize="int4"` gives with these kernels."""
+
+    def round_matrices(tensors):
+        for name, tensor in tensors.items():
+            if re.search(r"(embed_tokens|lm_head|gate)\.weight", name):
+                values, scales = quantise(tensor.numpy())
+                tensors[name] = torch.from_numpy(values * scales[:, None])
+            elif tensor.ndim == 2 or ".experts." in name:
+                tensors[name] = torch.from_numpy(quantise_int4(tensor.numpy(), kernels.search_groups).widen())
+
+    tiny.edit_tensors(copy := tiny.clone(folder, destination), round_matrices)
+    return copy
 
 
 def bits_by_path(module):
