@@ -34,17 +34,17 @@ def backend_factories(args: argparse.Namespace, stack: contextlib.ExitStack) -> 
     """Returns a function that builds each backend, by name, so that only the chosen ones load their weights."""
 
     @functools.cache
-    def engine(draft: str) -> jaxspec.Engine:
-        options = {"quantize": args.quantize, "max_batch": 1, "max_context": 2048, "reuse_prefixes": False}
+    def engine(quantize: str, draft: str) -> jaxspec.Engine:
+        options = {"quantize": quantize, "max_batch": 1, "max_context": 2048, "reuse_prefixes": False}
         return ignore_compile_time(jaxspec.Engine(args.model, draft, **options))
 
-    def ours(draft: str, depth: int | None = None) -> Backend:
-        return contestants.jaxspec_backend(
-            engine(draft) if depth is None else engine(draft).with_depth(depth), args.temperature
-        )
+    def ours(quantize: str, draft: str, depth: int | None = None) -> Backend:
+        built = engine(quantize, draft)
+        return contestants.jaxspec_backend(built if depth is None else built.with_depth(depth), args.temperature)
 
-    def llama_cpp(setting: str) -> Backend:
-        return stack.enter_context(contestants.llama_cpp_backend(*args.llama_cpp, setting))
+    def llama_cpp(model: Path, setting: str) -> Backend:
+        server, draft = args.llama_cpp
+        return stack.enter_context(contestants.llama_cpp_backend(server, model, draft, setting))
 
     load = functools.cache(transformers.AutoModelForCausalLM.from_pretrained)
 
@@ -52,11 +52,17 @@ def backend_factories(args: argparse.Namespace, stack: contextlib.ExitStack) -> 
         return contestants.transformers_backend(load(args.model, dtype=dtype), load(args.draft, dtype=dtype), setting)
 
     bind = functools.partial
-    factories = {"jaxspec, plain": bind(ours, args.draft, 0), "jaxspec, n-gram": bind(ours, "ngram")}
-    factories |= {f"jaxspec, draft, depth {depth}": bind(ours, args.draft, depth) for depth in args.depths}
-    factories["jaxspec, draft, depth auto"] = bind(ours, args.draft)
-    if args.llama_cpp:
-        factories |= {f"llama.cpp, {setting}": bind(llama_cpp, setting) for setting in contestants.LLAMA_CPP_SETTINGS}
+    settings = {"plain": (args.draft, 0), "n-gram": ("ngram",), "no draft named": ("auto",)}
+    settings |= {f"draft, depth {depth}": (args.draft, depth) for depth in args.depths}
+    settings["draft, depth auto"] = (args.draft,)
+    factories = {}
+    for quantize in args.quantize:
+        label = "as stored" if quantize == "auto" else quantize
+        factories |= {f"jaxspec, {label}, {name}": bind(ours, quantize, *one) for name, one in settings.items()}
+    for model in args.ggufs:
+        factories |= {
+            f"llama.cpp, {model.stem}, {one}": bind(llama_cpp, model, one) for one in contestants.LLAMA_CPP_SETTINGS
+        }
     for dtype in args.transformers:
         factories |= {
             f"transformers, {dtype}, {one}": bind(theirs, dtype, one) for one in contestants.TRANSFORMERS_SETTINGS
@@ -69,17 +75,20 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--depths", type=int, nargs="+", default=[], help="fixed depths to run beside auto")
-    parser.add_argument("--quantize", default="auto")
+    parser.add_argument("--quantize", nargs="+", default=["auto"])
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--questions", type=Path, help="Spec-Bench's question.jsonl; by default, the built-in prompts")
     parser.add_argument("--prompt-tokens", type=int, default=0, help="keep only this many at the end of each prompt")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--llama-cpp", type=Path, nargs=3, metavar=("SERVER", "MODEL_GGUF", "DRAFT_GGUF"))
+    parser.add_argument("--llama-cpp", type=Path, nargs=2, metavar=("SERVER", "DRAFT_GGUF"))
+    parser.add_argument("--ggufs", type=Path, nargs="+", default=[], help="the model in each precision, for llama.cpp")
     parser.add_argument("--transformers", nargs="+", default=[], metavar="DTYPE")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the names of the backends to run")
     args = parser.parse_args()
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch gets huge pages, as the others do.
+    if bool(args.llama_cpp) != bool(args.ggufs):
+        parser.error("--llama-cpp and --ggufs go together.")
     if args.temperature and (args.llama_cpp or args.transformers):
         parser.error("llama.cpp and transformers run only with temperature 0.")
 

@@ -5,20 +5,25 @@ import functools
 import json
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxspec.convert import weights
+from jaxspec.convert import matrices, weights
 from jaxspec.convert.checkpoints.checkpoint import Checkpoint
 from jaxspec.convert.checkpoints.drafts import DraftCheckpoint
 from jaxspec.convert.files import generation, store, tokenizer
 from jaxspec.convert.files.manifest import Manifest
-from jaxspec.convert.files.tensors import TYPE_NAMES, TYPES, Header, Tensors
+from jaxspec.convert.files.quantised import parts
+from jaxspec.convert.files.tensors import TYPE_NAMES, TYPES, Header, Quantised, Tensors
 from jaxspec.convert.names import Plan
 from jaxspec.layers.weights import TokenIds
+from jaxspec.numerics.groups import LARGEST_GROUP, Grouped
+from jaxspec.numerics.quantization import TARGET_BITS
+from jaxspec.ops.kernels import choose_kernels
 
 # For each tensor that the weight mappings ignore, the first pattern that matches its name gives the reason.
 SKIP_REASONS = {
@@ -43,14 +48,26 @@ class Contents:
     files: dict[str, bytes]  # These are the small files, such as the config and the tokenizer's.
     headers: dict[str, Header]  # Each header has the dtype in which its tensor will be written.
     skipped: dict[str, str]  # This maps each skipped tensor to the reason.
+    quantize: str | None = None
+    fingerprint: Callable[[], str | None] = lambda: None  # This reads weights, so a dry run does not call it.
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint | DraftCheckpoint, plans: Iterable[Plan], dtype: np.dtype | None) -> "Contents":
+    def of(
+        cls,
+        checkpoint: Checkpoint | DraftCheckpoint,
+        plans: Sequence[Plan],
+        dtype: np.dtype | None,
+        quantize: str | None = None,
+    ) -> "Contents":
+        """`quantize` rounds the matrices of the first plan. The other plans are for a drafter or an audio tower."""
         tensors = checkpoint.tensors
         headers: dict[str, Header] = {}
         for plan in plans:
             for located in weights.locate(plan, tensors):
-                headers |= {name: _as_written(tensors, name, located, dtype) for name in located.sources}
+                written = {name: _as_written(tensors, name, located, dtype) for name in located.sources}
+                if quantize and plan is plans[0] and weights.is_stored_by_rows(located, plan):
+                    written = _rounded(tensors, located, dtype, TARGET_BITS[quantize]) or written
+                headers = written | headers
         unused = sorted(tensors.headers.keys() - headers.keys())
         skipped = {
             name: next(reason for pattern, reason in SKIP_REASONS.items() if re.fullmatch(pattern, name))
@@ -65,17 +82,22 @@ class Contents:
             if checkpoint.generation_source.has(generation.FILENAME):
                 files[generation.FILENAME] = as_json(checkpoint.generation_source.read_json(generation.FILENAME))
         in_file_order = {name: headers[name] for name in tensors.headers if name in headers}
-        return cls(checkpoint.source.origin, files, in_file_order, tensors.dropped | skipped)
+        contents = cls(checkpoint.source.origin, files, in_file_order, tensors.dropped | skipped)
+        if quantize and isinstance(checkpoint, Checkpoint):
+            return dataclasses.replace(contents, quantize=quantize, fingerprint=lambda: checkpoint.fingerprint)
+        return contents
 
     @property
     def weight_bytes(self) -> int:
-        return sum(math.prod(header.shape) * TYPES[header.dtype].itemsize for header in self.headers.values())
+        stored = parts.split_headers(self.headers).values()
+        return sum(math.prod(header.shape) * TYPES[header.dtype].itemsize for header in stored)
 
     def write(self, folder: Path, on_written: Callable[[int], Any], default_draft: str = "auto") -> None:
         folder.mkdir(exist_ok=True)
-        listing = store.write(folder, self.headers, on_written)
+        listing = store.write(folder, parts.split_headers(self.headers), on_written)
         tokenizer.write_files(self.files, folder)
-        Manifest(self.origin, listing, default_draft).write(folder)
+        quantised = {name: (one.quantised.bits, one.dtype) for name, one in self.headers.items() if one.quantised}
+        Manifest(self.origin, listing, default_draft, quantised, self.quantize, self.fingerprint()).write(folder)
 
 
 def as_json(fields: dict[str, Any]) -> bytes:
@@ -94,4 +116,27 @@ def _as_written(tensors: Tensors, name: str, located: weights.LocatedWeight, dty
         tensors.integer_dtype(name)
         return header
     stored, wanted = tensors.dtype(name), weights.requested_dtype(located.variable, dtype)
-    return Header(functools.partial(tensors.read, name, wanted), header.shape, TYPE_NAMES[(wanted or stored).name])
+    written = header._replace(dtype=TYPE_NAMES[(wanted or stored).name])
+    return written if header.quantised else written._replace(read=functools.partial(tensors.read, name, wanted))
+
+
+def _rounded(tensors: Tensors, located: weights.LocatedWeight, dtype: np.dtype | None, bits: int) -> dict[str, Header]:
+    """Returns the headers of a matrix's tensors as `quantize` rounds them, or none if they are narrow enough already.
+
+    Each row is rounded alone, so the result is that of rounding the fused matrix.
+    """
+    variable, inputs = located.variable, located.variable.shape[-1]
+    if matrices.can_keep([tensors.headers[name] for name in located.sources], variable, bits):
+        return {}
+    bits, kernels = matrices.bits_for(variable, bits), choose_kernels("auto", jax.local_devices(backend="cpu")[0])
+    group = math.gcd(inputs, LARGEST_GROUP) if bits == 4 else inputs
+
+    def read(name: str) -> Grouped:
+        rounded = matrices.round_matrix(tensors.read(name, dtype), variable, bits, kernels)
+        return rounded if isinstance(rounded, Grouped) else Grouped.of_int8(*rounded)
+
+    return {
+        name: Header.of_quantised(Quantised(functools.partial(read, name), bits, group), written.shape, written.dtype)
+        for name in located.sources
+        for written in [_as_written(tensors, name, located, dtype)]
+    }

@@ -6,11 +6,11 @@ import os
 import shutil
 from pathlib import Path
 
-from jaxspec.config import check_draft
+from jaxspec.config import QUANTIZE_CHOICES, check_draft
 from jaxspec.convert import verification, weights
 from jaxspec.convert.checkpoints.checkpoint import Checkpoint
 from jaxspec.convert.checkpoints.drafts import DraftCheckpoint
-from jaxspec.convert.checkpoints.opening import missing_head, open_draft, open_model, resolve_draft
+from jaxspec.convert.checkpoints.opening import check_self_draft, missing_head, open_draft, open_model, resolve_draft
 from jaxspec.convert.contents import Contents
 from jaxspec.convert.drafters import trained_head
 from jaxspec.convert.files import manifest, staging
@@ -20,6 +20,7 @@ from jaxspec.convert.names import Plan
 from jaxspec.convert.report import Report
 from jaxspec.errors import CheckpointError, OptionError, OutputError
 from jaxspec.layers.weights import SHAPES_ONLY
+from jaxspec.numerics.quantization import TARGET_BITS
 from jaxspec.utils import validation
 from jaxspec.utils.jax_settings import default_jax_settings
 from jaxspec.utils.progress import progress_bar
@@ -35,6 +36,7 @@ def convert_checkpoint(
     draft: str | os.PathLike | None = "auto",
     *,
     dtype: str = "auto",
+    quantize: str | None = None,
     verify: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -45,10 +47,13 @@ def convert_checkpoint(
     """Writes a folder that `Engine(out)` loads without the source, PyTorch or the network.
 
     Args:
-        source: A hub id, a folder, or one weight file in a folder. It may be a LoRA adapter, or hold FP8 weights.
+        source: A hub id, a folder, or one weight file in a folder. It may be a LoRA adapter, or be quantised.
         out: The folder to write. It appears only once it is complete.
-        draft: The folder's default draft, as `Engine` takes it. A hub id or folder is converted and bundled.
+        draft: The folder's default draft, as `Engine` takes it. A hub id or folder is converted and bundled, and so is
+            the 4-bit copy that "self" stands for.
         dtype: "auto" keeps the weights as stored; "float32"; "bfloat16".
+        quantize: "int8" or "int4" stores the weights that this option gives an `Engine`, and makes it the folder's
+            default.
         verify: Compare the result with transformers, layer by layer, before it is put in place. It needs PyTorch.
         dry_run: Write nothing, and build the report from the tensor headers alone.
         overwrite: Replace an earlier converted folder.
@@ -59,6 +64,7 @@ def convert_checkpoint(
     verify, dry_run = validation.boolean("verify", verify), validation.boolean("dry_run", dry_run)
     overwrite = validation.boolean("overwrite", overwrite)
     weight_dtype, path = weights.parse_dtype(dtype), staging.output_path(out)
+    quantize = None if quantize is None else validation.one_of("quantize", quantize, QUANTIZE_CHOICES)
     progress = validation.boolean_or_none("progress", progress)
     if verify and dry_run:
         raise OptionError("verify needs the weights, which dry_run does not read. Choose one of them.")
@@ -72,11 +78,19 @@ def convert_checkpoint(
     head = _plan_head(target, choice)
     plans = target.plan(SHAPES_ONLY), head, target.plan_tower(SHAPES_ONLY)
     parts: dict[str, tuple[Checkpoint | DraftCheckpoint, Contents]] = {}
-    parts[""] = target, Contents.of(target, filter(None, plans), weight_dtype)
+    if quantize not in TARGET_BITS:
+        quantize = target.manifest.quantize if target.manifest and quantize != "none" else None
+    parts[""] = target, Contents.of(target, [*filter(None, plans)], weight_dtype, quantize)
+    if choice == "self":
+        check_self_draft(quantize)
+        copy = Contents.of(target, plans[:1], weight_dtype, "int4")
+        parts[f"{manifest.BUNDLED}/"] = target, dataclasses.replace(copy, skipped={})
     if bundled:
         parts[f"{manifest.BUNDLED}/"] = bundled, Contents.of(bundled, [bundled.plan(SHAPES_ONLY)], weight_dtype)
     default = manifest.BUNDLED if isinstance(choice, Source) else choice or "none"
-    drafter = _describe(bundled) if bundled else DRAFTER_LABELS["mtp" if default == "auto" and head else default]
+    if (label := default) == "auto":
+        label = "mtp" if head else "ngram" if quantize or target.tensors.quantised_bits else "auto"
+    drafter = _describe(bundled) if bundled else DRAFTER_LABELS[label]
     report = _report(path, target, drafter, {prefix: contents for prefix, (_, contents) in parts.items()})
     for one in target.source.with_related():
         if path in (folder := one.folder.resolve()).parents and folder != path / manifest.BUNDLED:

@@ -2,16 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
+from jaxspec.convert.files.tensors import Header
 from jaxspec.distributed.devices import Devices
 from jaxspec.distributed.sharding import Split
 from jaxspec.errors import OptionError
-from jaxspec.layers.weights import Matrix, split_of
+from jaxspec.layers.weights import split_of
 from jaxspec.numerics.groups import SMALLEST_GROUP, Grouped, quantise_int4
 from jaxspec.numerics.quantization import Int8, Precision, quantise
 from jaxspec.ops.kernels import Kernels
@@ -19,20 +21,40 @@ from jaxspec.ops.kernels import Kernels
 HostMatrix = np.ndarray | Int8 | Grouped
 
 
-def round_matrix(value: np.ndarray, variable: Matrix, precision: Precision, kernels: Kernels) -> HostMatrix:
+def bits_for(variable: nnx.Variable, bits: int) -> int:
+    """Returns the bits that this matrix gets in a model of `bits` bits."""
+    return 8 if variable.get_metadata().get("is_sensitive") or variable.shape[-1] % SMALLEST_GROUP else bits
+
+
+def round_matrix(value: np.ndarray, variable: nnx.Variable, bits: int | None, kernels: Kernels) -> HostMatrix:
     """Quantises the whole matrix, before it is sharded, so that the weights do not depend on the number of devices."""
-    if precision.bits is None:
+    if bits is None:
         return value
-    if (
-        precision.bits == 4
-        and not variable.get_metadata().get("is_sensitive")
-        and value.shape[-1] % SMALLEST_GROUP == 0
-    ):
-        return quantise_int4(value, kernels.search_groups)
-    return quantise(value)
+    return quantise_int4(value, kernels.search_groups) if bits_for(variable, bits) == 4 else quantise(value)
 
 
-def place_matrix(value: HostMatrix, variable: Matrix, precision: Precision, kernels: Kernels, devices: Devices) -> Any:
+def can_keep(headers: Sequence[Header], variable: nnx.Variable, bits: int | None) -> bool:
+    """Returns whether a matrix's stored parts are all integers of one width, which `bits` would not narrow."""
+    widths = {header.quantised.bits if header.quantised else 16 for header in headers}
+    return len(widths) == 1 and min(widths) <= bits_for(variable, bits or 8)
+
+
+def join_integers(parts: Sequence[Grouped], variable: nnx.Variable) -> Int8 | Grouped | None:
+    """Concatenates matrices along their outputs. The result is None if one product cannot serve them all."""
+    if not all(np.array_equal(part.order, parts[0].order) for part in parts):
+        return None
+    parts = [part.regrouped(math.gcd(*(one.group for one in parts))) for part in parts]
+    joined = jax.tree.map(lambda *rows: np.concatenate(rows), *parts) if len(parts) > 1 else parts[0]
+    joined = dataclasses.replace(joined, order=parts[0].order)
+    joined = joined.map_rows(lambda rows: rows.reshape(*variable.shape[:-1], -1))
+    if joined.bits == 8 and joined.scales.shape[-1] == 1 and (joined.zeros == 128).all():
+        return Int8((joined.codes ^ 128).view(np.int8), joined.scales[..., 0])
+    return None if joined.group % SMALLEST_GROUP else joined
+
+
+def place_matrix(
+    value: HostMatrix, variable: nnx.Variable, precision: Precision, kernels: Kernels, devices: Devices
+) -> Any:
     split = split_of(variable)
     fits_groups = _common_width(variable) % SMALLEST_GROUP == 0
     if isinstance(value, Int8) and kernels.are_native and not precision.widens_int8 and fits_groups:
@@ -61,7 +83,7 @@ def place(value: np.ndarray, split: Split | None, devices: Devices, pack: Callab
     return devices.replicate(pack(value))
 
 
-def _common_width(variable: Matrix) -> int:
+def _common_width(variable: nnx.Variable) -> int:
     """Returns the greatest number that divides the inputs and every boundary between the shards' inputs."""
     split = split_of(variable)
     if split and split.axis == len(variable.shape) - 1:

@@ -23,6 +23,7 @@ from jaxspec.distributed.devices import Devices
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.weights import SHAPES_ONLY
+from jaxspec.numerics.quantization import Precision
 from jaxspec.ops.kernels import choose_kernels
 from jaxspec.utils.progress import status_message
 
@@ -64,9 +65,10 @@ def _run_jaxspec(checkpoint: Checkpoint, tokens: np.ndarray) -> list[np.ndarray]
     """Returns each layer's input, the final hidden states and the logits, all [tokens, size]."""
     devices, pages = Devices(), pages_for(len(tokens))
     compute = dataclasses.replace(SHAPES_ONLY, kernels=choose_kernels("auto", devices.local[0]))
-    graph, arrays = nnx.split(
-        weights.load_weights(checkpoint.plan(compute), checkpoint.tensors, compute.kernels, None, devices)
-    )
+    # A matrix of integers that cannot stay so must widen exactly, as it does for transformers.
+    dtype, precision = compute.dtype if checkpoint.tensors.quantised_bits else None, Precision(keeps_integers=True)
+    plan, tensors = checkpoint.plan(compute), checkpoint.tensors
+    graph, arrays = nnx.split(weights.load_weights(plan, tensors, compute.kernels, dtype, devices, precision=precision))
 
     def run(arrays: Any) -> list[jax.Array]:
         model, zero = nnx.merge(graph, arrays), jnp.zeros(1, jnp.int32)

@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 
 from jaxspec.config import check_dtype
+from jaxspec.convert import matrices
 from jaxspec.convert.files.tensors import Tensors
-from jaxspec.convert.matrices import place, place_matrix, round_matrix
 from jaxspec.convert.names import Plan
 from jaxspec.distributed.devices import Devices
 from jaxspec.errors import CheckpointError
@@ -82,26 +82,50 @@ def load_weights(
         # matrices: packing needs a temporary copy, and the most memory is free at the start.
         return isinstance(one.variable, TokenIds), math.prod(one.variable.shape)
 
-    for path, variable, sources in sorted(located, key=priority, reverse=True):
-        wanted = requested_dtype(variable, dtype)
-        value = tensors.read_integers(*sources) if isinstance(variable, TokenIds) else _join(tensors, sources, wanted)
-        if plan.names.is_transposed(sources[0]):
-            value = value.mT
-        if path in plan.names.transforms:
-            value = plan.names.transforms[path](value, tensors)
+    for one in sorted(located, key=priority, reverse=True):
+        variable = one.variable
+        if isinstance(variable, Matrix):
+            matrix = _read_matrix(one, plan, tensors, dtype, precision, kernels)
+            variable.set_value(matrices.place_matrix(matrix, variable, precision, kernels, devices))
+            continue
+        value = _read(one, plan, tensors, dtype)
         if isinstance(variable, TokenIds):
-            value = _checked_ids(value, variable.vocab_size, f"{sources[0]} of {tensors.name}")
-        elif isinstance(variable, Matrix):
-            value = value.reshape(variable.shape)
+            value = _checked_ids(value, variable.vocab_size, f"{one.sources[0]} of {tensors.name}")
         else:
             value = value.astype(np.float32)  # Vectors are small, and used in float32.
-        if isinstance(variable, Matrix):
-            variable.set_value(
-                place_matrix(round_matrix(value, variable, precision, kernels), variable, precision, kernels, devices)
-            )
-        else:
-            variable.set_value(place(value, split_of(variable), devices))
+        variable.set_value(matrices.place(value, split_of(variable), devices))
     return module
+
+
+def is_stored_by_rows(located: LocatedWeight, plan: Plan) -> bool:
+    """Returns whether a weight is a matrix whose rows are those of its stored tensors."""
+    is_rearranged = plan.names.is_transposed(located.sources[0]) or located.path in plan.names.transforms
+    return isinstance(located.variable, Matrix) and not is_rearranged
+
+
+def _read_matrix(
+    located: LocatedWeight, plan: Plan, tensors: Tensors, dtype: np.dtype | None, precision: Precision, kernels: Kernels
+) -> matrices.HostMatrix:
+    variable, headers = located.variable, [tensors.headers[name] for name in located.sources]
+    if (
+        precision.keeps_integers
+        and is_stored_by_rows(located, plan)
+        and matrices.can_keep(headers, variable, precision.bits)
+    ):
+        joined = matrices.join_integers([one.quantised.read() for one in headers if one.quantised], variable)
+        if joined is not None:
+            return joined
+    value = _read(located, plan, tensors, dtype).reshape(variable.shape)
+    return matrices.round_matrix(value, variable, precision.bits, kernels)
+
+
+def _read(located: LocatedWeight, plan: Plan, tensors: Tensors, dtype: np.dtype | None) -> np.ndarray:
+    path, variable, sources = located
+    wanted = requested_dtype(variable, dtype)
+    value = tensors.read_integers(*sources) if isinstance(variable, TokenIds) else _join(tensors, sources, wanted)
+    if plan.names.is_transposed(sources[0]):
+        value = value.mT
+    return plan.names.transforms[path](value, tensors) if path in plan.names.transforms else value
 
 
 def _join(tensors: Tensors, sources: Sequence[str], dtype: np.dtype | None) -> np.ndarray:

@@ -9,6 +9,7 @@ from jaxspec.utils.options import BOOLEAN, SEED, UNCHECKED, Kind, Options, choic
 
 MAX_DEPTH = 64
 DTYPES = ("auto", "float32", "bfloat16")
+QUANTIZE_CHOICES = ("auto", "none", "int8", "int4")
 PAGE_SIZE = 16
 NULL_PAGE = 0  # This page pads every page table and belongs to no request, so stray writes to it are harmless.
 
@@ -54,9 +55,10 @@ class EngineConfig(Options):
     )
     quantize: str | None = option(
         "auto",
-        choice("auto", "none", "int8", "int4", if_none="none"),
+        choice(*QUANTIZE_CHOICES, if_none="none"),
         '"auto" gives a 16-bit drafter int8 weights where that is faster, which cannot change the output. "int8" and '
-        '"int4" quantise the target too, which does change it.',
+        '"int4" quantise the target too, which does change it. For a folder that was converted with one of those, '
+        '"auto" means that one.',
     )
     max_context: int | None = option(
         None, integer(2), "The most tokens in a prompt and its output together. The default is the model's limit."

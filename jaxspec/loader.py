@@ -15,7 +15,14 @@ from jaxspec.config import EngineConfig
 from jaxspec.convert import weights
 from jaxspec.convert.checkpoints.checkpoint import Checkpoint
 from jaxspec.convert.checkpoints.drafts import DraftCheckpoint
-from jaxspec.convert.checkpoints.opening import missing_head, open_draft, open_model, resolve_draft
+from jaxspec.convert.checkpoints.opening import (
+    check_self_draft,
+    missing_head,
+    open_draft,
+    open_model,
+    open_self_draft,
+    resolve_draft,
+)
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Tensors
 from jaxspec.convert.names import Plan
@@ -34,14 +41,13 @@ from jaxspec.inputs.text import Tokenizer
 from jaxspec.layers.experts import Experts
 from jaxspec.layers.weights import SHAPES_ONLY, Compute, Matrix, Trimming, replace, split_of
 from jaxspec.models.base import Target
-from jaxspec.numerics.quantization import AS_STORED, EXACT_TERMS, Precision
+from jaxspec.numerics.quantization import AS_STORED, EXACT_TERMS, TARGET_BITS, Precision
 from jaxspec.ops.kernels import Kernels, choose_kernels
 from jaxspec.sampling_params import GenerationDefaults
 from jaxspec.scheduler.depth import candidate_depths
 from jaxspec.utils.jax_settings import default_jax_settings
 from jaxspec.utils.progress import status_message
 
-TARGET_BITS: dict[str | None, int] = {"int8": 8, "int4": 4}  # These values of `quantize` round the target.
 FAST_TERMS = 1  # An integer product rounds each activation to one int8, wherever that keeps the promise.
 TRIMMED_SIZE = 32768
 # Trimming must save this share of the target's bytes for each draft, or it would not pay for the drafts that it loses.
@@ -78,8 +84,10 @@ def load_models(model: str | os.PathLike, config: EngineConfig) -> LoadedModels:
     """The target's weights come last, so that no other fault waits for their download."""
     devices = Devices(config.tensor_parallel)
     kernels = choose_kernels(config.kernels, devices.local[0], devices.min_over_processes)
-    loader = Loader(weights.parse_dtype(config.dtype), config.quantize, kernels, devices, devices.local[0].platform)
-    checkpoint = open_model(Source(model, config.revision, "model"))
+    checkpoint, quantize = open_model(Source(model, config.revision, "model")), config.quantize
+    if quantize == "auto" and checkpoint.manifest:
+        quantize = checkpoint.manifest.quantize or quantize
+    loader = Loader(weights.parse_dtype(config.dtype), quantize, kernels, devices, devices.local[0].platform)
     tokenizer, defaults = checkpoint.tokenizer, checkpoint.generation_defaults
     if (config.max_context or 0) > checkpoint.max_context:
         raise OptionError(f"max_context is {config.max_context}, but the model's limit is {checkpoint.max_context}.")
@@ -107,14 +115,16 @@ class Loader:
         except IndivisibleError as error:
             fitting = ", ".join(str(n) for n in range(1, max(2 * count, 8) + 1) if _divides(n, checkpoint))
             raise OptionError(f"For {checkpoint.name}, {error}. Set tensor_parallel to one of {fitting}.") from None
-        narrowest = TARGET_BITS.get(self.quantize) or 8 * (self.dtype or jnp.dtype("bfloat16")).itemsize
+        widened = 8 * (self.dtype or jnp.dtype("bfloat16")).itemsize
+        narrowest = min(TARGET_BITS.get(self.quantize, widened), checkpoint.stated_bits or widened)
         self._check_room(checkpoint.name, weight_bytes(model, narrowest))
 
     def target(self, checkpoint: Checkpoint) -> Target:
         plan = checkpoint.plan(self._compute(checkpoint))
         # Rounded activations magnify a difference in the last bit. XLA computes parts of recurrent and expert layers,
-        # and its last bit may depend on the depth, so those models get exact products.
-        terms = FAST_TERMS if _is_dense_attention(plan.module) else EXACT_TERMS
+        # and its last bit may depend on the depth, so those models get exact products. So does a checkpoint of
+        # integers, unless `quantize` allows the output to change.
+        terms = FAST_TERMS if self.quantize in TARGET_BITS and _is_dense_attention(plan.module) else EXACT_TERMS
         return self._load(plan, checkpoint.tensors, self._precision(TARGET_BITS.get(self.quantize), terms))
 
     def audio_encoder(self, checkpoint: Checkpoint) -> AudioEncoder | None:
@@ -163,25 +173,24 @@ class Loader:
         model = target.abstract_model(dataclasses.replace(SHAPES_ONLY, shards=self.devices.shards))
         if not (self.kernels.are_native and self.quantize == "auto" and _is_dense_attention(model)):
             return False
+        if target.tensors.quantised_bits:
+            return False
         size, room = weight_bytes(model, self._stored_bits(target.tensors)), Memory.of(self.devices).unreserved
         copy_size = weight_bytes(model, 6)  # This allows for the scales and the 8-bit vocabulary.
         return size >= LEAST_BYTES_FOR_SELF_DRAFT and size + copy_size <= MOST_MEMORY_WITH_SELF_DRAFT * room
 
     def _four_bit_copy(self, target: Checkpoint) -> Target:
-        if self.quantize == "int4":
-            raise OptionError(
-                'draft="self" is a 4-bit copy, so it cannot speed up a target with quantize="int4". Drop quantize to '
-                "keep the exact output, or name another draft."
-            )
-        plan = target.plan(dataclasses.replace(self._compute(target), trimming=self._trimming(target)))
-        return self._load(plan, target.tensors, Precision(4, FAST_TERMS))
+        check_self_draft(self.quantize)
+        copy = open_self_draft(target)
+        plan = copy.plan(dataclasses.replace(self._compute(target), trimming=self._trimming(target)))
+        return self._load(plan, copy.tensors, Precision(4, FAST_TERMS, keeps_integers=True))
 
     def _trimming(self, target: Checkpoint) -> Trimming:
         target_bytes = weight_bytes(target.plan(self._compute(target)).module, self._target_bits(target))
         return Trimming(TRIMMED_SIZE, target.config.vocab_size, LEAST_TRIMMED_SHARE * target_bytes)
 
     def _target_bits(self, target: Checkpoint) -> int:
-        return TARGET_BITS.get(self.quantize) or self._stored_bits(target.tensors)
+        return min(TARGET_BITS.get(self.quantize, 32), self._stored_bits(target.tensors))
 
     def _compute(self, checkpoint: Checkpoint) -> Compute:
         """Returns how this model computes. A drafter that reads its hidden states computes in the same way."""
@@ -197,7 +206,7 @@ class Loader:
         is_16_bit = (self.dtype or tensors.main_dtype).itemsize == 2
         reads_int8 = self.kernels.are_native or self.platform == "gpu"  # XLA on a CPU would first widen each matrix.
         if not (self.quantize in TARGET_BITS or (self.quantize == "auto" and is_16_bit and reads_int8)):
-            return self._load(plan(compute), tensors)
+            return self._load(plan(compute), tensors, self._precision(None, EXACT_TERMS))
         trimming, int8 = self._trimming(target), self._precision(8, FAST_TERMS)
         drafter = self._load(plan(dataclasses.replace(compute, trimming=trimming)), tensors, int8)
 
@@ -211,16 +220,16 @@ class Loader:
         return replace(drafter, vocabulary=Vocabulary(vocabulary.embed_tokens, own_head))
 
     def _precision(self, bits: int | None, terms: int) -> Precision:
-        return Precision(bits, terms, widens_int8=self.quantize == "int8")
+        return Precision(bits, terms, widens_int8=self.quantize == "int8", keeps_integers=True)
 
     def _stored_bits(self, tensors: Tensors) -> int:
-        return 8 * (self.dtype or tensors.main_dtype).itemsize
+        return tensors.quantised_bits or 8 * (self.dtype or tensors.main_dtype).itemsize
 
     def _load(
         self, plan: Plan, tensors: Tensors, precision: Precision = AS_STORED, part: nnx.Module | None = None
     ) -> Any:
         module = part or plan.module
-        self._check_room(tensors.name, weight_bytes(module, precision.bits or self._stored_bits(tensors)))
+        self._check_room(tensors.name, weight_bytes(module, min(precision.bits or 32, self._stored_bits(tensors))))
         with status_message(f"Loading {type(module).__name__}"):
             return weights.load_weights(
                 plan, tensors, self.kernels, self.dtype, self.devices, precision=precision, part=part

@@ -12,8 +12,9 @@ from typing import Any
 
 from jaxspec.convert.checkpoints.drafts import find_format
 from jaxspec.convert.families.registry import FAMILIES, Family
-from jaxspec.convert.files import fp8, rope
+from jaxspec.convert.files import manifest, rope
 from jaxspec.convert.files.generation import read_generation_defaults
+from jaxspec.convert.files.quantised import schemes
 from jaxspec.convert.files.reading import read_tensors
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import FLOAT_TYPES, Tensors
@@ -46,10 +47,10 @@ class Checkpoint:
             raise CheckpointError(
                 f"The {draft_format.NAME} {self.name} cannot run alone. Pass it as the draft of its target."
             )
-        fp8.block_size(self._fields, self.name)
+        self._scheme, self.manifest = schemes.read_scheme(source, self._fields), manifest.read(source)
         self._family = _find_family(self._fields, self.name)
         try:
-            reconciled, notes = rope.reconcile(fp8.without_settings(self._fields))
+            reconciled, notes = rope.reconcile(schemes.without_settings(self._fields))
             self._full_config = read_config(reconciled, self._family.config_type)
             self.config = _text_config(self._full_config)
             self.max_context = self.abstract_model(SHAPES_ONLY).max_context
@@ -76,7 +77,7 @@ class Checkpoint:
     @property
     def portable_fields(self) -> dict[str, Any]:
         """Returns a config.json that describes `tensors` as they are read, and refers to no other folder."""
-        return fp8.without_settings(self._fields)
+        return schemes.without_settings(self._fields)
 
     @property
     def placeholder(self) -> AudioPlaceholder | None:
@@ -92,12 +93,22 @@ class Checkpoint:
         """Returns the stored tensors. The first use downloads them."""
         return read_tensors(self.source)
 
+    @property
+    def stated_bits(self) -> int | None:
+        """Returns the fewest bits that a matrix of integers may have, or None. It downloads no weights."""
+        if self.manifest:
+            return min((bits for bits, _ in self.manifest.quantised.values()), default=None)
+        return min(self._scheme.integer_bits, default=None) if self._scheme else None
+
     @functools.cached_property
     def fingerprint(self) -> str:
         """Returns a hash that tells fine-tunes apart, and is the same in any file format and dtype.
 
-        It covers the first four rows of each matrix in the last two layers, rounded to bfloat16.
+        It covers the first four rows of each matrix in the last two layers, rounded to bfloat16. A folder that
+        was converted with `quantize` keeps the hash of its source.
         """
+        if self.manifest and self.manifest.fingerprint:
+            return self.manifest.fingerprint
         digest, last = hashlib.sha256(), tuple(f"layers.{self.config.num_hidden_layers - back}." for back in (1, 2))
         for one in sorted(locate(self.plan(SHAPES_ONLY), self.tensors), key=lambda one: one.path):
             for name in one.sources if one.path.startswith(last) and len(one.variable.shape) == 2 else ():

@@ -6,7 +6,7 @@ from typing import Any
 from jaxspec.convert import weights
 from jaxspec.convert.drafters import dflash, eagle3, gemma4_assistant, trained_head
 from jaxspec.convert.drafters.pairing import OtherTargetError, Pairing
-from jaxspec.convert.files import fp8
+from jaxspec.convert.files.quantised import schemes
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.names import Plan
 from jaxspec.errors import CheckpointError, JaxspecWarning
@@ -33,7 +33,7 @@ class DraftCheckpoint:
         """`target` is a `Checkpoint`."""
         self.source, self._format, self._pairing = source, find_format(source), Pairing(source, target)
         self.kind: str = self._format.NAME
-        fp8.block_size(source.config, source.name)
+        schemes.read_scheme(source)
         try:
             plan = self.plan(SHAPES_ONLY)
         except OtherTargetError as error:

@@ -39,13 +39,28 @@ def resolve_draft(draft: str | os.PathLike | None, target: Checkpoint) -> str | 
 
     For a converted folder, "auto" means the default draft in its manifest.
     """
-    if draft == "auto" and (converted := manifest.read(target.source)):
+    if draft == "auto" and (converted := target.manifest):
         if converted.default_draft == manifest.BUNDLED:
             return target.source.open_subfolder(manifest.BUNDLED, "bundled draft")
         return None if converted.default_draft == "none" else converted.default_draft
     if draft is None or (isinstance(draft, str) and draft in ("auto", "mtp", "self", "ngram")):
         return draft
     return target.source.open_related(draft, None, "draft")
+
+
+def check_self_draft(quantize: str | None) -> None:
+    if quantize == "int4":
+        raise OptionError(
+            'draft="self" is a 4-bit copy, so it cannot speed up a target with quantize="int4". Drop quantize to keep '
+            "the exact output, or name another draft."
+        )
+
+
+def open_self_draft(target: Checkpoint) -> Checkpoint:
+    """Returns the 4-bit copy that a converted folder bundles, or else the target itself, to be rounded as it loads."""
+    if target.manifest and target.manifest.default_draft == "self":
+        return open_model(target.source.open_subfolder(manifest.BUNDLED, "bundled draft"))
+    return target
 
 
 def missing_head(target: Checkpoint) -> CheckpointError:

@@ -8,8 +8,9 @@ from typing import Any
 from jaxspec.convert.audio import perception
 from jaxspec.convert.checkpoints.checkpoint import Checkpoint
 from jaxspec.convert.checkpoints.speech_head import head_config
-from jaxspec.convert.files import fp8, tokenizer
+from jaxspec.convert.files import tokenizer
 from jaxspec.convert.files.lora import Lora
+from jaxspec.convert.files.quantised import schemes
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Tensors
 from jaxspec.convert.names import Plan, WeightMapping
@@ -32,7 +33,7 @@ class SpeechCheckpoint(Checkpoint):
         self.source, inline = source, source.config.get("llm_config") or source.config.get("text_config")
         if not isinstance(inline, dict | None):
             raise CheckpointError(f"llm_config of {source.name} must be the decoder's config, not {inline!r}.")
-        fp8.block_size(source.config, source.name)
+        schemes.read_scheme(source)
         super().__init__(source, inline or self._backbone.config)
 
     @functools.cached_property
@@ -55,7 +56,7 @@ class SpeechCheckpoint(Checkpoint):
     def portable_fields(self) -> dict[str, Any]:
         resolved = "lora", "pretrained_llm", "tokenizer_path", "text_config"
         kept = {name: value for name, value in self._export_config.items() if name not in resolved}
-        return fp8.without_settings(kept | {"llm_config": self._fields})
+        return schemes.without_settings(kept | {"llm_config": self._fields})
 
     @functools.cached_property
     def placeholder(self) -> AudioPlaceholder:

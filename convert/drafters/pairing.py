@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxspec.convert.families.llama import ROPE_BUFFERS
-from jaxspec.convert.files import fp8, rope
+from jaxspec.convert.files import rope
+from jaxspec.convert.files.quantised import schemes
 from jaxspec.convert.files.reading import read_tensors
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Header, Tensors
@@ -67,7 +68,7 @@ class Pairing:
 
     @property
     def fields(self) -> dict[str, Any]:
-        return fp8.without_settings(self.source.config)
+        return schemes.without_settings(self.source.config)
 
     @functools.cached_property
     def tensors(self) -> Tensors:

@@ -1,8 +1,15 @@
 """Opens a source's tensors, in whichever format they are stored."""
 
-from jaxspec.convert.files import fp8, manifest, store, weight_files
+import re
+
+from jaxspec.convert.files import manifest, store, weight_files
+from jaxspec.convert.files.quantised import floats, integers, parts, schemes
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Tensors
+
+ACTIVATION_SCALES = (
+    r".*[._]((input|activation|input_global|output)_scale|input_zero_point)|.*\.[qkv]_(scale|zero_point)"
+)
 
 
 def read_tensors(source: Source, name: str | None = None) -> Tensors:
@@ -10,6 +17,12 @@ def read_tensors(source: Source, name: str | None = None) -> Tensors:
     converted = manifest.read(source)
     headers = store.read_headers(source, converted.tensors) if converted else weight_files.read_headers(source)
     tensors = Tensors(name or source.name, headers, headers_only=source.headers_only)
-    if block := fp8.block_size(source.config, source.name):
-        fp8.dequantise(tensors, block, source.config)
+    if converted:
+        parts.join_headers(tensors, converted.quantised)
+    if scheme := schemes.read_scheme(source):
+        for stored in [stored for stored in headers if re.fullmatch(ACTIVATION_SCALES, stored)]:
+            del headers[stored]
+            tensors.dropped[stored] = "it serves quantised activations or a quantised KV cache, which are not used here"
+        floats.replace_headers(tensors, scheme)
+        integers.replace_headers(tensors, scheme)
     return tensors

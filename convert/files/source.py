@@ -16,8 +16,9 @@ from jaxspec.errors import CheckpointError, OptionError
 from jaxspec.utils.progress import download_bars
 
 SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+QUANTISATION_FILE = "hf_quant_config.json"  # ModelOpt may keep its settings here, and not in config.json.
 # Offline, a cached model must have those of these files that its repository has, because they change the result.
-CONFIG_FILES = "config.json", "llm_backbone/config.json", "adapter_config.json", "jaxspec.json"
+CONFIG_FILES = "config.json", "llm_backbone/config.json", "adapter_config.json", "jaxspec.json", QUANTISATION_FILE
 TEXT_FILES = "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "*.jinja"
 SLOW_TOKENIZER_FILES = "vocab.json", "merges.txt", "tokenizer.model"
 LFS_POINTER = b"version https://git-lfs"

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.errors import CheckpointError
+from jaxspec.numerics.groups import Grouped
 
 FLOAT_TYPES: dict[str, np.dtype] = {
     "F32": jnp.dtype("float32"),
@@ -15,8 +16,17 @@ FLOAT_TYPES: dict[str, np.dtype] = {
     "BF16": jnp.dtype("bfloat16"),
 }
 INTEGER_TYPES: dict[str, np.dtype] = {"I32": jnp.dtype("int32"), "I64": jnp.dtype("int64")}
-TYPES = FLOAT_TYPES | INTEGER_TYPES
+TYPES = FLOAT_TYPES | INTEGER_TYPES | {"U8": jnp.dtype("uint8")}
 TYPE_NAMES = {dtype.name: name for name, dtype in TYPES.items()}
+
+
+class Quantised(NamedTuple):
+    """Reads a matrix of integers without widening it."""
+
+    read: Callable[[], Grouped]
+    bits: int
+    group: int
+    may_have_order: bool = False
 
 
 class Header(NamedTuple):
@@ -24,10 +34,15 @@ class Header(NamedTuple):
     read: Callable[[], np.ndarray]
     shape: tuple[int, ...]
     dtype: str  # This is the safetensors name, such as "BF16".
+    quantised: Quantised | None = None  # If this is set, `read` widens the matrix, and `dtype` is the model's.
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Header":
         return cls(lambda: array, array.shape, TYPE_NAMES[array.dtype.name])
+
+    @classmethod
+    def of_quantised(cls, quantised: Quantised, shape: tuple[int, ...], dtype: str) -> "Header":
+        return cls(lambda: quantised.read().widen(), shape, dtype, quantised)
 
 
 class Tensors:
@@ -36,7 +51,7 @@ class Tensors:
     def __init__(self, name: str, headers: dict[str, Header], *, headers_only: bool = False):
         if not headers:
             raise CheckpointError(f"The weight files of {name} hold no tensors.")
-        self.name, self.headers, self._headers_only = name, headers, headers_only
+        self.name, self.headers, self.headers_only = name, headers, headers_only
         self.dropped: dict[str, str] = {}
 
     @property
@@ -44,11 +59,17 @@ class Tensors:
         """Returns the dtype of the largest tensor."""
         return self.dtype(max(self.headers, key=lambda name: math.prod(self.headers[name].shape)))
 
+    @property
+    def quantised_bits(self) -> int | None:
+        """Returns the bits of the narrowest matrix of integers, or None if there is none."""
+        return min((one.quantised.bits for one in self.headers.values() if one.quantised), default=None)
+
     def dtype(self, name: str) -> np.dtype:
         stored = self.headers[name].dtype
         if stored not in FLOAT_TYPES:
             raise CheckpointError(
-                f"{name} of {self.name} is stored as {stored}. Use F32, F16 or BF16 weights, or FP8 with block scales."
+                f"{name} of {self.name} is stored as {stored}. Use F32, F16 or BF16 weights, or a quantised "
+                "checkpoint with its scales and its quantization_config."
             )
         return FLOAT_TYPES[stored]
 
@@ -68,6 +89,6 @@ class Tensors:
 
     def are_equal(self, first: str, second: str) -> bool:
         """Returns whether two tensors are equal. With `headers_only`, an equal shape and dtype count as equal."""
-        if self.headers[first][1:] != self.headers[second][1:]:
+        if self.headers[first][1:3] != self.headers[second][1:3]:
             return False
-        return self._headers_only or self.read(first).tobytes() == self.read(second).tobytes()
+        return self.headers_only or self.read(first).tobytes() == self.read(second).tobytes()

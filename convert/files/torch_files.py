@@ -12,7 +12,7 @@ from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import TYPE_NAMES, Header
 from jaxspec.errors import CheckpointError
 
-DTYPE_NAMES = TYPE_NAMES | {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
+DTYPE_NAMES = TYPE_NAMES | {"int8": "I8", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 # Trainers nest the weights under one of these keys, next to their own state.
 STATE_DICT_KEYS = "state_dict", "model_state_dict", "model", "module"
 

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from jaxspec.config import DTYPES
+from jaxspec.config import DTYPES, QUANTIZE_CHOICES
 from jaxspec.convert.conversion import convert_checkpoint
 from jaxspec.outputs.terminal import escape_controls
 
@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("out", help="the folder to write")
     add("--draft", help="the default draft: none, mtp, self, ngram, or a hub id or folder to bundle")
     add("--dtype", choices=DTYPES, help="the type of the weights (default: as stored)")
+    add("--quantize", choices=QUANTIZE_CHOICES, help="store the model in int8 or int4, which changes its output")
     add("--verify", action="store_true", help="compare the result with transformers, layer by layer; needs PyTorch")
     add("--dry-run", action="store_true", help="only print the report, without reading the weights")
     add("--overwrite", action="store_true", help="replace an earlier converted folder")

@@ -54,11 +54,20 @@ class Grouped:
 
     def widen(self) -> Any:
         """Returns the float32 weights [..., outputs, inputs], as a NumPy array if this holds NumPy arrays."""
-        xp = np if isinstance(self.codes, np.ndarray) else jnp
-        codes = xp.stack([self.codes & 15, self.codes >> 4], axis=-1) if self.bits == 4 else self.codes
+        codes = unpack_nibbles(self.codes) if self.bits == 4 else self.codes
         levels = codes.reshape(*self.scales.shape, self.group).astype(np.float32) - self.zeros[..., None]
         weights = (levels * self.scales[..., None]).reshape(self.shape)
-        return weights if self.order is None else weights[..., xp.argsort(self.order)]
+        return weights if self.order is None else weights[..., self.order.argsort()]
+
+
+def unpack_nibbles(packed: Any) -> Any:
+    """Splits uint8 [..., n] into 4-bit codes [..., 2n], with each byte's low nibble first."""
+    xp = np if isinstance(packed, np.ndarray) else jnp
+    return xp.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
+
+
+def pack_nibbles(codes: np.ndarray) -> np.ndarray:
+    return codes[..., ::2] | codes[..., 1::2] << 4
 
 
 def round_scales(scales: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxspec.numerics.groups import Grouped
 
+TARGET_BITS: dict[str | None, int] = {"int8": 8, "int4": 4}  # These values of `quantize` round the target.
 BLOCK_ROWS = 32  # This many rows stay in the CPU's cache between finding their scales and rounding them.
 EXACT_TERMS = 3  # This many int8 terms hold an activation about as exactly as float32 does.
 
@@ -25,6 +26,7 @@ class Precision(NamedTuple):
     bits: int | None = None  # This is 4 or 8, or None to keep the matrices as they are stored.
     terms: int = EXACT_TERMS  # For an integer product, an activation is rounded to a sum of this many int8 terms.
     widens_int8: bool = False  # If this is true, an `Int8` is widened and multiplies unrounded activations.
+    keeps_integers: bool = False  # If this is false, a checkpoint's matrices of integers are widened as they are read.
 
 
 AS_STORED = Precision()

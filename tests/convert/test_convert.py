@@ -197,7 +197,7 @@ def test_a_damaged_chunk_is_reported_with_its_tensor(target, tmp_path, assert_re
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"format_version": 2, "tensors": "in a new form"}, "format version 2.*Upgrade jaxspec"),
+        ({"format_version": 3, "tensors": "in a new form"}, "format version 3.*Upgrade jaxspec"),
         ({"format_version": ...}, "no valid format_version"),
         ({"default_draft": "../other"}, "no valid default_draft"),
         ({"tensors": {"../x": {"shape": [1], "dtype": "F32"}}}, "no valid tensors"),

@@ -164,7 +164,7 @@ SETTINGS = {"mask_token_id": 3, "target_layer_ids": [0, 1]}
         ("dflash", {"hidden_act": "gelu"}, "gelu"),
         ("dflash", {"layer_types": ["sliding_attention"] * 2}, "sliding_window"),
         ("dflash", {"architectures": ["DSparkDraftModel"]}, "DSparkDraftModel"),
-        ("dflash", {"quantization_config": {"quant_method": "awq"}}, "awq.*quantization_config"),
+        ("dflash", {"quantization_config": {"quant_method": "hqq"}}, "hqq.*quantization_config"),
         (SPECULATORS_DFLASH, {"transformer_layer_config": ...}, "lacks 'transformer_layer_config'"),
         (SPECULATORS_DFLASH, {"speculators_model_type": "dspark"}, "'dspark'"),
         (EAGLE3, {"speculators_model_type": "peagle"}, "'peagle'"),

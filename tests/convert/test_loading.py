@@ -146,7 +146,7 @@ def test_an_unsupported_generation_setting_gives_a_warning(folder):
         ({"model_type": "gpt2"}, "'gpt2'.*llama, qwen2, qwen3"),
         ({"model_type": ...}, "model_type None"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),

@@ -308,11 +308,11 @@ REFUSED = {
     "num_hidden_layers .* is 1000000000": config(num_hidden_layers=10**9),
     "head_dim .* is 1099511627776": config(head_dim=2**40),
     "vocab_size .* is 1000000000000000": config(vocab_size=10**15),
-    "quantised with gptq": config(quantization_config={"quant_method": "gptq", "bits": 4}),
+    "quantised with hqq": config(quantization_config={"quant_method": "hqq", "bits": 4}),
     "quantised with bitsandbytes": config(quantization_config={"load_in_4bit": True}),
     "quantised with MLX": config(quantization={"bits": 4, "group_size": 64}),
-    "quantised with fp8.*scale for each block": config(
-        quantization_config={"quant_method": "fp8", "weight_block_size": None}
+    "quantised with fp8.*two positive integers": config(
+        quantization_config={"quant_method": "fp8", "weight_block_size": [128]}
     ),
     "GGUF": lambda folder: (folder / "model.safetensors").rename(folder / "model.gguf"),
 }

@@ -1,0 +1,1 @@
+"""Reads matrices that are stored in fewer than 16 bits."""
