@@ -63,6 +63,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/decode.py
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/depths.py
+	$(BIN)/python benchmarks/first_answer.py
 	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/workloads.py

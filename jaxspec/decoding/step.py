@@ -36,6 +36,7 @@ class State(NamedTuple):
 class Batch(NamedTuple):
     slots: jax.Array  # [batch]: each row's slot, which is out of range for a padding row
     page_table: jax.Array  # [batch, table_width]
+    most_drafts: jax.Array | None = None  # []: a limit that lets a decode program run a lower depth than its own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,7 +168,7 @@ def copy_slot(models: Models, state: State, source: jax.Array, destination: jax.
 def _context(target: Target, state: State, batch: Batch, bucket: Bucket) -> Context:
     rows = state.sequences.gather(batch.slots)
     sampler = Sampler(rows, bucket.mode, target.head.compute.kernels)
-    return Context(target, state.cache, rows, batch.slots, batch.page_table, sampler, bucket.deepest)
+    return Context(target, state.cache, rows, batch.slots, batch.page_table, sampler, bucket.deepest, batch.most_drafts)
 
 
 def _no_drafts(rows: Sequences) -> Proposal:

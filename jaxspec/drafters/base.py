@@ -50,6 +50,7 @@ class Context:
     page_table: jax.Array  # [batch, table_width]: each row's page ids, which also address the drafter's KV cache
     sampler: Sampler  # It samples with the same options and noise as the target, so more drafts are accepted.
     deepest: int = 0  # In a decode step, this is the greatest depth that any step of the engine may have.
+    most_drafts: jax.Array | None = None  # []: a limit below the step's depth, for a drafter that `stops_early`
 
     def view(self, starts: jax.Array, counts: jax.Array) -> AttentionMetadata:
         """Returns the attention metadata for a pass over counts [batch] tokens from the positions starts [batch]."""
@@ -65,7 +66,7 @@ class Context:
 
         A row near its length limit wants fewer, because the target's own token must still fit after the drafts.
         """
-        return jnp.clip(self.rows.room - 1, 0, depth)
+        return jnp.clip(self.rows.room - 1, 0, depth if self.most_drafts is None else self.most_drafts.clip(max=depth))
 
 
 class Verified(NamedTuple):
@@ -110,12 +111,16 @@ class Drafter(nnx.Module):
     # suits a drafter that keeps its history in pages, or has no state. Otherwise a chunk holds one prompt.
     observes_packed_chunks: bool = False
 
-    # The next two attributes matter only with depth="auto". If `rests` is true, steps of depth 0 skip `observe`, so an
-    # unused drafter costs nothing. The engine then calls `catch_up` before the drafter next proposes.
+    # The next three attributes matter only with depth="auto". If `rests` is true, steps of depth 0 skip `observe`, so
+    # an unused drafter costs nothing. The engine then calls `catch_up` before the drafter next proposes.
     rests: bool = False
     # If this is true, the engine may verify drafts from n-gram lookup in place of those that `propose` returned. Set it
     # only if `observe` does not assume that the verified drafts were the drafter's own.
     may_be_overruled: bool = False
+    # Set this if, with kernels that skip padding, `propose` spends almost nothing on drafts past `context.wanted`. The
+    # engine then lowers the depth through `wanted`, and need not compile another program. So a step of depth 0 may call
+    # `propose` and `observe` with no draft wanted. If the drafter `rests`, `catch_up` follows such steps too.
+    stops_early: bool = False
 
     def for_auto_depth(self, *, padding_is_free: bool) -> "Drafter":
         """Returns the drafter to use with `depth="auto"`.

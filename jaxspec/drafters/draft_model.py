@@ -31,7 +31,7 @@ class DraftModel(Drafter):
 
     lookahead = 0
     lag = 2  # The draft model never runs a step's last draft, and a request's last step may draft nothing.
-    rests = observes_packed_chunks = True
+    rests = observes_packed_chunks = stops_early = True
 
     def __init__(self, model: Target, least_confidence: float = 0):
         self.model, self.least_confidence = model, least_confidence

@@ -8,7 +8,7 @@ from jaxspec.sampling.sequences import Sequences
 
 
 class NGram(Drafter):
-    observes_packed_chunks = True
+    observes_packed_chunks = stops_early = True
 
     def __init__(self, shortest: int = 2, longest: int = 4):
         self.shortest, self.longest = shortest, longest

@@ -47,7 +47,7 @@ class SelfDraft(Drafter):
 class SelfDraftOrLookup(Drafter):
     """Drafts with the copy for a small batch, and by lookup, which costs nothing, for a larger one."""
 
-    observes_packed_chunks = True
+    observes_packed_chunks = stops_early = True
 
     def __init__(self, copy: SelfDraft):
         self.copy, self.lookup = copy, NGram()

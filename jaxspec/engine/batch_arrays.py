@@ -39,13 +39,15 @@ def pack_request(request: Request, reused: int, max_context: int, vocab_size: in
     return Sequences(**fields)
 
 
-def pack_rows(rows: Sequence[RunningRequest], size: int, cache_config: CacheConfig) -> Batch:
-    """Returns the slots and page tables of these requests, padded to `size` rows."""
+def pack_rows(
+    rows: Sequence[RunningRequest], size: int, cache_config: CacheConfig, most_drafts: int | None = None
+) -> Batch:
+    """Returns the slots and page tables of these requests, padded to `size` rows. See `Batch.most_drafts`."""
     slots = np.full(size, cache_config.slots, np.int32)
     page_table = np.full((size, cache_config.table_width), NULL_PAGE, np.int32)
     for index, running in enumerate(rows):
         slots[index], page_table[index, : len(running.pages)] = running.slot, running.pages
-    return Batch._make([slots, page_table])
+    return Batch._make([slots, page_table, None if most_drafts is None else np.int32(most_drafts)])
 
 
 def pack_chunk(batch: SchedulerOutput, cache_config: CacheConfig) -> tuple[Batch, np.ndarray]:

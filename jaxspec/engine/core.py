@@ -48,8 +48,9 @@ class EngineCore:
         row_width = recurrence.BLOCK if target.recurrent and platform != "cpu" else PAGE_SIZE
         packed_width = row_width if models.drafter.observes_packed_chunks else None
         max_batch = self.cache_config.max_batch
-        self.buckets = Buckets(max_batch, target.vocab_size, chunk_tokens, padding_is_free, packed_width)
-        self.depths = DepthController(depths, platform, padding_is_free=padding_is_free)
+        may_pad = padding_is_free and drafter.stops_early and len(depths) > 1
+        self.buckets = Buckets(max_batch, target.vocab_size, chunk_tokens, padding_is_free, packed_width, may_pad)
+        self.depths = DepthController(depths, platform, padding_is_free=padding_is_free, may_pad=may_pad)
         self.scheduler = Scheduler(self.cache_config, prefix_cache, self.buckets, self.depths, models.drafter.rests)
         self.runner = ModelRunner(models, self.cache_config, self.buckets, depths, devices)
         self._in_flight: collections.deque[Future] = collections.deque()

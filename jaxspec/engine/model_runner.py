@@ -76,7 +76,7 @@ class ModelRunner:
             if batch.spans:
                 results = self._prefill(batch)
             else:
-                results = self._decode(batch.rows, batch.shape, batch.width), None
+                results = self._decode(batch.rows, batch.shape, batch.width, batch.depth), None
             return Future(batch, began, jax.copy_to_host_async(results), encoding_seconds)
         except (jax.errors.JaxRuntimeError, AudioEncodingError) as error:
             return Future(batch, error=error)
@@ -108,7 +108,7 @@ class ModelRunner:
                 self.run(*chunk, Audio(*frames), bucket=bucket)
         shapes = {buckets.shape(rows, mode) for rows in range(1, config.max_batch + 1) for mode in SamplerMode}
         for shape, depth in itertools.product(sorted(shapes), self._depths):
-            self._decode([], shape, depth + 1)
+            self._decode([], shape, depth + 1, depth)
         if len(self._depths) > 1 and self.models.drafter.rests:
             self._catch_up([])
         self.synchronize()
@@ -174,9 +174,10 @@ class ModelRunner:
             scores = self.run(step.score_prompt, output.hidden_states, following_tokens(batch), top=top)
         return output if shape.hidden_states else output._replace(hidden_states=None), scores
 
-    def _decode(self, rows: Sequence[RunningRequest], shape: BatchShape, width: int) -> step.StepOutput:
+    def _decode(self, rows: Sequence[RunningRequest], shape: BatchShape, width: int, depth: int) -> step.StepOutput:
         bucket = step.Bucket(width, shape.mode, shape.top_logprobs, self._depths[-1], shape.hidden_states)
-        return self.run(step.decode, pack_rows(rows, shape.rows, self._cache_config), bucket=bucket)
+        most_drafts = depth if self._buckets.serve_lower_depths else None
+        return self.run(step.decode, pack_rows(rows, shape.rows, self._cache_config, most_drafts), bucket=bucket)
 
     def _catch_up(self, rows: Sequence[RunningRequest]) -> None:
         bucket = step.Bucket(min(CATCH_UP_TOKENS, self._cache_config.longest_write))

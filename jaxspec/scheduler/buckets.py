@@ -27,6 +27,7 @@ class Buckets:
     chunk_tokens: int
     padding_is_free: bool  # The CPU kernels skip padding, so they need only one chunk width.
     packed_width: int | None = None  # The rows of a packed chunk have this width. With None, no chunk is packed.
+    serve_lower_depths: bool = False  # If true, a decode program takes a limit on its drafts, and pads the rest.
     min_batch: int = 1  # Raising this saves compiling the programs for small batches.
 
     def chunk_shapes(self, *, packed: bool) -> list[tuple[int, int]]:

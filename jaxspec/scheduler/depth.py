@@ -1,6 +1,7 @@
 """Chooses each step's depth: the one with the most tokens per second, by running estimates of acceptance and cost."""
 
 import collections
+import itertools
 import statistics
 from collections.abc import Sequence
 
@@ -21,6 +22,7 @@ SAMPLES = 5  # A step time is the median of this many, because any one step may 
 CATCH_UP_SHARE, CATCH_UP_STEPS = 0.04, 8
 # Until they are measured, a plain step takes GUESSED_SECONDS, and each draft adds GUESSED_DRAFT_COST of a pass.
 GUESSED_SECONDS, GUESSED_DRAFT_COST = 1e-3, 0.08
+GUESSED_PADDING_COST = 0.01  # A step that runs in a deeper program loses this share of its time to each unused draft.
 
 
 def candidate_depths(depth: int | str, max_depth: int | None, *, may_vary: bool = True) -> tuple[int, ...]:
@@ -115,9 +117,14 @@ class ShapeHistory:
 class DepthController:
     """Chooses among the candidate depths. The output tokens do not depend on its choice."""
 
-    def __init__(self, candidates: Sequence[int], platform: str = "cpu", *, padding_is_free: bool = True):
+    def __init__(
+        self, candidates: Sequence[int], platform: str = "cpu", *, padding_is_free: bool = True, may_pad: bool = False
+    ):
+        """`may_pad` says that a step may run in the program of a greater depth."""
         self.candidates, self.deepest, self._padding_is_free = tuple(candidates), candidates[-1], padding_is_free
         self._free_tokens = 5 if platform == "cpu" else 128  # A pass with more tokens is bound by compute.
+        self._may_pad = may_pad
+        self._catch_up_is_compiled, self._missed_without_catch_up = False, 0.0
         self.ignores_compile_time = False  # This is set after a warm-up, and by benchmarks.
         self._accepted = AcceptanceEstimator(self.deepest, PRIOR_ACCEPTANCE)
         self._drafted = AcceptanceEstimator(self.deepest, 1)  # This estimates where a drafter stops early.
@@ -126,7 +133,7 @@ class DepthController:
     def choose(self, shape: BatchShape, compile_seconds: float, backlog: int) -> int:
         """Returns the next step's depth. The drafter would first have to run `backlog` skipped tokens.
 
-        A further depth is compiled only once doing without it has cost as long as compiling takes.
+        A further program is compiled only once doing without it has cost as long as compiling takes.
         """
         if len(self.candidates) == 1:
             return self.deepest
@@ -140,15 +147,22 @@ class DepthController:
             excess = max(each_step - CATCH_UP_SHARE * seconds[0], 0) * backlog / shape.rows
             seconds = seconds + np.sign(depths) * excess / CATCH_UP_STEPS
         speeds = (1 + self._accepted.expected()[depths]) / seconds * (1 + history.ages / RETRY_STEPS)
-        best, ready = speeds.argmax(), np.where(history.is_compiled, speeds, 0).argmax()
-        history.missed_seconds[best] += seconds[ready] * (1 - speeds[ready] / speeds[best])
-        if (
-            self.ignores_compile_time
-            or not history.is_compiled.any()
-            or history.missed_seconds[best] >= compile_seconds
-        ):
-            history.is_compiled[best] = True
-        return self.candidates[best if history.is_compiled[best] else ready]
+        if self.ignores_compile_time:
+            compile_seconds = 0
+        if backlog and not self._catch_up_is_compiled:  # Catching up needs a program of its own.
+            self._missed_without_catch_up += seconds[0] * (1 - speeds[0] / speeds.max())
+            if self._missed_without_catch_up < compile_seconds:
+                speeds[1:] = 0
+        depth = self._fastest_worth_compiling(shape, speeds, seconds, compile_seconds)
+        self._catch_up_is_compiled |= bool(backlog and depth)
+        return depth
+
+    def program_for(self, shape: BatchShape, depth: int) -> int:
+        """Returns the depth of the program that runs a step of this depth. That is the nearest that is compiled."""
+        if not self._may_pad:
+            return depth
+        compiled = itertools.compress(self.candidates, self._history(shape).is_compiled)
+        return next((one for one in compiled if one >= depth), depth)
 
     def record(self, shape: BatchShape, depth: int, counts: Sequence[tuple[int, int]], seconds: float | None) -> None:
         """Takes each live row's drafted and accepted counts, and the step's time unless that includes other work."""
@@ -165,6 +179,20 @@ class DepthController:
             history.ages[self.candidates.index(depth)] = 0
             if seconds and len(drafted):
                 history.costs.record(drafted.mean(), seconds)
+
+    def _fastest_worth_compiling(
+        self, shape: BatchShape, speeds: np.ndarray, seconds: np.ndarray, compile_seconds: float
+    ) -> int:
+        """Takes each candidate's speed and step time. Returns the best, or the best that needs no new program."""
+        history, best = self._history(shape), int(speeds.argmax())
+        padding = np.array([self.program_for(shape, depth) - depth for depth in self.candidates])
+        can_run = history.is_compiled | (padding > 0)
+        ready = int(np.where(can_run, speeds, 0).argmax())
+        share_kept = speeds[ready] / speeds[best] / (1 + GUESSED_PADDING_COST * padding[ready])
+        history.missed_seconds[best] += seconds[ready] * (1 - share_kept)
+        if not can_run[ready] or history.missed_seconds[best] >= compile_seconds:
+            history.is_compiled[best] = True
+        return self.candidates[best if history.is_compiled[best] else ready]
 
     def _history(self, shape: BatchShape) -> ShapeHistory:
         if shape not in self._histories:

@@ -25,16 +25,17 @@ class SchedulerOutput(NamedTuple):
 
     rows: list[RunningRequest]  # In a packed chunk, each of these takes one or more of the shape's rows.
     shape: BatchShape
-    width: int  # The target runs this many tokens of each of the shape's rows. In a decode step, it is depth + 1.
+    width: int  # The target runs this many tokens of each of the shape's rows. A decode step has at least depth + 1.
     spans: Sequence[range] = ()  # A prompt chunk runs these positions of each request. A decode step has no spans.
     # Before the forward pass, the runner does these three things in order:
     admitted: Sequence[RunningRequest] = ()  # These requests are written to their slots.
     slot_copies: Sequence[tuple[int, int]] = ()  # Snapshots are restored or taken, from one slot to another.
     catching_up: Sequence[RunningRequest] = ()  # The drafter runs the tokens that it skipped in these requests.
+    depth: int = 0  # A decode step verifies at most this many drafts of each row. The rest of its width is padding.
 
     @property
     def most_new_tokens(self) -> int:
-        return 1 if self.spans else self.width
+        return 1 if self.spans else self.depth + 1
 
 
 class Scheduler:
@@ -106,7 +107,7 @@ class Scheduler:
         if is_step:
             is_pure_step_time = not batch.catching_up and idle_seconds < seconds / 2
             counts = [(row.drafted, row.accepted) for row in outputs if row.token_ids]
-            self._depths.record(batch.shape, batch.width - 1, counts, seconds if is_pure_step_time else None)
+            self._depths.record(batch.shape, batch.depth, counts, seconds if is_pure_step_time else None)
         for running, row in zip(batch.rows, outputs, strict=True):
             if running not in self.running:  # It finished or was aborted after this batch was scheduled.
                 continue
@@ -116,7 +117,7 @@ class Scheduler:
             if not is_step:
                 self.kv_cache.cache_pages(running, running.prefilled)
             # A drafter that rests is skipped at depth 0 and writes no KV, so those pages must not be cached.
-            elif batch.width > 1 or not self._drafter_rests:
+            elif batch.depth or not self._drafter_rests:
                 self.kv_cache.cache_pages(running, len(running.request.tokens) - 1)
             if row.finish_reason:
                 self.abort(running.request)
@@ -215,7 +216,8 @@ class Scheduler:
         catching_up = [running for running in rows if depth and running.backlog]
         for running in rows:
             running.backlog = running.backlog + 1 if self._drafter_rests and not depth else 0
-        return SchedulerOutput(rows, shape, depth + 1, catching_up=catching_up)
+        width = self._depths.program_for(shape, depth) + 1
+        return SchedulerOutput(rows, shape, width, catching_up=catching_up, depth=depth)
 
     def _ready_to_decode(self) -> list[RunningRequest]:
         """Returns the requests for the next step. It leaves out those that the batch in flight is sure to finish."""

@@ -25,10 +25,10 @@ AUTO = {"depth": "auto", "chunk_tokens": 16, "max_batch": 1}
 class Machine:
     """A pass is bound by memory up to `free_rows`. Its speed drifts, and one step in twenty stalls."""
 
-    def __init__(self, rows=1, free_rows=5, draft_cost=0.06, compile_seconds=0):
+    def __init__(self, rows=1, free_rows=5, draft_cost=0.06, compile_seconds=0, may_pad=False):
         self.shape, self.free_rows, self.draft_cost = BatchShape(rows), free_rows, draft_cost
         self.depths, self.compile_seconds, self.random = (
-            DepthController(CANDIDATE_DEPTHS),
+            DepthController(CANDIDATE_DEPTHS, may_pad=may_pad),
             compile_seconds,
             np.random.default_rng(0),
         )
@@ -111,6 +111,14 @@ def test_another_depth_is_compiled_only_once_it_would_have_repaid_its_compile_ti
     assert useless.chosen[-50:].count(0) > 40
 
 
+def test_a_useless_drafter_is_dropped_at_once_where_one_program_serves_the_lower_depths():
+    machine = Machine(draft_cost=0.15, compile_seconds=4, may_pad=True)
+    assert machine.share_of_best(0, 96) > 0.9
+    assert {machine.depths.program_for(machine.shape, depth) for depth in machine.chosen} == {4}
+    machine.share_of_best(0, 2000)
+    assert machine.depths.program_for(machine.shape, 0) == 0  # By now, the padding has cost as much as compiling.
+
+
 @pytest.mark.parametrize("padding_is_free", [True, False])
 def test_steps_without_a_match_count_against_ngrams_only_where_they_cost_time(padding_is_free):
     depths, shape, chosen = DepthController(CANDIDATE_DEPTHS, padding_is_free=padding_is_free), BatchShape(1), []
@@ -131,16 +139,34 @@ def schedule(monkeypatch):
     return follow
 
 
+@pytest.fixture(params=["own programs", "one program"])
+def programs(request, monkeypatch):
+    """With "one program", steps of every depth run in that of depth 7, if the drafter allows it."""
+    if request.param == "one program":
+        monkeypatch.setattr(DepthController, "program_for", lambda self, shape, depth: 7 if self._may_pad else depth)
+
+
 @pytest.fixture
 def never_unsure(monkeypatch):
     monkeypatch.setattr(draft_model, "LEAST_CONFIDENCE", 0)
 
 
-DRAFTERS = ["model", "mtp", "ngram", "assistant", "dflash", "eagle3", "speech", "recurrent model", "trained head"]
+DRAFTERS = [
+    "model",
+    "mtp",
+    "ngram",
+    "assistant",
+    "dflash",
+    "eagle3",
+    "speech",
+    "recurrent model",
+    "trained head",
+    "self",
+]
 
 
 @pytest.mark.parametrize("name", cases(DRAFTERS, DRAFTERS[:1]))
-def test_any_run_of_depths_gives_plain_decoding(pair, schedule, name):
+def test_any_run_of_depths_gives_plain_decoding(pair, schedule, programs, name):
     prompts, options = [tiny.prompt(20), [5, 6, 7] * 7, tiny.prompt(1)], {"max_tokens": 50, "seed": 1, "logprobs": 2}
     expected = pair(name).engine(None, **AUTO).generate(prompts, **options)
     engine = pair(name).engine(**AUTO | {"max_batch": 2, "cache_tokens": 112})
@@ -152,7 +178,7 @@ def test_any_run_of_depths_gives_plain_decoding(pair, schedule, name):
 
 
 @pytest.mark.parametrize("name", cases(["model", "assistant", "recurrent model"], ["model"]))
-def test_a_draft_model_catches_up_exactly_and_leaves_no_page_with_a_gap(pair, schedule, never_unsure, name):
+def test_a_draft_model_catches_up_exactly_and_leaves_no_page_with_a_gap(pair, schedule, never_unsure, programs, name):
     """The target is its own draft, so any rejection is a fault. These have full, sliding and recurrent layers."""
     engine, prompt = pair(name).engine(pair(name).target, **AUTO), tiny.prompt(20)
     schedule(7, 1, *[0] * 37, 7, 7, 0, 1, *[0] * 99)
@@ -211,7 +237,7 @@ def test_an_engine_settles_on_the_best_depth_for_its_runner(fake, accepts, best_
     engine.core.runner.accepts = accepts
     for seed in range(6):
         assert engine.generate([seed], max_tokens=120).token_ids == continuation([seed], 120)
-    depths = [batch.width - 1 for batch in engine.core.runner.batches if not batch.spans]
+    depths = [batch.depth for batch in engine.core.runner.batches if not batch.spans]
     assert depths[0] == 4
     assert statistics.mode(depths[-60:]) == best_depth
 

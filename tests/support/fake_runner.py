@@ -49,7 +49,7 @@ class FakeRunner(ModelRunner):
         return super().dispatch(batch)
 
     def wait_for(self, future):
-        self.now += CHUNK_SECONDS if future.batch.spans else STEP_SECONDS + DRAFT_SECONDS * (future.batch.width - 1)
+        self.now += CHUNK_SECONDS if future.batch.spans else STEP_SECONDS + DRAFT_SECONDS * future.batch.depth
 
     def clock(self):
         return self.now
@@ -80,11 +80,11 @@ class FakeRunner(ModelRunner):
         return _output(results, 1, [0] * len(results))
 
     def decode(self, batch, bucket):
-        results, drafted = [], []
+        results, drafted, depth = [], [], bucket.width - 1 if batch.most_drafts is None else int(batch.most_drafts)
         for slot, table in zip(batch.slots, batch.page_table, strict=True):
             row, tokens, reason = self.rows.get(slot), [], None
             is_live = row is not None and not row.finished
-            drafted.append(min(bucket.width - 1, row.max_length - len(row.tokens) - 1) if is_live else 0)
+            drafted.append(min(depth, row.max_length - len(row.tokens) - 1) if is_live else 0)
             if is_live:
                 accepts = len(row.tokens) % bucket.width if self.accepts is None else self.accepts
                 for position in range(len(row.tokens), len(row.tokens) + drafted[-1]):
