@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import huggingface_hub
+from jaxspec.convert.files.source import Source
 
 LOAD = """
 import sys, time, jaxspec
@@ -62,7 +62,8 @@ def main() -> None:
     args = parser.parse_args()
     source = Path(args.model)
     if not source.is_dir():
-        source = Path(huggingface_hub.snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"]))
+        (fetched := Source(args.model, None, "model")).fetch(["*.safetensors"])
+        source = fetched.folder
 
     times, peaks = collections.defaultdict(list), []
     with tempfile.TemporaryDirectory() as folder:

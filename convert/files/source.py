@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from jaxspec.convert.files.limits import check_sizes
@@ -41,10 +42,10 @@ class Source:
         self._related: list[Source] = []
         self.on_hub = not os.path.exists(self.folder) and isinstance(location, str) and _is_hub_id(location)
         if self.on_hub:
+            if not huggingface_hub.is_offline_mode():
+                self._pin_by_config()
             self._fetch_small_files()
-            # The folder is named after a commit. Pin it, so that the weights come from the same commit as the config.
-            if len(self.folder.name) == 40:
-                self._revision = self.folder.name
+            self._pin(self.folder)
             return
         if os.path.isfile(self.folder) and self.folder.suffix in self.WEIGHT_SUFFIXES:
             self.folder, self.weight_file = self.folder.parent, self.folder.name
@@ -139,6 +140,17 @@ class Source:
         if not isinstance(content, dict):
             raise CheckpointError(f"{filename} of {self.name} must hold a JSON object.")
         return content
+
+    def _pin_by_config(self) -> None:
+        """Takes the commit that serves config.json, if there is one. A mirror may list a newer commit that it lacks."""
+        with self._translate_hub_errors(), contextlib.suppress(EntryNotFoundError), download_bars() as bar:
+            path = huggingface_hub.hf_hub_download(self.name, "config.json", revision=self._revision, tqdm_class=bar)
+            self._pin(Path(path).parent)
+
+    def _pin(self, snapshot: Path) -> None:
+        """Takes the commit that a snapshot's folder is named after, so that all files come from that one commit."""
+        if len(snapshot.name) == 40:
+            self._revision = snapshot.name
 
     def _fetch_small_files(self) -> None:
         try:

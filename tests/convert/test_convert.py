@@ -7,7 +7,6 @@ import sys
 import weakref
 from pathlib import Path
 
-import huggingface_hub
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -22,7 +21,7 @@ from jaxspec.convert.files.tensors import Header
 from tests.conftest import cases
 from tests.oracles import gemma4, nemotron_h, qwen, speech
 from tests.support import pairs, tiny
-from tests.support.checkpoints import FIXTURE, UP, assert_same_engine, stored
+from tests.support.checkpoints import FIXTURE, UP, assert_same_engine, fake_hub, stored
 
 SMALL = {"chunk_tokens": 16, "max_batch": 1, "depth": 3}
 
@@ -95,7 +94,7 @@ def test_a_converted_folder_needs_neither_its_sources_nor_the_network(tmp_path, 
     assert Path(tiny.read_json(export / "config.json")["pretrained_llm"]).is_relative_to(tmp_path / "sources")
     convert_checkpoint(export, tmp_path / "out")
     shutil.rmtree(tmp_path / "sources")
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *args, **options: pytest.fail("It asked the hub."))
+    fake_hub(monkeypatch, lambda *args, **options: pytest.fail("It asked the hub."))
     moved = (tmp_path / "out").rename(tmp_path / "a new name")
     engine = jaxspec.Engine(moved)
     assert stored(engine) == stored(expected)

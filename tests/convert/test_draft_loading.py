@@ -1,6 +1,5 @@
 """Checks that drafters load from their checkpoint formats, and that unusable ones are refused."""
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -16,7 +15,7 @@ from jaxspec.loader import Loader
 from jaxspec.ops.kernels import XLA
 from tests.oracles import dflash, eagle3, gemma4, qwen
 from tests.support import tiny
-from tests.support.checkpoints import assert_same_engine
+from tests.support.checkpoints import assert_same_engine, fake_hub
 
 EAGLE3, SPECULATORS_DFLASH = "speculators eagle3-llama", "speculators dflash-qwen3"
 EVERY_FORMAT = [
@@ -299,7 +298,7 @@ def test_a_mismatch_is_found_before_any_weights_download(pair, target, monkeypat
         asked.extend(allow_patterns)
         return folders[name]
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    fake_hub(monkeypatch, download)
     assert_refused("some/model", "another target", draft="some/draft")
     assert not any("safetensors" in pattern for pattern in asked)
 

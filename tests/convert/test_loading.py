@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import shutil
 import sys
 
 import huggingface_hub
@@ -16,7 +17,7 @@ from jaxspec.convert.files.reading import read_tensors
 from jaxspec.convert.files.source import Source
 from jaxspec.errors import JaxspecWarning
 from tests.support import tiny
-from tests.support.checkpoints import save_as_bin
+from tests.support.checkpoints import fake_hub, save_as_bin
 
 CHAT = [{"role": "user", "content": "hi"}]
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -201,17 +202,25 @@ def test_a_name_that_is_not_on_the_hub_is_reported(target, monkeypatch, assert_r
     def fail(*args, **options):
         raise OSError("404 Not Found")
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    fake_hub(monkeypatch, fail)
     assert_refused(target, "draft 'no/draft' is not a folder.*404", draft="no/draft")
 
 
 def test_an_unknown_family_is_refused_before_its_weights_download(folder, monkeypatch, assert_refused):
     asked = []
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **options: asked.append(options) or folder)
+    fake_hub(monkeypatch, lambda name, **options: asked.append(options) or folder)
     tiny.edit_json(folder / "config.json", model_type="gpt2")
     assert_refused("some/model", "gpt2", revision="v2")
-    assert [options["revision"] for options in asked] == ["v2"]
-    assert not any("safetensors" in pattern for pattern in asked[0]["allow_patterns"])
+    assert {options["revision"] for options in asked} == {"v2"}
+    assert not any("safetensors" in pattern for options in asked for pattern in options["allow_patterns"])
+
+
+def test_all_files_come_from_the_commit_that_the_config_came_from(target, tmp_path, monkeypatch):
+    snapshot, revisions = shutil.copytree(target, tmp_path / ("a" * 40)), []
+    fake_hub(monkeypatch, lambda name, revision, **options: revisions.append(revision) or snapshot)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name, revision: [])
+    jaxspec.Engine("some/model")
+    assert (revisions[0], set(revisions[1:])) == (None, {"a" * 40})
 
 
 def test_a_draft_with_another_tokenizer_of_the_same_size_is_refused(target, folder, assert_refused):

@@ -25,7 +25,7 @@ from jaxspec.convert.files.source import Source
 from tests.conftest import cases
 from tests.oracles import qwen
 from tests.support import tiny
-from tests.support.checkpoints import UP, assert_same_engine, save_as_bin
+from tests.support.checkpoints import UP, assert_same_engine, fake_hub, save_as_bin
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 99\n"
 
@@ -341,7 +341,7 @@ def test_a_gated_or_unreachable_hub_model_is_reported(tmp_path, monkeypatch, err
     def fail(*args, **options):
         raise error
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    fake_hub(monkeypatch, fail)
     with pytest.raises(JaxspecError, match=message):
         convert_checkpoint("some/model", tmp_path / "out")
 

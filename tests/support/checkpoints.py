@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import torch
 
@@ -23,6 +24,16 @@ def stored(engine):
 
 def assert_same_engine(source, out, draft="auto", **options):
     assert stored(jaxspec.Engine(out)) == stored(jaxspec.Engine(source, draft, **options))
+
+
+def fake_hub(monkeypatch, download):
+    """Sends each request of the hub client to `download`, which stands for `snapshot_download`."""
+
+    def download_file(name, filename, **options):
+        return Path(download(name, allow_patterns=[filename], **options)) / filename
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_file)
 
 
 def save_as_bin(folder, shards):
