@@ -73,7 +73,10 @@ class EngineConfig(Options):
         None, integer(1), "Prompt tokens per forward pass. The default is 128 on a CPU, and 512 elsewhere."
     )
     reuse_prefixes: bool = option(
-        True, BOOLEAN, "Whether a request may reuse the KV cache of an earlier one with the same prefix."
+        True,
+        BOOLEAN,
+        "Whether a request may reuse the KV cache of an earlier one with the same prefix, and look up drafts in the "
+        "text of other requests.",
     )
     tensor_parallel: int = option(1, integer(1), "How many devices share the model and its KV cache.")
     kernels: str = option(
@@ -107,6 +110,7 @@ class CacheConfig:
     max_context: int
     longest_write: int  # A forward pass runs at most this many tokens of a request: a prompt chunk, or depth + 1.
     spare_slots: int = 0  # Running requests must leave this many slots for prefix cache snapshots.
+    reuse_prefixes: bool = False  # If this is false, no state of one request may serve another.
 
     @property
     def max_batch(self) -> int:

@@ -152,6 +152,7 @@ def score_prompt(
 
 def admit(models: Models, state: State, slot: jax.Array, request: Sequences) -> tuple[State, None]:
     """Writes a request's tokens and options to a slot. The arrays of `request` have no row axis."""
+    request = request._replace(serial=state.sequences.serial.max() + 1)
     sequences = jax.tree.map(lambda stored, new: stored.at[slot].set(new), state.sequences, request)
     return state._replace(sequences=sequences), None
 

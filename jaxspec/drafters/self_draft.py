@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 
+from jaxspec.config import CacheConfig
 from jaxspec.drafters.autoregressive import DraftLoopState, draft_in_turn
-from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal
+from jaxspec.drafters.base import Context, Drafter, DraftState, Proposal, Verified
 from jaxspec.drafters.ngram import NGram
 from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.models.base import Cache, Target
@@ -47,6 +48,7 @@ class SelfDraft(Drafter):
 class SelfDraftOrLookup(Drafter):
     """Drafts with the copy for a small batch, and by lookup, which costs nothing, for a larger one."""
 
+    lookahead = 0
     observes_packed_chunks = stops_early = True
 
     def __init__(self, copy: SelfDraft):
@@ -55,3 +57,9 @@ class SelfDraftOrLookup(Drafter):
     def propose_in_cache(self, state: DraftState, context: Context, depth: int) -> tuple[Proposal, DraftState, Cache]:
         drafter = self.copy if len(context.slots) <= MOST_ROWS else self.lookup
         return drafter.propose_in_cache(state, context, depth)
+
+    def init_state(self, layout: CacheConfig) -> DraftState:
+        return self.lookup.init_state(layout)
+
+    def observe(self, state: DraftState, context: Context, verified: Verified) -> DraftState:
+        return self.lookup.observe(state, context, verified)

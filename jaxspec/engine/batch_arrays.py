@@ -30,6 +30,7 @@ def pack_request(request: Request, reused: int, max_context: int, vocab_size: in
         "prompt_length": np.int32(len(request.prompt)),
         "reused": np.int32(reused),
         "max_length": np.int32(request.max_length),
+        "serial": np.int32(0),  # The device fills this in.
         "key": noise.request_key(request.seed, request.sample_index),
         "wants_logprobs": np.bool_(params.logprobs is not None),
         "is_stop": token_mask(stop_token_ids if params.ignore_eos else stops_and_eos, vocab_size),

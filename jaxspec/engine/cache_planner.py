@@ -28,7 +28,7 @@ def plan_cache(
     spare_slots = SNAPSHOT_SLOTS if prefix_cache and prefix_cache.needs_snapshot else 0
     no_pages = dataclasses.replace(one_slot, slots=max_batch + spare_slots, spare_slots=spare_slots)
     pages = _page_count(models, no_pages, config.cache_tokens, memory, engines)
-    return dataclasses.replace(no_pages, pages=pages), prefix_cache
+    return dataclasses.replace(no_pages, pages=pages, reuse_prefixes=config.reuse_prefixes), prefix_cache
 
 
 def state_bytes(models: step.Models, cache_config: CacheConfig) -> int:

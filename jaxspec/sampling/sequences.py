@@ -17,6 +17,7 @@ class Sequences(NamedTuple):
     prompt_length: jax.Array  # [rows]
     reused: jax.Array  # [rows]: leading positions from the prefix cache, whose pages must not be written
     max_length: jax.Array  # [rows]: the limit on `length`
+    serial: jax.Array  # [rows]: this numbers the admissions to the slots, from 1
     key: jax.Array  # uint32 [rows, 2]: the key of the request's sampling noise
     wants_logprobs: jax.Array  # bool [rows]
     is_stop: jax.Array  # bool [rows, vocab]
@@ -42,6 +43,7 @@ class Sequences(NamedTuple):
             prompt_length=zeros(jnp.int32),
             reused=zeros(jnp.int32),
             max_length=zeros(jnp.int32),
+            serial=zeros(jnp.int32),
             key=zeros(jnp.uint32, 2),
             wants_logprobs=zeros(bool),
             is_stop=zeros(bool, vocab_size),

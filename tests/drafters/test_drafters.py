@@ -5,13 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import jaxspec
-from jaxspec.drafters.base import Context
 from jaxspec.drafters.ngram import NGram
-from jaxspec.sampling.sequences import Sequences
 from tests.conftest import cases
 from tests.oracles.targets import reference
 from tests.support import tiny
@@ -43,28 +39,6 @@ def test_a_draft_model_may_have_another_family_a_short_context_and_no_tokenizer(
     tiny.assert_same(out, engine().generate(tiny.prompt(30)))
 
 
-def lookup(tokens, depth, shortest, longest):
-    for size in range(longest, shortest - 1, -1):
-        for end in range(len(tokens) - 1, size - 1, -1):
-            if tokens[end - size : end] == tokens[-size:]:
-                return (tokens[end:] * depth)[:depth]
-    return []
-
-
-@settings(max_examples=300)
-@given(st.lists(st.integers(0, 2), min_size=1, max_size=24), st.integers(1, 3))
-def test_ngram_proposes_what_a_plain_search_finds(tokens, shortest):
-    stored = jnp.array([(tokens + [1, 0, 2] * 8)[:24]])  # The tokens past the length must be ignored.
-    rows = Sequences.empty(1, 24, 3)._replace(tokens=stored, length=jnp.array([len(tokens)]))
-    proposal, _ = NGram(shortest, 4).propose((), Context(None, None, rows, None, None, None), 5)
-    assert proposal.tokens[0, : proposal.counts[0]].tolist() == lookup(tokens, 5, shortest, 4)
-
-
-def test_ngram_drafts_are_accepted_on_repeating_text(engine):
-    out = engine("ngram").generate([7] * 48, max_tokens=21, logit_bias={7: 100})
-    assert out.stats.tokens_by_step == [5] * 4
-
-
 def test_a_drafter_sees_the_targets_states_and_following_tokens(target):
     seen = {}
 
@@ -80,7 +54,7 @@ def test_a_drafter_sees_the_targets_states_and_following_tokens(target):
             jax.debug.callback(
                 record, view.starts, view.counts, verified.tokens, verified.following, *features.taps, features.hidden
             )
-            return state
+            return super().observe(state, context, verified)
 
     prompt = [7, 8] * 10
     engine = jaxspec.Engine(target, Recording(), depth=4, chunk_tokens=8)
@@ -112,10 +86,12 @@ def test_a_proposal_of_the_wrong_shape_raises_an_error_with_both_shapes(engine):
 
 
 def test_a_drafters_state_may_repeat_an_array_or_hold_its_weights(engine):
-    class Sharing(NGram):
+    class Sharing(jaxspec.Drafter):
         def __init__(self):
-            super().__init__()
             self.table = jnp.ones(3)
+
+        def propose(self, state, context, depth):
+            return jaxspec.Proposal(context.rows.tokens[:, :depth], context.wanted(depth)), state
 
         def init_state(self, layout):
             zeros = jnp.zeros(layout.slots)

@@ -7,7 +7,6 @@ import pytest
 
 import jaxspec
 from jaxspec.audio.encoder import AudioEncoder
-from jaxspec.drafters.ngram import NGram
 from tests.oracles import perception
 from tests.support import pairs, tiny
 from tests.support.fake_runner import fake_engine
@@ -55,7 +54,7 @@ def test_prompt_logprobs_are_computed_in_full(fresh):
 
 
 def test_a_drafter_with_state_is_shown_every_token_unless_it_sets_a_lookahead(fake):
-    class Stateful(NGram):
+    class Stateful(jaxspec.Drafter):
         def init_state(self, layout):
             return jnp.zeros(layout.slots)
 
