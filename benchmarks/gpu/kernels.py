@@ -64,6 +64,7 @@ def _cases(setup: Setup, backend: str) -> list[tuple[str, str, dict[str, Any]]]:
         ("local_argmax", "a batch, with a soft cap", head | {"rows": setup.batch * width, "soft_cap": 30.0}),
         ("expert_matmul", "a step", {"rows": 8 * width, "stack": (4 * setup.batch, 256, hidden // 2)}),
         ("expert_matmul", "a prompt chunk", {"rows": 8 * setup.chunk_tokens, "stack": (setup.batch, 704, hidden)}),
+        ("int4_matmul", "a step", {"rows": width, "stack": (1, 64 * setup.batch, max(hidden, 128))}),
     ]
     uneven = 192 if backend == "mosaic" else 80  # Mosaic serves multiples of 64.
     dims = [uneven] if setup.is_rehearsal else [64, uneven, 256, 512]

@@ -7,6 +7,7 @@ from flax import nnx
 
 from jaxspec.distributed.sharding import UNSHARDED, Segment
 from jaxspec.layers.weights import Compute, Matrix, abstract_weight
+from jaxspec.numerics.groups import Grouped
 from jaxspec.ops.matmul import split_matmul
 
 FEW_ROWS = 64
@@ -53,7 +54,8 @@ class Linear(nnx.Module):
         On a GPU, XLA splits the sum of a product with few rows in this way, but adds the terms in a launch of its own.
         """
         rows, count = x.reshape(-1, x.shape[-1]), self.kernels.projection_terms
-        is_plain_product = self.bias is None and self.all_reduce_over is UNSHARDED
+        is_grouped = isinstance(self.weight.get_value(), Grouped)
+        is_plain_product = self.bias is None and self.all_reduce_over is UNSHARDED and not is_grouped
         if count == 1 or len(rows) > FEW_ROWS or rows.shape[1] % count or not is_plain_product:
             return self(x)[None]
         return split_matmul(rows, self.weight.get_value(), count).reshape(count, *x.shape[:-1], self.outputs)

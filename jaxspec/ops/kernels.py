@@ -22,6 +22,7 @@ from jaxspec.ops.top_k import top_k_without_sort
 
 OPERATIONS = ("matmul", "paged_attention", "local_argmax", "expert_matmul")
 AMPERE = 8  # This major compute capability is the first that the Pallas kernels serve.
+MOST_INT4_ROWS = 256  # The kernel widens a matrix once for each 64 rows, so more rows repay the copy that XLA makes.
 XLA_IS_SLOW = "Plain XLA runs instead: it is several times slower, and drafts may gain nothing."
 
 
@@ -38,6 +39,8 @@ class Kernels:
     search_groups: Callable[[np.ndarray], tuple[Any, Any, Any]] = search_groups
     take_rows: Callable[[Weight, jax.Array], jax.Array] = matmul.take_rows
     expert_matmul: Callable[[jax.Array, Weight, jax.Array, int], jax.Array] = matmul.expert_matmul
+    # On a GPU, `expert_matmul` and `matmul` hand 4-bit weights to this.
+    int4_matmul: Callable[[jax.Array, Grouped, jax.Array, int], jax.Array] = matmul.expert_matmul
     matmul: Callable[[jax.Array, Weight, int], jax.Array] = matmul.matmul
     paged_attention: Callable[..., jax.Array] = attention.paged_attention
     local_argmax: Callable[..., tuple[jax.Array, jax.Array]] = argmax.local_argmax
@@ -95,28 +98,38 @@ def _pallas_kernels(interpret: bool, backends: tuple[str, ...], failed: frozense
         if operation in OPERATIONS_OF["triton"] and "triton" not in backends:
             reference = pallas_backends.with_warning(operation, reference)
         functions[operation] = pallas_backends.first_that_serves(kernels, otherwise=reference)
-        if operation in ("local_argmax", "expert_matmul"):
-            functions[operation] = functools.partial(_unless_grouped, functions[operation], getattr(XLA, operation))
+    grouped = {"local_argmax": XLA.local_argmax, "expert_matmul": functions.get("int4_matmul", XLA.expert_matmul)}
+    for operation in grouped.keys() & functions.keys():
+        functions[operation] = functools.partial(_unless_grouped, functions[operation], grouped[operation])
     if "norm_rope_write" in functions:
         functions["projection_terms"] = 4  # XLA splits Qwen3-8B's projection as many ways on an H100.
     name = "pallas-interpret" if interpret else "pallas"
     names = tuple(name if operation in functions else "xla" for operation in OPERATIONS)
     if "expert_matmul" in functions:
-        functions["matmul"] = functools.partial(_matmul_that_trims, functions["expert_matmul"])
+        functions["matmul"] = functools.partial(_gpu_matmul, functions["expert_matmul"], candidates["int4_matmul"])
     return Kernels(names, top_k=top_k_without_sort, unroll_loops=True, serves_float32="triton" in backends, **functions)
 
 
 def _unless_grouped(
-    kernel: Callable, reference: Callable, x: jax.Array, weight: Weight, *args: Any, **options: Any
+    usual: Callable, grouped: Callable, x: jax.Array, weight: Weight, *args: Any, **options: Any
 ) -> Any:
-    """The Pallas kernels do not read grouped weights, so XLA multiplies by those."""
-    return (reference if isinstance(weight, Grouped) else kernel)(x, weight, *args, **options)
+    return (grouped if isinstance(weight, Grouped) else usual)(x, weight, *args, **options)
 
 
-def _matmul_that_trims(multiply: Callable[..., jax.Array], x: jax.Array, weight: Weight, outputs: int) -> jax.Array:
-    """XLA would read every row of a trimmed LM head, so such a head runs as the only expert of an expert matmul."""
+def _gpu_matmul(
+    multiply: Callable[..., jax.Array], int4: list[pallas_backends.Kernel], x: jax.Array, weight: Weight, outputs: int
+) -> jax.Array:
+    """Runs a matrix as the only expert of an expert matmul where XLA would move many more bytes, and else on XLA.
+
+    XLA would read every row of a trimmed LM head, and would write a widened copy of a 4-bit matrix.
+    """
+    experts = np.zeros(len(x), np.int32)
     if isinstance(weight, Int8) and outputs < 0.9 * len(weight.values):  # Padding alone is a smaller share.
-        return multiply(x, Int8(weight.values[None], weight.scales[None]), np.zeros(len(x), np.int32), outputs)
+        return multiply(x, Int8(weight.values[None], weight.scales[None]), experts, outputs)
+    if isinstance(weight, Grouped) and len(x) <= MOST_INT4_ROWS:
+        stack = weight.map_rows(lambda part: part[None])
+        if any(kernel.serves(x, stack, experts, outputs) for kernel in int4):
+            return multiply(x, stack, experts, outputs)
     return matmul.matmul(x, weight, outputs)
 
 

@@ -13,7 +13,7 @@ from jaxspec.errors import JaxspecWarning, KernelError
 
 # Each backend has a kernel for these operations, in the module `pallas_kernels.<backend>.<operation>`.
 OPERATIONS_OF = {
-    "mosaic": ("paged_attention", "local_argmax", "expert_matmul", "norm_rope_write", "normalise"),
+    "mosaic": ("paged_attention", "local_argmax", "expert_matmul", "int4_matmul", "norm_rope_write", "normalise"),
     "triton": ("paged_attention", "local_argmax", "expert_matmul"),
 }
 FIRST_JAX_FOR_MOSAIC = (0, 11, 2)  # An older JAX cannot interpret the Mosaic kernels, so they are untested there.

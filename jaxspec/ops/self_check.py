@@ -13,6 +13,7 @@ import jaxlib
 import numpy as np
 
 from jaxspec.errors import KernelError
+from jaxspec.numerics.groups import Grouped
 from jaxspec.numerics.quantization import quantise
 from jaxspec.ops import pallas_backends
 from jaxspec.ops.norm_rope_write import HeadLayout
@@ -130,12 +131,25 @@ def expert_case(
     return [run(x, form, experts) for form in _forms_of(weights)]
 
 
+def int4_case(
+    multiply: Callable[..., Any], dtype: str, *, rows: int = 12, stack: tuple[int, int, int] = (2, 64, 768)
+) -> jax.Array:
+    """Multiplies rows by a 4-bit stack [experts, outputs, inputs], in groups of 64. Some rows have no expert."""
+    rng, (count, outputs, inputs) = np.random.default_rng(0), stack
+    scales = _normal(rng, "float32", count, outputs, inputs // 64, scale=0.15)
+    codes = rng.integers(0, 256, (count, outputs, inputs // 2), np.uint8)
+    weights = Grouped(codes, scales, rng.integers(0, 16, scales.shape, np.uint8))
+    x, experts = _normal(rng, dtype, rows, inputs, scale=inputs**-0.5), rng.integers(-1, count, rows, np.int32)
+    return jax.jit(functools.partial(multiply, outputs=outputs))(x, weights, experts)
+
+
 CASES: dict[str, Case] = {
     "paged_attention": attention_case,
     "norm_rope_write": write_case,
     "normalise": norm_case,
     "local_argmax": argmax_case,
     "expert_matmul": expert_case,
+    "int4_matmul": int4_case,
 }
 
 

@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 
 import jaxspec
 from jaxspec.ops import kernels, pallas_backends
+from tests.conftest import cases
 from tests.support.gpu_emulation import bfloat16_activations
 
 pytestmark = pytest.mark.skipif(
@@ -84,12 +85,15 @@ def runs(monkeypatch):
     kernels._pallas_kernels.cache_clear()
 
 
-def test_a_speculative_generation_runs_through_the_mosaic_kernels(tmp_path, runs):
+@pytest.mark.parametrize("quantize", cases(["auto", "int4"], ["auto"]))
+def test_a_speculative_generation_runs_through_the_mosaic_kernels(tmp_path, runs, quantize):
     """A call that fell back to XLA would warn, and a warning is an error in these tests."""
 
     def generate(draft, choice):
         with bfloat16_activations() if choice == "xla" else contextlib.nullcontext():
-            engine = jaxspec.Engine(tmp_path, draft, kernels=choice, depth=2, chunk_tokens=32, max_batch=2)
+            engine = jaxspec.Engine(
+                tmp_path, draft, kernels=choice, quantize=quantize, depth=2, chunk_tokens=32, max_batch=2
+            )
         params = [jaxspec.SamplingParams(temperature=0), jaxspec.SamplingParams(temperature=0.8, seed=1)]
         return engine.generate([list(range(5, 19)), [9, 3]], params, max_tokens=7, ignore_eos=True)
 
@@ -98,6 +102,7 @@ def test_a_speculative_generation_runs_through_the_mosaic_kernels(tmp_path, runs
     save_model(tmp_path)
     outs = generate(tmp_path, "pallas-interpret")
     jax.effects_barrier()
-    assert set(runs) == {("mosaic", operation) for operation in pallas_backends.OPERATIONS_OF["mosaic"]}
+    expected = {*pallas_backends.OPERATIONS_OF["mosaic"]} - ({"int4_matmul"} if quantize == "auto" else set())
+    assert set(runs) == {("mosaic", operation) for operation in expected}
     assert [(out.error, out.token_ids) for out in outs] == [(None, out.token_ids) for out in generate(None, "xla")]
     assert all(max(out.stats.tokens_by_step) == 3 for out in outs)

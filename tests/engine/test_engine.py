@@ -133,7 +133,7 @@ def test_a_bad_request_is_refused_before_compiling_and_the_engine_goes_on(
         ({"depth": -1}, "depth"),
         ({"depth": 2.0}, "depth"),
         ({"depth": "4"}, 'depth must be "auto" or'),
-        ({"quantize": "int4"}, "quantize must be one of"),
+        ({"quantize": "int3"}, "quantize must be one of"),
         ({"dtype": "int8"}, "dtype"),
         ({"dtype": np.float64}, "dtype must be one of"),
         ({"kernels": "fast"}, "kernels must be one of"),

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks.gpu.compiler import build
+from jaxspec.numerics.groups import Grouped
 from jaxspec.numerics.quantization import Int8
 from jaxspec.ops import pallas_backends
+from jaxspec.ops.kernels import pallas_kernels
 from jaxspec.pallas_kernels.mosaic import expert_matmul, local_argmax
 from tests.conftest import cases
 
@@ -70,6 +72,24 @@ def test_expert_matmul_compiles_without_spills(tmp_path, name):
     multiply = jax.jit(functools.partial(expert_matmul.expert_matmul, outputs=stack[1]))
     built = build("NVIDIA H100", multiply, (*operands(dtype, rows, *stack), array("int32", rows)), tmp_path)
     assert list(built.spilled_bytes.values()) == [0]
+
+
+INT4 = {"a step": ("bfloat16", 5, 64, 4096, 12288), "a batch": ("float16", 160, 128, 24576, 4096)}
+INT4["experts"] = ("bfloat16", 4096, 64, 128, 1536, 2048)
+
+
+@pytest.mark.parametrize("name", cases(INT4, ["a step"]))
+def test_a_4_bit_product_compiles_without_spills_or_a_widened_copy(tmp_path, name):
+    (dtype, rows, group, *shape), kernels = INT4[name], pallas_kernels(interpret=False)
+    codes, scales, zeros = (
+        array(kind, *shape[:-1], shape[-1] // each)
+        for kind, each in [("uint8", 2), ("float32", group), ("uint8", group)]
+    )
+    operation, experts = (kernels.expert_matmul, [array("int32", rows)]) if len(shape) == 3 else (kernels.matmul, [])
+    args = array(dtype, rows, shape[-1]), Grouped(codes, scales, zeros), *experts
+    built = build("NVIDIA H100", jax.jit(lambda *args: operation(*args, shape[-2])), args, tmp_path)
+    assert list(built.spilled_bytes.values()) == [0]
+    assert built.compiled.memory_analysis().temp_size_in_bytes < 2 * codes.size  # A widened copy takes twice this.
 
 
 def test_a_kernel_that_was_compiled_before_is_reported_again(tmp_path_factory):
