@@ -33,13 +33,21 @@ ALWAYS_INLINE void StoreInOrder(float* to, Floats low, Floats high, std::index_s
   Store(to + kLanes, Shuffle<Weight::Lane(kLanes + kLane)...>(low, high));
 }
 
+// Says what a tile prefetches beyond its own panels: `stride` more bytes for each input of each panel.
+struct Ahead {
+  const char* start;
+  int64_t stride;
+};
+
 template <typename Weight, int kRows, int kPanels>
 __attribute__((noinline)) void MultiplyTile(const float* x, const Weight* weights, int64_t inputs, RowSums* out,
-                                            int first_panel) {
+                                            int first_panel, Ahead ahead) {
+  const char* later = ahead.start + first_panel * inputs * ahead.stride;
   weights += first_panel * inputs * kPanel;
   Floats sums[kRows][kPanels][2] = {};
   for (int64_t k = 0; k < inputs; ++k) {
     const float* column = x + k + (k & -kRun) * (kRows - 1);
+    if constexpr (2 * kRows >= kFloatRows) __builtin_prefetch(later + k * kPanels * ahead.stride, 0, 2);
 #pragma GCC unroll 4
     for (int panel = 0; panel < kPanels; ++panel) {
       const Weight* next = weights + (panel * inputs + k) * kPanel;
@@ -65,20 +73,24 @@ __attribute__((noinline)) void MultiplyTile(const float* x, const Weight* weight
 
 // Multiplies by the panels [first, end), kPanels at a time, and then by the remainder in smaller groups.
 template <typename Weight, int kRows, int kPanels>
-void MultiplyPanels(const float* x, const Weight* weights, int first, int end, int64_t inputs, RowSums* out) {
-  for (; first + kPanels <= end; first += kPanels) MultiplyTile<Weight, kRows, kPanels>(x, weights, inputs, out, first);
-  if constexpr (kPanels > 1) MultiplyPanels<Weight, kRows, kPanels - 1>(x, weights, first, end, inputs, out);
+void MultiplyPanels(const float* x, const Weight* weights, int first, int end, int64_t inputs, RowSums* out,
+                    Ahead ahead) {
+  for (; first + kPanels <= end; first += kPanels) {
+    MultiplyTile<Weight, kRows, kPanels>(x, weights, inputs, out, first, ahead);
+  }
+  if constexpr (kPanels > 1) MultiplyPanels<Weight, kRows, kPanels - 1>(x, weights, first, end, inputs, out, ahead);
 }
 
 // Picks the kernel for this number of rows. With few rows, there are registers for several panels at once, which keeps
 // more loads in flight.
 template <typename Weight, int kRows = kFloatRows>
-void MultiplyRows(const float* x, int rows, const Weight* weights, int panels, int64_t inputs, RowSums* out) {
+void MultiplyRows(const float* x, int rows, const Weight* weights, int panels, int64_t inputs, RowSums* out,
+                  Ahead ahead) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return MultiplyRows<Weight, kRows - 1>(x, rows, weights, panels, inputs, out);
+    if (rows < kRows) return MultiplyRows<Weight, kRows - 1>(x, rows, weights, panels, inputs, out, ahead);
   }
   constexpr int kAtOnce = 5 * kRows <= kFloatRows ? 4 : 2 * kRows < kFloatRows ? 2 : 1;
-  MultiplyPanels<Weight, kRows, kAtOnce>(x, weights, 0, panels, inputs, out);
+  MultiplyPanels<Weight, kRows, kAtOnce>(x, weights, 0, panels, inputs, out, ahead);
 }
 
 // Holds each tile's rows as [runs, rows, kRun].
@@ -103,7 +115,12 @@ struct FloatProduct {
   void Run(const Tile& tile, RowSums* sums) const {
     const int64_t first = tile.first_panel * kPanel, width = std::min(tile.panels * kPanel, outputs - first);
     const Weight* panels = weights.values + (tile.matrix * CeilDiv(outputs, kPanel) * kPanel + first) * inputs;
-    MultiplyRows(values + tile.top * padded_inputs, tile.rows, panels, tile.panels, inputs, sums);
+    // The first of several tiles would wait for memory, which would then be idle during the others. So each of them
+    // prefetches its share of the next panels.
+    const int64_t stride = tile.turns > 1 ? CeilDiv(kPanel * sizeof(Weight), tile.turns) : 0;
+    const char* next = reinterpret_cast<const char*>(stride ? panels + tile.panels * inputs * kPanel : panels);
+    const Ahead ahead{next + tile.turn * tile.panels * inputs * kPanel * sizeof(Weight) / tile.turns, stride};
+    MultiplyRows(values + tile.top * padded_inputs, tile.rows, panels, tile.panels, inputs, sums, ahead);
     if (!weights.scales) return;
     const float* scales = weights.scales + tile.matrix * outputs + first;
     for (int64_t row = 0; row < tile.rows; ++row) {

@@ -64,6 +64,7 @@ struct RowTiles {
 // Names the live rows [top, top + rows) and the panels [first_panel, first_panel + panels) of one matrix.
 struct Tile {
   int64_t matrix, top, rows, first_panel, panels;
+  int64_t turn, turns;  // This many tiles of rows read those panels one after another, and this is one of them.
 };
 
 // Returns memory for the calling thread's current matmul.
@@ -103,7 +104,7 @@ void Multiply(Threads& threads, const Product& product, Take take) {
       const int64_t first = part % panels * kPanel, width = std::min(count * kPanel, outputs - first);
       for (int64_t tile = 0; tile < share.tiles; ++tile) {
         const int64_t top = share.Top(tile), height = share.Top(tile + 1) - top;
-        product.Run(Tile{share.matrix, top, height, part % panels, count}, sums);
+        product.Run(Tile{share.matrix, top, height, part % panels, count, tile, share.tiles}, sums);
         for (int64_t row = 0; row < height; ++row) take(task, rows.live_rows[top + row], first, sums[row], width);
       }
       if (part >= panels) continue;
