@@ -79,6 +79,14 @@ def test_an_earlier_output_is_looked_up_unless_reuse_is_off(target, reuse_prefix
         assert (second.stats.drafted, second.stats.accepted) == (first.stats.drafted, first.stats.accepted)
 
 
+def test_lookup_copies_from_a_reused_prefix(target):
+    engine, prefix = jaxspec.Engine(target, "ngram", **tiny.USUAL), list(range(10, 42))
+    engine.generate([*prefix, 1], max_tokens=1)
+    # The first output token continues a run of the prefix, and appears nowhere else.
+    stats = engine.generate([*prefix, *prefix[:8]], allowed_token_ids=[prefix[8]], max_tokens=3).stats
+    assert (stats.reused_tokens, stats.drafted[0]) == (32, 1)
+
+
 def test_lookup_does_no_work_in_proportion_to_the_context():
     def operations(max_context):
         def propose(table, rows):

@@ -7,6 +7,7 @@ import transformers
 import jaxspec
 from jaxspec import loader
 from jaxspec.distributed.memory import Memory
+from jaxspec.drafters.ngram_table import NGramTable
 from jaxspec.scheduler.depth import DepthController
 from tests.conftest import cases
 from tests.oracles import qwen
@@ -58,7 +59,8 @@ def test_the_copy_has_4_bits_and_no_cache_of_its_own(target):
     engine = jaxspec.Engine(target, "self")
     assert set(weights.bits_by_path(engine.loaded.drafter).values()) == {4, 8}
     assert set(weights.bits_by_path(engine.loaded.target).values()) == {32}
-    assert engine.core.runner.models.drafter.init_state(engine.core.cache_config) == ()
+    assert engine.loaded.drafter.init_state(engine.core.cache_config) == ()
+    assert isinstance(engine.core.runner.models.drafter.init_state(engine.core.cache_config), NGramTable)
 
 
 def test_at_automatic_depth_a_large_batch_drafts_by_lookup(target, monkeypatch):

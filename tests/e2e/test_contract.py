@@ -135,7 +135,8 @@ def check_warm_equals_cold(drafter, earlier, prompt):
     warm = engine.generate(prompt, **options)
     tiny.assert_same(warm, cold)
     tiny.assert_same(warm, drafter.plain.generate(prompt, **options))
-    assert (warm.stats.tokens_by_step, warm.stats.accepted) == (cold.stats.tokens_by_step, cold.stats.accepted)
+    if drafter.name != "ngram":  # Lookup learns from the earlier request, so its drafts may differ.
+        assert (warm.stats.tokens_by_step, warm.stats.accepted) == (cold.stats.tokens_by_step, cold.stats.accepted)
     assert cold.stats.reused_tokens == 0
     return warm.stats.reused_tokens
 

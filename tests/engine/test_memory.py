@@ -96,6 +96,7 @@ def test_the_engines_of_check_get_equal_pools_that_fit_together(long_context, ca
         raise EnoughSeenError([reservation.size for reservation in memory._reservations])
 
     card["bytes_limit"] = 10**8
+    monkeypatch.setattr("jaxspec.drafters.ngram_table.MOST_ENTRIES", 128)  # The table would rival so small a pool.
     monkeypatch.setattr("jaxspec.bench.diagnosis.api.timed_round", note_pools)
     with pytest.raises(EnoughSeenError) as seen:
         jaxspec.check(long_context, [[1, 2]], draft="ngram")
