@@ -153,8 +153,8 @@ def test_engines_that_are_built_and_dropped_compile_once_and_leave_nothing(
     long_context, monkeypatch, compilations, count
 ):
     """The pool is too small for one context, so it follows the free memory, which differs for every engine."""
-    free = itertools.count(30_000_000, 4_321)
-    monkeypatch.setattr(memory, "_host_memory", lambda: (10**8, next(free) % 2_000_000 + 30_000_000))
+    drift = itertools.count(0, 4_321)  # The free memory stays between two of the sizes that pools are rounded to.
+    monkeypatch.setattr(memory, "_host_memory", lambda: (10**8, 41_000_000 + next(drift) % 2_000_000))
 
     def footprint(engines):
         for _ in range(engines):
