@@ -12,6 +12,7 @@ from flax import nnx
 
 import jaxspec
 from jaxspec.config import CacheConfig, EngineConfig, pages_for
+from jaxspec.convert import matrices
 from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.weights import Matrix
 from jaxspec.loader import load_models
@@ -22,7 +23,7 @@ from jaxspec.sampling_params import UNFILTERED
 Text = tuple[list[int], list[int]]  # This is a prompt and its answer.
 
 
-def q4_0(matrix: np.ndarray, search_groups: object) -> Grouped:
+def q4_0(matrix: np.ndarray, *_: object) -> Grouped:
     """Rounds as llama.cpp's Q4_0 does: in groups of 32, where the weight of the largest size gets the code 0."""
     groups = matrix.reshape(len(matrix), -1, 32).astype(np.float32)
     scales = np.take_along_axis(groups, np.abs(groups).argmax(axis=2, keepdims=True), axis=2) / -8
@@ -35,7 +36,11 @@ def load(model: str, precision: str) -> Target:
     """Q4_0 runs on our kernels, which round activations in its groups as llama.cpp does. Its vocabulary gets 8 bits."""
     if precision != "Q4_0":
         return load_models(model, EngineConfig(None, quantize=precision)).target
-    with mock.patch("jaxspec.convert.matrices.quantise_int4", q4_0):
+
+    def choose_rounding(path: str, *_: object) -> matrices.Rounding:
+        return matrices.Rounding(4 if path.startswith("layers.") else 8, 32)
+
+    with mock.patch.multiple(matrices, quantise_int4=q4_0, choose_rounding=choose_rounding):
         return load(model, "int4")
 
 
@@ -55,7 +60,7 @@ def answer_logprobs(target: Target, texts: list[Text]) -> np.ndarray:
     for prompt, answer in texts:
         start, end = len(prompt) - 1, len(prompt + answer) - 1
         tokens = np.pad(prompt + answer, (0, width - end - 1))
-        rows.append(np.asarray(forward(target, tokens, np.int32(start), np.int32(end)))[start:end])
+        rows.append(np.asarray(forward(target, tokens, np.int32(start), np.int32(end)))[start:end].copy())
     return np.concatenate(rows)
 
 
@@ -81,9 +86,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=96)
     args = parser.parse_args()
 
-    stored = jaxspec.Engine(args.model, None, quantize="none", max_batch=16, max_context=2048, seed=0)
+    stored = jaxspec.Engine(args.model, None, quantize="none", max_batch=16, cache_tokens=4096, seed=0)
     texts = sample_texts(stored, read_questions(args.questions), args.prompt_tokens, args.tokens)
     exact, weights = answer_logprobs(stored.loaded.target, texts), matrix_bytes(stored.loaded.target) / 2
+    del stored
     print(
         f"{len(exact)} tokens\n\n| | Bits a weight in our layout | KL, nats | Same likeliest token |\n|---|---|---|---|"
     )

@@ -21,7 +21,7 @@ from jaxspec.convert.files.quantised import parts
 from jaxspec.convert.files.tensors import TYPE_NAMES, TYPES, Header, Quantised, Tensors
 from jaxspec.convert.names import Plan
 from jaxspec.layers.weights import TokenIds
-from jaxspec.numerics.groups import LARGEST_GROUP, Grouped
+from jaxspec.numerics.groups import Grouped
 from jaxspec.numerics.quantization import TARGET_BITS
 from jaxspec.ops.kernels import choose_kernels
 
@@ -125,18 +125,17 @@ def _rounded(tensors: Tensors, located: weights.LocatedWeight, dtype: np.dtype |
 
     Each row is rounded alone, so the result is that of rounding the fused matrix.
     """
-    variable, inputs = located.variable, located.variable.shape[-1]
-    if matrices.can_keep([tensors.headers[name] for name in located.sources], variable, bits):
+    rounding = located.rounding(bits)
+    if matrices.can_keep([tensors.headers[name] for name in located.sources], rounding):
         return {}
-    bits, kernels = matrices.bits_for(variable, bits), choose_kernels("auto", jax.local_devices(backend="cpu")[0])
-    group = math.gcd(inputs, LARGEST_GROUP) if bits == 4 else inputs
+    kernels = choose_kernels("auto", jax.local_devices(backend="cpu")[0])
 
     def read(name: str) -> Grouped:
-        rounded = matrices.round_matrix(tensors.read(name, dtype), variable, bits, kernels)
+        rounded = matrices.round_matrix(tensors.read(name, dtype), rounding, kernels)
         return rounded if isinstance(rounded, Grouped) else Grouped.of_int8(*rounded)
 
     return {
-        name: Header.of_quantised(Quantised(functools.partial(read, name), bits, group), written.shape, written.dtype)
+        name: Header.of_quantised(Quantised(functools.partial(read, name), *rounding), written.shape, written.dtype)
         for name in located.sources
         for written in [_as_written(tensors, name, located, dtype)]
     }

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,29 +14,38 @@ from jaxspec.distributed.devices import Devices
 from jaxspec.distributed.sharding import Split
 from jaxspec.errors import OptionError
 from jaxspec.layers.weights import split_of
-from jaxspec.numerics.groups import SMALLEST_GROUP, Grouped, quantise_int4
+from jaxspec.numerics.groups import LARGEST_GROUP, SMALLEST_GROUP, Grouped, quantise_int4
 from jaxspec.numerics.quantization import Int8, Precision, quantise
 from jaxspec.ops.kernels import Kernels
 
 HostMatrix = np.ndarray | Int8 | Grouped
 
 
-def bits_for(variable: nnx.Variable, bits: int) -> int:
-    """Returns the bits that this matrix gets in a model of `bits` bits."""
-    return 8 if variable.get_metadata().get("is_sensitive") or variable.shape[-1] % SMALLEST_GROUP else bits
+class Rounding(NamedTuple):
+    bits: int
+    group: int  # This many inputs share a scale.
 
 
-def round_matrix(value: np.ndarray, variable: nnx.Variable, bits: int | None, kernels: Kernels) -> HostMatrix:
+def choose_rounding(path: str, variable: nnx.Variable, last_layer: int, bits: int) -> Rounding:
+    """Returns how a matrix is rounded in a model of `bits` bits. A 4-bit model spends more where errors matter most."""
+    inputs = variable.shape[-1]
+    # For its size, the last MLP adds several times as much KL divergence as the other matrices.
+    is_sensitive = variable.get_metadata().get("is_sensitive") or path.startswith(f"layers.{last_layer}.mlp.")
+    if bits == 8 or is_sensitive or inputs % SMALLEST_GROUP:
+        return Rounding(8, inputs)
+    # A few of attention's inputs are tens of times larger than the rest, and magnify their weights' errors.
+    return Rounding(4, math.gcd(inputs, 32 if ".qkv_proj." in path else LARGEST_GROUP))
+
+
+def round_matrix(value: np.ndarray, rounding: Rounding, kernels: Kernels) -> Int8 | Grouped:
     """Quantises the whole matrix, before it is sharded, so that the weights do not depend on the number of devices."""
-    if bits is None:
-        return value
-    return quantise_int4(value, kernels.search_groups) if bits_for(variable, bits) == 4 else quantise(value)
+    return quantise_int4(value, rounding.group, kernels.search_groups) if rounding.bits == 4 else quantise(value)
 
 
-def can_keep(headers: Sequence[Header], variable: nnx.Variable, bits: int | None) -> bool:
-    """Returns whether a matrix's stored parts are all integers of one width, which `bits` would not narrow."""
+def can_keep(headers: Sequence[Header], rounding: Rounding) -> bool:
+    """Returns whether a matrix's stored parts are all integers of one width, which `rounding` would not narrow."""
     widths = {header.quantised.bits if header.quantised else 16 for header in headers}
-    return len(widths) == 1 and min(widths) <= bits_for(variable, bits or 8)
+    return len(widths) == 1 and min(widths) <= rounding.bits
 
 
 def join_integers(parts: Sequence[Grouped], variable: nnx.Variable) -> Int8 | Grouped | None:

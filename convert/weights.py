@@ -23,6 +23,10 @@ class LocatedWeight(NamedTuple):
     path: str
     variable: nnx.Variable
     sources: list[str]
+    last_layer: int  # This is the index of the last layer of the module that holds the weight.
+
+    def rounding(self, bits: int) -> matrices.Rounding:
+        return matrices.choose_rounding(self.path, self.variable, self.last_layer, bits)
 
 
 def parse_dtype(name: str) -> np.dtype | None:
@@ -41,8 +45,10 @@ def locate(plan: Plan, tensors: Tensors) -> list[LocatedWeight]:
     It raises an error if a tensor is missing, has the wrong shape or is unexpected.
     """
     variables = {".".join(map(str, path)): v for path, v in nnx.iter_graph(plan.module) if isinstance(v, nnx.Variable)}
+    last_layer = len(getattr(plan.module, "layers", ())) - 1
     found = [
-        LocatedWeight(path, v, plan.names.tensors_for(path, v.shape, tensors.headers)) for path, v in variables.items()
+        LocatedWeight(path, v, plan.names.tensors_for(path, v.shape, tensors.headers), last_layer)
+        for path, v in variables.items()
     ]
     used, problems = {name for one in found for name in one.sources}, []
     if missing := sorted(used - tensors.headers.keys()):
@@ -107,20 +113,17 @@ def _read_matrix(
     located: LocatedWeight, plan: Plan, tensors: Tensors, dtype: np.dtype | None, precision: Precision, kernels: Kernels
 ) -> matrices.HostMatrix:
     variable, headers = located.variable, [tensors.headers[name] for name in located.sources]
-    if (
-        precision.keeps_integers
-        and is_stored_by_rows(located, plan)
-        and matrices.can_keep(headers, variable, precision.bits)
-    ):
+    rounding = located.rounding(precision.bits or 8)
+    if precision.keeps_integers and is_stored_by_rows(located, plan) and matrices.can_keep(headers, rounding):
         joined = matrices.join_integers([one.quantised.read() for one in headers if one.quantised], variable)
         if joined is not None:
             return joined
     value = _read(located, plan, tensors, dtype).reshape(variable.shape)
-    return matrices.round_matrix(value, variable, precision.bits, kernels)
+    return matrices.round_matrix(value, rounding, kernels) if precision.bits else value
 
 
 def _read(located: LocatedWeight, plan: Plan, tensors: Tensors, dtype: np.dtype | None) -> np.ndarray:
-    path, variable, sources = located
+    path, variable, sources, _ = located
     wanted = requested_dtype(variable, dtype)
     value = tensors.read_integers(*sources) if isinstance(variable, TokenIds) else _join(tensors, sources, wanted)
     if plan.names.is_transposed(sources[0]):

@@ -76,9 +76,8 @@ def round_scales(scales: np.ndarray) -> np.ndarray:
     return ((bits + np.uint32(0x80)) & np.uint32(0xFFFFFF00)).view(np.float32)
 
 
-def quantise_int4(matrix: np.ndarray, search_groups: Callable[[np.ndarray], Any]) -> Grouped:
-    """Rounds [..., outputs, inputs] to 4 bits with `Kernels.search_groups`. SMALLEST_GROUP must divide the inputs."""
-    size = math.gcd(matrix.shape[-1], LARGEST_GROUP)
+def quantise_int4(matrix: np.ndarray, size: int, search_groups: Callable[[np.ndarray], Any]) -> Grouped:
+    """Rounds [..., outputs, inputs] to 4 bits, in groups of `size` inputs, with `Kernels.search_groups`."""
     groups, step = matrix.reshape(-1, size), BLOCK_WEIGHTS // size
     codes, scales = np.empty((len(groups), size // 2), np.uint8), np.empty(len(groups), np.float32)
     zeros = np.empty(len(groups), np.uint8)

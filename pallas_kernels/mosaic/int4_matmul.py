@@ -5,6 +5,7 @@ dense layer is a stack of one. Where that gives too few programs to fill the GPU
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -19,12 +20,12 @@ from jaxspec.pallas_kernels.mosaic.backend import WGMMA_DTYPES, WGMMA_ROWS, Ref,
 from jaxspec.pallas_kernels.mosaic.expert_matmul import choose_tiling
 
 OUTPUTS, INPUTS, STAGES = WGMMA_ROWS, 128, 4  # A block of weights has this shape, and this many are in flight.
-RUN = 64  # A block is widened in runs of this many inputs, so a run must lie within one group.
+SMALLEST_GROUP = 32
 ENOUGH_PROGRAMS, MOST_SPLITS = 512, 8  # An H100 has 132 SMs, and each runs several programs at once.
 
 
 def serves(x: jax.Array, stack: Grouped, experts: jax.Array, outputs: int) -> bool:
-    has_whole_blocks = stack.shape[1] % OUTPUTS == stack.shape[2] % INPUTS == stack.group % RUN == 0
+    has_whole_blocks = stack.shape[1] % OUTPUTS == stack.shape[2] % INPUTS == stack.group % SMALLEST_GROUP == 0
     return x.dtype in WGMMA_DTYPES and stack.bits == 4 and has_whole_blocks
 
 
@@ -68,6 +69,7 @@ def _int4_matmul_kernel(
 ) -> None:
     row_tile, output_tile, split = map(lax.axis_index, ("row_tile", "output_tile", "split"))
     own_outputs, first = pl.ds(output_tile * OUTPUTS, OUTPUTS), split * blocks
+    run_inputs = math.gcd(group, INPUTS)  # A block is widened in runs of inputs that lie within one group.
     code_blocks = plgpu.BlockSpec((OUTPUTS, INPUTS // 2), lambda block: (output_tile, first + block))
     # A block's product still runs during the next step, so its activations are refilled one step late.
     x_blocks = plgpu.BlockSpec((rows, INPUTS), lambda block: (row_tile, first + block), delay_release=1)
@@ -76,14 +78,14 @@ def _int4_matmul_kernel(
         """Returns one group's value for each output, repeated for each byte of a run."""
         own = ref.at[experts_ref[row_tile], own_outputs, column]
         values = plgpu.load(own, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)  # type: ignore[call-arg]
-        return lax.broadcast_in_dim(values.astype(jnp.float32), (OUTPUTS, RUN // 2), (0,))
+        return lax.broadcast_in_dim(values.astype(jnp.float32), (OUTPUTS, run_inputs // 2), (0,))
 
     def widen(code_block: Ref, block: jax.Array) -> jax.Array:
         codes = plgpu.load(code_block, layout=plgpu.Layout.WGMMA).astype(jnp.int32)  # type: ignore[call-arg]
         low: list[jax.Array] = []
         high: list[jax.Array] = []
-        for start in range(0, INPUTS, RUN):
-            column, run = lax.div(block * INPUTS + start, group), codes[:, start // 2 : (start + RUN) // 2]
+        for start in range(0, INPUTS, run_inputs):
+            column, run = lax.div(block * INPUTS + start, group), codes[:, start // 2 : (start + run_inputs) // 2]
             scales, zeros = load_column(scales_ref, column), load_column(zeros_ref, column)
             for weights, nibbles in (low, run & 15), (high, run >> 4):
                 weights.append(((nibbles.astype(jnp.float32) - zeros) * scales).astype(x_ref.dtype))

@@ -16,7 +16,7 @@ INT4 = tiny.USUAL | {"quantize": "int4", "max_batch": 1}
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """On two devices, the boundary between the MLP's inputs falls inside a group of 64."""
-    return tiny.save(tiny.model(intermediate_size=192), tmp_path_factory.mktemp("model"))
+    return tiny.save(tiny.model(hidden_size=64, intermediate_size=192), tmp_path_factory.mktemp("model"))
 
 
 BACKENDS = {"cpu": {}, "xla": {"kernels": "xla"}, "pallas": {"kernels": "pallas-interpret"}}
@@ -31,8 +31,10 @@ def test_an_int4_target_matches_transformers_on_its_weights(model, tmp_path, mon
     tiny.assert_matches_reference(weights.int4_copy(model, tmp_path, engine.loaded.kernels), prompt, out)
 
 
-def test_the_vocabulary_and_the_routers_keep_8_bits(pair):
-    bits = weights.bits_by_path(pair("mtp, moe").engine(None, **INT4).loaded.target)
+def test_the_vocabulary_the_routers_and_the_last_mlp_keep_8_bits(pair):
+    target = pair("mtp, moe").engine(None, **INT4).loaded.target
+    bits, last_mlp = weights.bits_by_path(target), f"layers.{len(target.layers) - 1}.mlp."
+    assert {bits.pop(path) for path in list(bits) if path.startswith(last_mlp)} == {8}
     wider = {path.split(".")[-2] for path in bits if bits[path] == 8}
     assert wider == {"embed_tokens", "lm_head", "gate", "shared_expert_gate"}
     assert set(bits.values()) == {4, 8}

@@ -107,7 +107,7 @@ def test_each_further_term_makes_the_product_more_exact(kernels):
 def test_a_value_that_is_not_finite_spoils_only_its_own_row_or_output(kernels, value):
     x, matrix = np.ones((3, 64), "f4"), np.ones((5, 64), "f4")
     x[1, 7] = matrix[2, 9] = value
-    products = kernels.matmul(x, pack(kernels, quantise_int4(matrix, kernels.search_groups)), 5)
+    products = kernels.matmul(x, pack(kernels, quantise_int4(matrix, 64, kernels.search_groups)), 5)
     np.testing.assert_array_equal(np.isfinite(products), np.outer([1, 0, 1], [1, 1, 0, 1, 1]))
 
 
@@ -129,7 +129,7 @@ def test_the_search_loses_less_than_rounding_between_the_extremes(kernels):
     rng = np.random.default_rng(0)
     matrix = (rng.standard_t(8, (2, 301, 128)) * rng.uniform(0.01, 2, (2, 301, 1))).astype("f4")
     matrix[0, 0], matrix[0, 1], matrix[0, 2] = 0, 3, -np.abs(matrix[0, 2])
-    weight, groups = quantise_int4(matrix, kernels.search_groups), matrix.reshape(-1, 64).astype(float)
+    weight, groups = quantise_int4(matrix, 64, kernels.search_groups), matrix.reshape(-1, 64).astype(float)
     assert (weight.bits, weight.group, weight.shape) == (4, 64, matrix.shape)
     np.testing.assert_allclose(weight.widen()[0, :2], matrix[0, :2], rtol=1e-4)
 
@@ -139,4 +139,4 @@ def test_the_search_loses_less_than_rounding_between_the_extremes(kernels):
     plain = (np.clip(np.round(groups / steps) + zeros, 0, 15) - zeros) * steps
     assert np.square(weight.widen() - matrix).sum() < 0.92 * np.square(plain - groups).sum()
     # Builds may break a tie between two candidates differently, since their sums round differently.
-    assert np.mean(weight.codes == quantise_int4(matrix, XLA.search_groups).codes) > 0.995
+    assert np.mean(weight.codes == quantise_int4(matrix, 64, XLA.search_groups).codes) > 0.995

@@ -19,7 +19,8 @@ CASES = {
     "two blocks for each split": ("bfloat16", 5, 64, 20, 64, 4, True),
     "groups of 128 in activation order": ("float16", 70, 128, 2, 128, 4, True),
     "one group": ("bfloat16", 1, 64, 1, 384, 4, True),
-    "groups of 32": ("bfloat16", 3, 64, 4, 32, 4, False),
+    "groups of 32": ("bfloat16", 3, 64, 8, 32, 4, True),
+    "groups of 16": ("bfloat16", 3, 64, 8, 16, 4, False),
     "8 bits": ("bfloat16", 3, 64, 2, 64, 8, False),
     "a ragged matrix": ("bfloat16", 3, 72, 3, 64, 4, False),
 }

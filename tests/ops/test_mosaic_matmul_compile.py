@@ -75,6 +75,7 @@ def test_expert_matmul_compiles_without_spills(tmp_path, name):
 
 
 INT4 = {"a step": ("bfloat16", 5, 64, 4096, 12288), "a batch": ("float16", 160, 128, 24576, 4096)}
+INT4["attention's projection"] = ("bfloat16", 5, 32, 6144, 4096)
 INT4["experts"] = ("bfloat16", 4096, 64, 128, 1536, 2048)
 
 

@@ -1,8 +1,10 @@
 """Reads how many bits the matrices of a loaded module have, and saves what 4-bit weights stand for."""
 
+import math
 import re
 
 import torch
+import transformers
 from flax import nnx
 
 from jaxspec.cpu_kernels.calls import GroupPanels
@@ -15,13 +17,16 @@ from tests.support import tiny
 def int4_copy(folder, destination, kernels):
     """Returns a float32 checkpoint of the weights that `quantize="int4"` gives with these kernels."""
 
+    last_layer = transformers.AutoConfig.from_pretrained(folder).get_text_config().num_hidden_layers - 1
+
     def round_matrices(tensors):
         for name, tensor in tensors.items():
-            if re.search(r"(embed_tokens|lm_head|gate)\.weight", name):
+            if re.search(rf"(embed_tokens|lm_head|gate)\.weight|layers\.{last_layer}\.mlp\.", name):
                 values, scales = quantise(tensor.numpy())
-                tensors[name] = torch.from_numpy(values * scales[:, None])
+                tensors[name] = torch.from_numpy(values * scales[..., None])
             elif tensor.ndim == 2 or ".experts." in name:
-                tensors[name] = torch.from_numpy(quantise_int4(tensor.numpy(), kernels.search_groups).widen())
+                size = math.gcd(tensor.shape[-1], 32 if re.search(r"\.[qkv]_proj", name) else 64)
+                tensors[name] = torch.from_numpy(quantise_int4(tensor.numpy(), size, kernels.search_groups).widen())
 
     tiny.edit_tensors(copy := tiny.clone(folder, destination), round_matrices)
     return copy
