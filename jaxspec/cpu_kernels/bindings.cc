@@ -91,7 +91,7 @@ ffi::Error TakeRowsHandler(ffi::AnyBuffer weights, F32 scales, int64_t terms, S3
 ffi::Error MatmulHandler(Matrix x, ffi::AnyBuffer weights, F32 scales, int64_t terms, ffi::Result<F32> out) {
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1];
   return WithWeights(weights, scales, terms, out->dimensions().back(), inputs, [&](auto packed) {
-    Matmul(SharedThreads(), ProductOf({x.typed_data(), rows, inputs}, packed), out->typed_data());
+    Matmul(SharedThreads(), ProductOf(SharedThreads(), {x.typed_data(), rows, inputs}, packed), out->typed_data());
   });
 }
 
@@ -105,7 +105,7 @@ ffi::Error ExpertMatmulHandler(Matrix x, ffi::AnyBuffer stack, F32 scales, int64
     return ffi::Error::InvalidArgument("the stack does not hold the matrices that this call names");
   }
   return WithWeights(stack, scales, terms, outputs, inputs, [&](auto packed) {
-    Matmul(SharedThreads(), ProductOf({x.typed_data(), rows, inputs, chosen}, packed), out->typed_data());
+    Matmul(SharedThreads(), ProductOf(SharedThreads(), {x.typed_data(), rows, inputs, chosen}, packed), out->typed_data());
   });
 }
 
@@ -115,7 +115,7 @@ ffi::Error ArgmaxHandler(Matrix x, ffi::AnyBuffer weights, F32 scales, int64_t t
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1];
   const ArgmaxOptions options{temperatures.typed_data(), keys.typed_data(), OrNull(token_ids), vocab_size, soft_cap};
   return WithWeights(weights, scales, terms, outputs, inputs, [&](auto packed) {
-    Argmax(SharedThreads(), ProductOf({x.typed_data(), rows, inputs}, packed), options, ids->typed_data(),
+    Argmax(SharedThreads(), ProductOf(SharedThreads(), {x.typed_data(), rows, inputs}, packed), options, ids->typed_data(),
            scores->typed_data());
   });
 }

@@ -73,23 +73,24 @@ ALWAYS_INLINE void RoundGroup(float (&x)[kLargestGroup], RoundedGroup& to) {
 
 // Adds the products of one group of one panel to the rows' sums, which are sizeof(RowSums) apart.
 template <int kBits, int kRows>
-void AddGroup(const RoundedGroup* x, const uint32_t* weights, int words, int64_t ahead, float* out) {
+ALWAYS_INLINE void AddGroup(const RoundedGroup* x, const uint32_t* weights, int words, int64_t ahead, float* out) {
   using Sum = Dot<kBits>;
   constexpr int kParts = 8 / kBits;
   constexpr uint32_t kMask = kBits == 4 ? 0x0f0f0f0fu : ~0u;
   const auto prefetch = [&](const uint32_t* from) {
     for (int line = 0; line < kPanel; line += 16) __builtin_prefetch(from + ahead + line);
   };
-  Ints sums[kRows][2];
+  typename Sum::Sums sums[kRows][2];
 #pragma GCC unroll 16
   for (int row = 0; row < kRows; ++row) sums[row][0] = sums[row][1] = Sum::Start(Load<uint32_t>(x[row].centring));
   prefetch(weights);
-  int word = 0;
+  int64_t word = 0;
   do {
     const uint32_t* from = weights + (1 + word) * kPanel;
     prefetch(from);
 #pragma GCC unroll 2
     for (int part = 0; part < kParts; ++part) {
+      asm volatile("" ::: "memory");  // Loading the words again leaves two more registers for the sums.
       const Words codes[2] = {Load<Words>(from) >> 4 * part & kMask, Load<Words>(from + kLanes) >> 4 * part & kMask};
 #pragma GCC unroll 16
       for (int row = 0; row < kRows; ++row) {
@@ -114,8 +115,17 @@ void AddGroup(const RoundedGroup* x, const uint32_t* weights, int words, int64_t
   }
 }
 
+// Does the same for several panels, which are `stride` words apart.
+template <int kBits, int kRows>
+void AddPanels(const RoundedGroup* x, const uint32_t* weights, int64_t panels, int64_t stride, int words, int64_t ahead,
+               float* out) {
+  for (int64_t panel = 0; panel < panels; ++panel) {
+    AddGroup<kBits, kRows>(x, weights + panel * stride, words, ahead, out + panel * kPanel);
+  }
+}
+
 template <int kBits, size_t... kRows>
-constexpr auto AddGroupByRows(std::index_sequence<kRows...>) { return std::array{&AddGroup<kBits, kRows + 1>...}; }
+constexpr auto AddPanelsByRows(std::index_sequence<kRows...>) { return std::array{&AddPanels<kBits, kRows + 1>...}; }
 
 // Holds each tile's rows as [groups, terms, rows]. A tile's float32 sums stay in memory, and all its rows use a group
 // of weights before the next is read. So the weights keep streaming, even when the rows do not fit in registers.
@@ -123,10 +133,13 @@ template <int kBits>
 struct GroupedProduct {
   static constexpr int kTileRows = 2 * kDotRows;
 
-  GroupedProduct(const Activations& x, const Grouped<kBits>& weights)
+  GroupedProduct(Threads& threads, const Activations& x, const Grouped<kBits>& weights)
       : rows(x, kTileRows), weights(weights), outputs(weights.outputs), inputs(x.inputs), groups(inputs / weights.group),
         rounded(Scratch<RoundedGroup>(rows.live_rows.size() * groups * weights.terms)) {
-    rows.ForEachTile([&](int64_t top, int64_t end) {
+    std::vector<std::pair<int64_t, int64_t>> tiles;
+    rows.ForEachTile([&](int64_t top, int64_t end) { tiles.emplace_back(top, end); });
+    threads.For(tiles.size(), [&](int64_t tile) {
+      const auto [top, end] = tiles[tile];
       for (int64_t row = top; row < end; ++row) {
         RoundedGroup* to = rounded + top * groups * weights.terms + row - top;
         for (int64_t first = 0; first < inputs; first += weights.group) {
@@ -142,7 +155,7 @@ struct GroupedProduct {
   }
 
   void Run(const Tile& tile, RowSums* sums) const {
-    static constexpr auto kAddGroup = AddGroupByRows<kBits>(std::make_index_sequence<kDotRows>());
+    static constexpr auto kAdd = AddPanelsByRows<kBits>(std::make_index_sequence<kDotRows>());
     const int64_t group_words = weights.GroupWords(), panel_words = groups * group_words;
     const int64_t words = group_words / kPanel - 1, ahead = kPrefetchBytes / 4 / tile.panels;
     const int64_t upper = tile.rows > kDotRows ? tile.rows / 2 : tile.rows, lower = tile.rows - upper;
@@ -151,11 +164,9 @@ struct GroupedProduct {
     std::memset(sums, 0, tile.rows * sizeof(RowSums));
     for (int64_t group = 0; group < groups; ++group) {
       for (int64_t term = 0; term < weights.terms; ++term, x += tile.rows) {
-        for (int64_t panel = 0; panel < tile.panels; ++panel) {
-          const uint32_t* from = first + panel * panel_words + group * group_words;
-          kAddGroup[upper - 1](x, from, words, ahead, sums[0] + panel * kPanel);
-          if (lower) kAddGroup[lower - 1](x + upper, from, words, ahead, sums[upper] + panel * kPanel);
-        }
+        const uint32_t* from = first + group * group_words;
+        kAdd[upper - 1](x, from, tile.panels, panel_words, words, ahead, sums[0]);
+        if (lower) kAdd[lower - 1](x + upper, from, tile.panels, panel_words, words, ahead, sums[upper]);
       }
     }
   }
@@ -167,6 +178,8 @@ struct GroupedProduct {
 };
 
 template <int kBits>
-GroupedProduct<kBits> ProductOf(const Activations& x, const Grouped<kBits>& weights) { return {x, weights}; }
+GroupedProduct<kBits> ProductOf(Threads& threads, const Activations& x, const Grouped<kBits>& weights) {
+  return {threads, x, weights};
+}
 
 }  // namespace jaxspec

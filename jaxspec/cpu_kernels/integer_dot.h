@@ -14,6 +14,7 @@ constexpr int kDotRows = 12;  // The sums of this many rows fit in registers.
 
 template <int kBits>
 struct Dot {
+  using Sums = Ints;
   static ALWAYS_INLINE Ints Start(uint32_t) { return Ints{}; }
   static ALWAYS_INLINE Ints Finish(Ints sum) { return sum; }
 #ifdef __AVX512VNNI__
@@ -31,7 +32,7 @@ struct Dot {
 
 #else
 
-constexpr int kDotRows = kRegisters == 32 ? 10 : 5;
+constexpr int kDotRows = kRegisters == 32 ? 10 : 6;
 
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t WrappingShorts __attribute__((vector_size(4 * kLanes)));
@@ -59,6 +60,15 @@ ALWAYS_INLINE Ints WidenPairs(WrappingShorts pairs, int16_t factor) {
 #endif
 }
 
+// Keeps a sum's additions in order. GCC would otherwise gather the products first, and spill them.
+template <typename Sums>
+ALWAYS_INLINE Sums InOrder(Sums sums) {
+#ifdef __x86_64__
+  asm volatile("" : "+v"(sums));
+#endif
+  return sums;
+}
+
 template <int kBits>
 struct Dot;
 
@@ -66,28 +76,35 @@ struct Dot;
 // each ends within 32 * 8 * 127.
 template <>
 struct Dot<4> {
+  using Sums = WrappingShorts;
   static constexpr int kOffset = 8;
-  static ALWAYS_INLINE Ints Start(uint32_t centring) { return (Ints)(Words{} + centring); }
-  static ALWAYS_INLINE Ints Finish(Ints sum) { return WidenPairs((WrappingShorts)sum, 1); }
-  static ALWAYS_INLINE Ints Add(Ints sum, Words codes, uint32_t x) {
-    sum = (Ints)((WrappingShorts)sum + MultiplyPairs(codes, x));
-#ifdef __x86_64__
-    asm("" : "+v"(sum));  // GCC would otherwise reorder the additions, and spill the products.
-#endif
-    return sum;
-  }
+  static ALWAYS_INLINE Sums Start(uint32_t centring) { return (Sums)(Words{} + centring); }
+  static ALWAYS_INLINE Ints Finish(Sums sum) { return WidenPairs(sum, 1); }
+  static ALWAYS_INLINE Sums Add(Sums sum, Words codes, uint32_t x) { return InOrder(sum + MultiplyPairs(codes, x)); }
 };
 
-// A pair of 8-bit products would overflow int16, so each nibble of the codes is multiplied by itself.
+// A pair of products with unsigned 8-bit codes would overflow int16.
 template <>
 struct Dot<8> {
-  static constexpr int kOffset = 0;
+  using Sums = Ints;
   static ALWAYS_INLINE Ints Start(uint32_t) { return Ints{}; }
   static ALWAYS_INLINE Ints Finish(Ints sum) { return sum; }
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // The codes are centred, and their signs move to the activations. Only AVX2 has an instruction for that.
+  static constexpr int kOffset = 128;
+  static ALWAYS_INLINE Ints Add(Ints sum, Words codes, uint32_t x) {
+    const __m256i centred = (__m256i)(codes ^ 0x80808080u);
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(_mm256_set1_epi32(x), centred));
+    return InOrder(sum + WidenPairs((WrappingShorts)pairs, 1));
+  }
+#else
+  // Each nibble of the codes is multiplied by itself.
+  static constexpr int kOffset = 0;
   static ALWAYS_INLINE Ints Add(Ints sum, Words codes, uint32_t x) {
     return sum + WidenPairs(MultiplyPairs(codes & 0x0f0f0f0fu, x), 1) +
            WidenPairs(MultiplyPairs(codes >> 4 & 0x0f0f0f0fu, x), 16);
   }
+#endif
 };
 
 #endif

@@ -135,6 +135,6 @@ struct FloatProduct {
 };
 
 template <typename Weight>
-FloatProduct<Weight> ProductOf(const Activations& x, const Packed<Weight>& weights) { return {x, weights}; }
+FloatProduct<Weight> ProductOf(Threads&, const Activations& x, const Packed<Weight>& weights) { return {x, weights}; }
 
 }  // namespace jaxspec
