@@ -3,18 +3,23 @@
 import functools
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Header
 from jaxspec.errors import CheckpointError
 
-# The NumPy interface of safetensors cannot read these dtypes.
-FP8_TYPES = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2, "F8_E8M0": jnp.float8_e8m0fnu}
+STORED_TYPES: dict[str, DTypeLike] = {
+    **{f"{kind}{8 * size}": f"{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
+    **{"F16": np.float16, "F32": np.float32, "F64": np.float64, "BF16": jnp.bfloat16, "BOOL": np.bool_},
+    **{"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2, "F8_E8M0": jnp.float8_e8m0fnu},
+}
 
 
 def read_headers(source: Source, filename: str) -> dict[str, Header]:
@@ -30,18 +35,24 @@ def read_headers(source: Source, filename: str) -> dict[str, Header]:
                 f"{filename} of {source.name} is not a complete safetensors file ({error}). Download it again."
             ) from error
     path = source.folder / filename
+    offsets = functools.cache(functools.partial(_read_offsets, path))
     return {
-        name: Header(functools.partial(_read, path, name, *shape_and_dtype), *shape_and_dtype)
+        name: Header(functools.partial(_read, path, name, offsets, *shape_and_dtype), *shape_and_dtype)
         for name, shape_and_dtype in described.items()
     }
 
 
-def _read(path: Path, name: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    if dtype in FP8_TYPES:
-        with path.open("rb") as stream:
-            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-            data = np.fromfile(stream, np.uint8, math.prod(shape), offset=header[name]["data_offsets"][0])
-        return data.view(FP8_TYPES[dtype]).reshape(shape)
-    # Reopen the file for each tensor: the pages of a file that stayed mapped would double the resident memory.
-    with safe_open(path, framework="numpy") as file:
-        return file.get_tensor(name)
+def _read_offsets(path: Path) -> dict[str, int]:
+    """Returns where each tensor starts in a file whose header `safe_open` has validated."""
+    with path.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        return {name: stream.tell() + one["data_offsets"][0] for name, one in header.items() if name != "__metadata__"}
+
+
+def _read(
+    path: Path, name: str, offsets: Callable[[], dict[str, int]], shape: tuple[int, ...], dtype: str
+) -> np.ndarray:
+    """NumPy reads into huge pages, three times as fast as `safe_open`, which also cannot give FP8 arrays."""
+    if dtype not in STORED_TYPES:
+        raise CheckpointError(f"{name} of {path.name} is stored as {dtype}, which jaxspec cannot read.")
+    return np.fromfile(path, STORED_TYPES[dtype], math.prod(shape), offset=offsets()[name]).reshape(shape)
