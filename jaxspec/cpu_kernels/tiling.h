@@ -29,8 +29,9 @@ struct Activations {
 struct RowTiles {
   // A Share is the range [first, first + rows) of live_rows that uses one expert's matrix. A dense matmul has only one.
   struct Share {
-    int64_t matrix, first, rows, tiles;
-    int64_t Top(int64_t tile) const { return first + tile * rows / tiles; }
+    int64_t matrix, first, rows, tiles, tile_rows;
+    // Every tile but the last is full. The first tile waits for memory, and more rows hide more of that wait.
+    int64_t Top(int64_t tile) const { return first + std::min(tile * tile_rows, rows); }
   };
 
   RowTiles(const Activations& x, int tile_rows) {
@@ -41,10 +42,10 @@ struct RowTiles {
       (zero || matrix_of(row) < 0 ? zero_rows : live_rows).push_back(row);
     }
     std::sort(live_rows.begin(), live_rows.end(), [&](int64_t a, int64_t b) { return matrix_of(a) < matrix_of(b); });
-    shares.push_back({live_rows.empty() ? 0 : matrix_of(live_rows[0]), 0, 0, 0});
+    shares.push_back({live_rows.empty() ? 0 : matrix_of(live_rows[0]), 0, 0, 0, tile_rows});
     for (int64_t row : live_rows) {
       const Share last = shares.back();
-      if (matrix_of(row) != last.matrix) shares.push_back({matrix_of(row), last.first + last.rows, 0, 0});
+      if (matrix_of(row) != last.matrix) shares.push_back({matrix_of(row), last.first + last.rows, 0, 0, tile_rows});
       shares.back().tiles = CeilDiv(++shares.back().rows, tile_rows);
     }
   }
