@@ -13,6 +13,7 @@ from flax import nnx
 import jaxspec
 from jaxspec.config import CacheConfig, EngineConfig, pages_for
 from jaxspec.convert import matrices
+from jaxspec.convert.weights import LocatedWeight
 from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.weights import Matrix
 from jaxspec.loader import load_models
@@ -37,10 +38,10 @@ def load(model: str, precision: str) -> Target:
     if precision != "Q4_0":
         return load_models(model, EngineConfig(None, quantize=precision)).target
 
-    def choose_rounding(path: str, *_: object) -> matrices.Rounding:
-        return matrices.Rounding(4 if path.startswith("layers.") else 8, 32)
+    def rounding(weight: LocatedWeight, bits: int) -> matrices.Rounding:
+        return matrices.Rounding(4 if weight.path.startswith("layers.") else 8, 32)
 
-    with mock.patch.multiple(matrices, quantise_int4=q4_0, choose_rounding=choose_rounding):
+    with mock.patch.object(matrices, "quantise_int4", q4_0), mock.patch.object(LocatedWeight, "rounding", rounding):
         return load(model, "int4")
 
 

@@ -26,15 +26,12 @@ class Rounding(NamedTuple):
     group: int  # This many inputs share a scale.
 
 
-def choose_rounding(path: str, variable: nnx.Variable, last_layer: int, bits: int) -> Rounding:
+def choose_rounding(variable: nnx.Variable, bits: int) -> Rounding:
     """Returns how a matrix is rounded in a model of `bits` bits. A 4-bit model spends more where errors matter most."""
-    inputs = variable.shape[-1]
-    # For its size, the last MLP adds several times as much KL divergence as the other matrices.
-    is_sensitive = variable.get_metadata().get("is_sensitive") or path.startswith(f"layers.{last_layer}.mlp.")
-    if bits == 8 or is_sensitive or inputs % SMALLEST_GROUP:
+    inputs, metadata = variable.shape[-1], variable.get_metadata()
+    if bits == 8 or metadata.get("is_sensitive") or inputs % SMALLEST_GROUP:
         return Rounding(8, inputs)
-    # A few of attention's inputs are tens of times larger than the rest, and magnify their weights' errors.
-    return Rounding(4, math.gcd(inputs, 32 if ".qkv_proj." in path else LARGEST_GROUP))
+    return Rounding(4, math.gcd(inputs, metadata.get("largest_group", LARGEST_GROUP)))
 
 
 def round_matrix(value: np.ndarray, rounding: Rounding, kernels: Kernels) -> Int8 | Grouped:

@@ -23,10 +23,9 @@ class LocatedWeight(NamedTuple):
     path: str
     variable: nnx.Variable
     sources: list[str]
-    last_layer: int  # This is the index of the last layer of the module that holds the weight.
 
     def rounding(self, bits: int) -> matrices.Rounding:
-        return matrices.choose_rounding(self.path, self.variable, self.last_layer, bits)
+        return matrices.choose_rounding(self.variable, bits)
 
 
 def parse_dtype(name: str) -> np.dtype | None:
@@ -45,10 +44,8 @@ def locate(plan: Plan, tensors: Tensors) -> list[LocatedWeight]:
     It raises an error if a tensor is missing, has the wrong shape or is unexpected.
     """
     variables = {".".join(map(str, path)): v for path, v in nnx.iter_graph(plan.module) if isinstance(v, nnx.Variable)}
-    last_layer = len(getattr(plan.module, "layers", ())) - 1
     found = [
-        LocatedWeight(path, v, plan.names.tensors_for(path, v.shape, tensors.headers), last_layer)
-        for path, v in variables.items()
+        LocatedWeight(path, v, plan.names.tensors_for(path, v.shape, tensors.headers)) for path, v in variables.items()
     ]
     used, problems = {name for one in found for name in one.sources}, []
     if missing := sorted(used - tensors.headers.keys()):
@@ -123,7 +120,7 @@ def _read_matrix(
 
 
 def _read(located: LocatedWeight, plan: Plan, tensors: Tensors, dtype: np.dtype | None) -> np.ndarray:
-    path, variable, sources, _ = located
+    path, variable, sources = located
     wanted = requested_dtype(variable, dtype)
     value = tensors.read_integers(*sources) if isinstance(variable, TokenIds) else _join(tensors, sources, wanted)
     if plan.names.is_transposed(sources[0]):

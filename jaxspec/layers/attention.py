@@ -16,6 +16,10 @@ from jaxspec.layers.rotary import Rotary
 from jaxspec.layers.weights import Compute
 from jaxspec.ops.norm_rope_write import HeadLayout
 
+# A few of attention's inputs are tens of times larger than the rest, and magnify their weights' rounding errors, so
+# only this many of a projection's 4-bit weights share a scale.
+QKV_GROUP = 32
+
 
 @dataclasses.dataclass(frozen=True)
 class AttentionConfig:
@@ -54,8 +58,10 @@ class Attention(nnx.Module):
         self.kv_heads = compute.shards.segment(config.kv_heads, "KV heads", config.head_dim, may_replicate=True)
         self.o_proj = Linear([self.heads], hidden, compute, bias=config.output_bias)
 
-    def projection(self, inputs: int, *outputs: Segment) -> Linear:
-        return Linear(inputs, outputs, self.compute, bias=self.config.qkv_bias)
+    def projection(self, inputs: int, *outputs: Segment, largest_group: int = QKV_GROUP) -> Linear:
+        linear = Linear(inputs, outputs, self.compute, bias=self.config.qkv_bias)
+        linear.weight.set_metadata(largest_group=largest_group)
+        return linear
 
     def split_heads(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:-1], -1, self.config.head_dim)

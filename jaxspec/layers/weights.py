@@ -38,7 +38,7 @@ class Matrix(nnx.Param):
     """A weight declared as [outputs, inputs], or a stack of those, and held in the layout of `Kernels.pack`.
 
     Its value may be quantised, and then only the kernels read it. With the metadata `is_sensitive`, it keeps 8 bits
-    where other matrices get 4.
+    where other matrices get 4. With `largest_group`, at most that many of its 4-bit weights share a scale.
     """
 
 

@@ -14,7 +14,7 @@ from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.norm import Norm
 from jaxspec.layers.vocab_embedding import VocabEmbedding
-from jaxspec.layers.weights import Compute
+from jaxspec.layers.weights import Compute, Matrix
 from jaxspec.models import configs
 from jaxspec.models.base import Audio, Features
 
@@ -42,6 +42,10 @@ class Decoder(nnx.Module):
         self.layers = nnx.List(layers)
         self.norm = (norm or configs.norm(config, compute))(config.hidden_size)
         self.lm_head = None if config.tie_word_embeddings else VocabEmbedding(*table, soft_cap=cap)
+        # For its size, the last layer's MLP adds several times as much KL divergence in 4 bits as other matrices.
+        for _, node in nnx.iter_graph([layer.mlp for layer in layers[-1:]]):
+            if isinstance(node, Matrix):
+                node.set_metadata(is_sensitive=True)
 
     @property
     def head(self) -> VocabEmbedding:

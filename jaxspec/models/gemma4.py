@@ -18,6 +18,7 @@ from jaxspec.layers.vocab_embedding import VocabEmbedding
 from jaxspec.layers.weights import Compute, Constant, abstract_weight
 from jaxspec.models import configs
 from jaxspec.models.decoder import Decoder
+from jaxspec.numerics.groups import LARGEST_GROUP
 from jaxspec.ops.norm_rope_write import HeadLayout
 
 gelu = jax.nn.gelu  # By default this is the tanh approximation, which Gemma uses.
@@ -44,7 +45,8 @@ class SharedAttention(Attention):
 
     def __init__(self, config: Any, attention: AttentionConfig, compute: Compute):
         super().__init__(config.hidden_size, attention, compute)
-        self.q_proj = self.projection(config.hidden_size, self.heads)
+        # Smaller groups were measured only on projections that also compute keys and values.
+        self.q_proj = self.projection(config.hidden_size, self.heads, largest_group=LARGEST_GROUP)
         self.q_norm = configs.norm(config, compute)(attention.head_dim)
 
     def init_cache(self, cache_config: CacheConfig, overhang: int = 0) -> Any:

@@ -132,6 +132,10 @@ class Layer(nnx.Module):
         self.norm = norm(config, compute)(config.hidden_size)
         self.mixer: Mixer = MIXERS[symbol](config, compute)
 
+    @property
+    def mlp(self) -> FeedForward | None:
+        return self.mixer if isinstance(self.mixer, FeedForward) else None
+
     def __call__(self, x: jax.Array, cache: Any, view: AttentionMetadata) -> tuple[jax.Array, Any, Any]:
         mixed, cache, pending = self.mixer(self.norm(x), cache, view)
         return x + mixed, cache, pending

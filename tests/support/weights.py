@@ -15,8 +15,10 @@ from tests.support import tiny
 
 
 def int4_copy(folder, destination, kernels):
-    """Returns a float32 checkpoint of the weights that `quantize="int4"` gives with these kernels."""
+    """Returns a float32 checkpoint of the weights that `quantize="int4"` gives with these kernels.
 
+    It goes by Llama's tensor names, so it is independent of the metadata that the layers declare.
+    """
     last_layer = transformers.AutoConfig.from_pretrained(folder).get_text_config().num_hidden_layers - 1
 
     def round_matrices(tensors):
