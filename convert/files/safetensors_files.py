@@ -12,12 +12,14 @@ from numpy.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
 from jaxspec.convert.files.source import Source
-from jaxspec.convert.files.tensors import Header
+from jaxspec.convert.files.tensors import TYPES, Header
 from jaxspec.errors import CheckpointError
 
+# A file may hold more types than a converted folder does, such as the codes and scales of a quantised checkpoint.
 STORED_TYPES: dict[str, DTypeLike] = {
-    **{f"{kind}{8 * size}": f"{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
-    **{"F16": np.float16, "F32": np.float32, "F64": np.float64, "BF16": jnp.bfloat16, "BOOL": np.bool_},
+    **TYPES,
+    **{"I8": np.int8, "I16": np.int16, "U16": np.uint16, "U32": np.uint32, "U64": np.uint64},
+    **{"F64": np.float64, "BOOL": np.bool_},
     **{"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2, "F8_E8M0": jnp.float8_e8m0fnu},
 }
 
