@@ -1,9 +1,12 @@
 """Checks that adapters which PEFT saved load for every family, and give the logits that PEFT gives.
 
-transformers runs the merged tensors, so nothing is compiled. `tests/models` shows that the engine agrees with it.
+For most of them transformers runs the merged tensors, so nothing is compiled. `tests/models` shows that the engine
+agrees with it.
 """
 
 import functools
+import json
+import shutil
 
 import numpy as np
 import peft
@@ -13,12 +16,14 @@ import torch
 import transformers
 
 import jaxspec
+from jaxspec import JaxspecError, convert_checkpoint
 from jaxspec.convert.checkpoints.opening import open_model
 from jaxspec.convert.files.source import Source
 from tests.conftest import cases
 from tests.oracles import gemma4, nemotron_h, qwen
 from tests.oracles.targets import reference
 from tests.support import tiny
+from tests.support.checkpoints import assert_same_engine
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 EAGER = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
@@ -133,7 +138,7 @@ def logits_of(folder):
 def test_an_adapter_gives_the_logits_of_peft_before_and_after_conversion(tmp_path, case):
     base, settings, *options = ADAPTERS[case]
     expected = save_adapter(tmp_path, base, settings, **dict(*options))
-    jaxspec.convert_checkpoint(tmp_path / "adapter", tmp_path / "out")
+    convert_checkpoint(tmp_path / "adapter", tmp_path / "out")
     for name in ("adapter", "out"):
         np.testing.assert_allclose(logits_of(tmp_path / name), expected, atol=2e-4)
     assert not np.allclose(logits_of(tmp_path / "base"), expected[..., : tiny.VOCAB], atol=0.01)
@@ -143,13 +148,13 @@ def test_an_adapter_gives_the_logits_of_peft_before_and_after_conversion(tmp_pat
 @pytest.mark.parametrize("case", ["stacks, on separate experts", "stacks, nemotron"])
 def test_experts_that_were_stacked_for_an_adapter_pass_verification(tmp_path, case):
     save_adapter(tmp_path, *ADAPTERS[case])
-    assert jaxspec.convert_checkpoint(tmp_path / "adapter", tmp_path / "out", verify=True).verified < 1e-4
+    assert convert_checkpoint(tmp_path / "adapter", tmp_path / "out", verify=True).verified < 1e-4
 
 
 def test_an_adapter_merges_into_a_converted_base_that_has_no_vision_encoder(tmp_path):
     expected = save_adapter(tmp_path, "qwen3.5", LINEAR, multimodal=True)
-    base = jaxspec.convert_checkpoint(tmp_path / "base", tmp_path / "text").out
-    report = jaxspec.convert_checkpoint(tmp_path / "adapter", tmp_path / "out", base=base)
+    base = convert_checkpoint(tmp_path / "base", tmp_path / "text").out
+    report = convert_checkpoint(tmp_path / "adapter", tmp_path / "out", base=base)
     np.testing.assert_allclose(logits_of(report.out), expected, atol=2e-4)
     assert report.skipped
     assert all(".visual." in name for name in report.skipped)
@@ -176,3 +181,69 @@ def test_settings_that_do_not_fit_the_adapters_tensors_are_refused(tmp_path, ass
     ]:
         tiny.edit_json(path, **original | changes)
         assert_refused(path.parent, message)
+
+
+TIED_LLAMA_ADAPTERS = {
+    "attention": {"target_modules": ["q_proj", "v_proj"]},
+    "patterns": {
+        "target_modules": "all-linear",
+        "use_rslora": True,
+        "rank_pattern": {"0.mlp.up_proj": 2},
+        "alpha_pattern": {"o_proj": 3},
+    },
+    "a tied embedding": {"target_modules": ["embed_tokens"]},
+    "a saved head and new tokens": {"target_modules": ["k_proj"], "modules_to_save": ["lm_head", "embed_tokens"]},
+}
+
+
+def save_tied_llama_adapter(folder, case):
+    """Saves an adapter with PEFT, and returns its folder and the PEFT model."""
+    base = tiny.model(tie_word_embeddings=True)
+    base.name_or_path = str(tiny.save(base, folder / "base"))
+    if "new tokens" in case:
+        base.resize_token_embeddings(tiny.VOCAB + 3, mean_resizing=False)
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **TIED_LLAMA_ADAPTERS[case]))
+    for weight in (weight for weight in adapted.parameters() if weight.requires_grad):
+        weight.data = 0.2 * torch.randn_like(weight)
+    adapted.save_pretrained(folder / "adapter", safe_serialization=case != "patterns")
+    return folder / "adapter", adapted.eval()
+
+
+@pytest.mark.parametrize("case", TIED_LLAMA_ADAPTERS)
+def test_a_peft_adapter_is_merged(tmp_path, case):
+    (adapter, reference), prompt = save_tied_llama_adapter(tmp_path, case), tiny.prompt(9)
+    (adapter / "chat_template.jinja").write_text("its own")
+    convert_checkpoint(adapter, tmp_path / "out")
+    assert_same_engine(adapter, tmp_path / "out")
+    shutil.rmtree(tmp_path / "base")
+    engine = jaxspec.Engine(tmp_path / "out", None, chunk_tokens=16)
+    (top,) = engine.generate(prompt, max_tokens=1, logprobs=engine.loaded.target.vocab_size).top_logprobs
+    expected = reference(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).detach()
+    np.testing.assert_allclose([top[token] for token in range(len(expected))], expected, atol=1e-4)
+    assert engine.tokenizer.chat_template == "its own"
+
+
+def test_a_moved_base_must_be_named_and_an_adapter_that_cannot_be_merged_is_refused(tmp_path):
+    adapter, _ = save_tied_llama_adapter(tmp_path, "attention")
+    moved = (tmp_path / "base").rename(tmp_path / "moved")
+    with pytest.raises(JaxspecError, match=r"is an adapter.*does not exist.*--base"):
+        convert_checkpoint(adapter, tmp_path / "out")
+    assert convert_checkpoint(adapter, tmp_path / "out", base=moved).written
+    original = (adapter / "adapter_config.json").read_text()
+    for field, value in [("use_dora", True), ("init_lora_weights", "pissa"), ("peft_type", "IA3")]:
+        (adapter / "adapter_config.json").write_text(json.dumps(json.loads(original) | {field: value}))
+        with pytest.raises(JaxspecError, match=field if value is True else value):
+            convert_checkpoint(adapter, tmp_path / "other", base=moved)
+    (moved / "adapter_config.json").write_text(original)
+    with pytest.raises(JaxspecError, match="both a full model and an adapter"):
+        convert_checkpoint(moved, tmp_path / "other")
+
+
+def test_an_adapters_inline_template_wins_and_no_path_is_stored(target, tmp_path):
+    tiny.edit_json((base := tiny.clone(target, tmp_path)) / "config.json", _name_or_path="/private/place")
+    peft.get_peft_model(tiny.model(), peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
+    settings = tiny.read_json(base / "tokenizer_config.json") | {"chat_template": "mine"}
+    (tmp_path / "adapter" / "tokenizer_config.json").write_text(json.dumps(settings))
+    out = convert_checkpoint(tmp_path / "adapter", tmp_path / "out", base=base).out
+    assert jaxspec.Engine(out).tokenizer.chat_template == "mine"
+    assert "private" not in (out / "config.json").read_text()

@@ -7,25 +7,16 @@ import os
 import re
 import shutil
 
-import huggingface_hub
-import numpy as np
-import peft
 import pytest
 import torch
-from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import jaxspec
 from jaxspec import JaxspecError, cli, convert_checkpoint
-from jaxspec.convert.checkpoints.opening import open_model
-from jaxspec.convert.files import staging, store
-from jaxspec.convert.files.source import Source
-from tests.conftest import cases
+from tests.convert.test_hub import as_hub_cache
 from tests.oracles import qwen
 from tests.support import tiny
-from tests.support.checkpoints import UP, assert_same_engine, fake_hub, save_as_bin
+from tests.support.checkpoints import UP, assert_same_engine, save_as_bin
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 99\n"
 
@@ -74,17 +65,6 @@ def config(**fields):
 def with_byte_order_marks(folder):
     for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
-
-
-def as_hub_cache(folder):
-    snapshot = folder / "snapshots" / ("a" * 40)
-    files = list(folder.iterdir())
-    for part in (snapshot, folder / "blobs", folder / "refs"):
-        part.mkdir(parents=True)
-    (folder / "refs" / "main").write_text(snapshot.name)
-    for number, path in enumerate(files):
-        path.rename(folder / "blobs" / str(number))
-        (snapshot / path.name).symlink_to(f"../../blobs/{number}")
 
 
 QUIRKS = {
@@ -202,65 +182,6 @@ def test_fp8_is_dequantised_when_the_blocks_do_not_divide_the_matrix(folder, tmp
         convert_checkpoint(folder, tmp_path / "other")
 
 
-ADAPTERS = {
-    "attention": {"target_modules": ["q_proj", "v_proj"]},
-    "patterns": {
-        "target_modules": "all-linear",
-        "use_rslora": True,
-        "rank_pattern": {"0.mlp.up_proj": 2},
-        "alpha_pattern": {"o_proj": 3},
-    },
-    "a tied embedding": {"target_modules": ["embed_tokens"]},
-    "a saved head and new tokens": {"target_modules": ["k_proj"], "modules_to_save": ["lm_head", "embed_tokens"]},
-}
-
-
-def save_adapter(folder, case):
-    """Saves an adapter with PEFT, and returns its folder and the PEFT model."""
-    import peft
-
-    base = tiny.model(tie_word_embeddings=True)
-    base.name_or_path = str(tiny.save(base, folder / "base"))
-    if "new tokens" in case:
-        base.resize_token_embeddings(tiny.VOCAB + 3, mean_resizing=False)
-    adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **ADAPTERS[case]))
-    for weight in (weight for weight in adapted.parameters() if weight.requires_grad):
-        weight.data = 0.2 * torch.randn_like(weight)
-    adapted.save_pretrained(folder / "adapter", safe_serialization=case != "patterns")
-    return folder / "adapter", adapted.eval()
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning:peft")
-@pytest.mark.parametrize("case", ADAPTERS)
-def test_a_peft_adapter_is_merged(tmp_path, case):
-    (adapter, reference), prompt = save_adapter(tmp_path, case), tiny.prompt(9)
-    (adapter / "chat_template.jinja").write_text("its own")
-    convert_checkpoint(adapter, tmp_path / "out")
-    assert_same_engine(adapter, tmp_path / "out")
-    shutil.rmtree(tmp_path / "base")
-    engine = jaxspec.Engine(tmp_path / "out", None, chunk_tokens=16)
-    (top,) = engine.generate(prompt, max_tokens=1, logprobs=engine.loaded.target.vocab_size).top_logprobs
-    expected = reference(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).detach()
-    np.testing.assert_allclose([top[token] for token in range(len(expected))], expected, atol=1e-4)
-    assert engine.tokenizer.chat_template == "its own"
-
-
-def test_a_moved_base_must_be_named_and_an_adapter_that_cannot_be_merged_is_refused(tmp_path):
-    adapter, _ = save_adapter(tmp_path, "attention")
-    moved = (tmp_path / "base").rename(tmp_path / "moved")
-    with pytest.raises(JaxspecError, match=r"is an adapter.*does not exist.*--base"):
-        convert_checkpoint(adapter, tmp_path / "out")
-    assert convert_checkpoint(adapter, tmp_path / "out", base=moved).written
-    original = (adapter / "adapter_config.json").read_text()
-    for field, value in [("use_dora", True), ("init_lora_weights", "pissa"), ("peft_type", "IA3")]:
-        (adapter / "adapter_config.json").write_text(json.dumps(json.loads(original) | {field: value}))
-        with pytest.raises(JaxspecError, match=field if value is True else value):
-            convert_checkpoint(adapter, tmp_path / "other", base=moved)
-    (moved / "adapter_config.json").write_text(original)
-    with pytest.raises(JaxspecError, match="both a full model and an adapter"):
-        convert_checkpoint(moved, tmp_path / "other")
-
-
 class MakesAFolder:
     def __init__(self, path):
         self.path = path
@@ -326,146 +247,3 @@ def test_an_unusable_source_gives_a_one_line_error_and_writes_nothing(folder, tm
     out, err = capsys.readouterr()
     assert (out, err.count("\n"), [path.name for path in tmp_path.iterdir()]) == ("", 1, ["copy"])
     assert re.search(message, err)
-
-
-class Gated(huggingface_hub.errors.GatedRepoError):
-    def __init__(self):
-        OSError.__init__(self, "403")
-
-
-@pytest.mark.parametrize(
-    ("error", "message"),
-    [(Gated(), "is gated. Accept its terms"), (ConnectionError("no route"), r"\(no route\).*network")],
-)
-def test_a_gated_or_unreachable_hub_model_is_reported(tmp_path, monkeypatch, error, message):
-    def fail(*args, **options):
-        raise error
-
-    fake_hub(monkeypatch, fail)
-    with pytest.raises(JaxspecError, match=message):
-        convert_checkpoint("some/model", tmp_path / "out")
-
-
-@pytest.mark.parametrize("revision", [None, "a" * 40])
-def test_offline_a_cached_model_needs_only_the_files_that_change_the_result(target, tmp_path, monkeypatch, revision):
-    cache = shutil.copytree(target, tmp_path / "cache" / "models--some--model")
-    listed = [*os.listdir(cache), "trainer_state.json", "onnx/config.json", "vocab.json", "merges.txt"]
-    as_hub_cache(cache)
-    write_tree_cache(str(cache), "a" * 40, dict.fromkeys(listed, TreeCacheEntry(1, "b" * 40)))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache.parent))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    convert_checkpoint("some/model", tmp_path / "out", revision=revision)
-    assert_same_engine(target, tmp_path / "out")
-    (cache / "snapshots" / ("a" * 40) / "generation_config.json").unlink()
-    with pytest.raises(JaxspecError, match="could not be fetched" if revision else "missing .generation_config.json"):
-        jaxspec.Engine("some/model", revision=revision)
-    assert convert_checkpoint(target, tmp_path / "as a draft", "some/model").written
-
-
-@pytest.mark.real_weights
-def test_a_dry_run_downloads_no_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    report = convert_checkpoint("HuggingFaceTB/SmolLM2-1.7B-Instruct", tmp_path / "out", dry_run=True)
-    assert report.parameters == 1_711_376_384
-    assert 0 < sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 2e7
-
-
-ODD_VALUES = st.sampled_from(
-    [..., None, True, 0, -1, 1, 3, 1.5, 2**31, 10**30, math.nan, "", "x", [], [[]], {}, {"a": 1}]
-)
-
-
-def mutated(data, fields):
-    """Removes or replaces one value in `fields`, at any depth."""
-    key = data.draw(st.sampled_from(sorted(fields) if isinstance(fields, dict) else range(len(fields))))
-    goes_deeper = isinstance(fields[key], dict | list) and fields[key] and data.draw(st.integers(0, 4))
-    fields[key] = mutated(data, fields[key]) if goes_deeper else data.draw(ODD_VALUES)
-    if fields[key] is ...:
-        del fields[key]
-    return fields
-
-
-@pytest.fixture
-def _quick_writing(monkeypatch):
-    """Skips flushing, and writes each distinct set of tensors only once. Most changes leave the tensors as they are."""
-    write, listings = store.write, {}
-
-    def write_once(folder, headers, on_written):
-        content = tuple((name, *header[1:], hash(header.read().tobytes())) for name, header in headers.items())
-        if content not in listings:
-            listings[content] = write(folder, headers, on_written)
-        return listings[content]
-
-    monkeypatch.setattr(store, "write", write_once)
-    monkeypatch.setattr(staging, "sync", lambda folder: None)
-
-
-def convert_or_refuse(target, draft, out):
-    """Checks that conversion succeeds or raises `JaxspecError`. Any other exception fails the test."""
-    try:
-        convert_checkpoint(target, out, draft)
-    except JaxspecError:
-        assert not out.exists()
-    else:
-        assert open_model(Source(out, None, "model")).tensors.headers
-        shutil.rmtree(out)
-
-
-@pytest.mark.usefixtures("_quick_writing")
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "name",
-    cases(["model", "mtp, moe", "mtp, nemotron", "assistant", "dflash", "eagle3", "speech"], ["model"]),
-)
-def test_any_change_to_a_config_converts_or_is_refused(pair, tmp_path, name):
-    target, draft = tiny.clone(pair(name).target, tmp_path / "target"), pair(name).draft
-    draft = draft if isinstance(draft, str) else tiny.clone(draft, tmp_path / "draft")
-    paths = [path for one in (target, draft) if not isinstance(one, str) for path in sorted(one.glob("*config.json"))]
-    originals = {path: path.read_text() for path in paths if "tokenizer" not in path.name}
-
-    @settings(max_examples=int(os.environ.get("JAXSPEC_MUTATIONS", 50)))
-    @given(st.data())
-    def check(data):
-        for path, text in originals.items():
-            path.write_text(text)
-        path = data.draw(st.sampled_from([path for path in originals if tiny.read_json(path)]))
-        path.write_text(json.dumps(mutated(data, tiny.read_json(path))))
-        convert_or_refuse(target, draft, tmp_path / "out")
-
-    check()
-
-
-@pytest.mark.usefixtures("_quick_writing")
-def test_any_change_to_a_header_converts_or_is_refused(folder, tmp_path):
-    original = (folder / "model.safetensors").read_bytes()
-    end = 8 + int.from_bytes(original[:8], "little")
-
-    @settings(max_examples=100)
-    @given(st.data(), st.none() | st.tuples(st.integers(0, end - 1), st.integers(0, 255)))
-    def check(data, byte):
-        if byte:
-            changed = original[: byte[0]] + bytes([byte[1]]) + original[byte[0] + 1 :]
-        else:
-            header = json.dumps(mutated(data, json.loads(original[8:end]))).encode()
-            changed = len(header).to_bytes(8, "little") + header + original[end:]
-        (folder / "model.safetensors").write_bytes(changed)
-        convert_or_refuse(folder, "auto", tmp_path / "out")
-
-    check()
-
-
-def test_a_hub_cache_folder_without_its_snapshot_is_refused(tmp_path):
-    (tmp_path / "refs").mkdir()
-    (tmp_path / "refs" / "main").write_text("0" * 40)
-    with pytest.raises(JaxspecError, match="snapshot that is missing"):
-        jaxspec.Engine(tmp_path)
-
-
-def test_an_adapters_inline_template_wins_and_no_path_is_stored(target, tmp_path):
-    tiny.edit_json((base := tiny.clone(target, tmp_path)) / "config.json", _name_or_path="/private/place")
-    peft.get_peft_model(tiny.model(), peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
-    settings = tiny.read_json(base / "tokenizer_config.json") | {"chat_template": "mine"}
-    (tmp_path / "adapter" / "tokenizer_config.json").write_text(json.dumps(settings))
-    out = convert_checkpoint(tmp_path / "adapter", tmp_path / "out", base=base).out
-    assert jaxspec.Engine(out).tokenizer.chat_template == "mine"
-    assert "private" not in (out / "config.json").read_text()
