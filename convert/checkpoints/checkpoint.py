@@ -170,7 +170,8 @@ def _find_family(fields: dict[str, Any], name: str) -> Family:
     model_type = fields.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise CheckpointError(
-            f"{name} has model_type {model_type!r}. The supported families are {', '.join(FAMILIES)}."
+            f"{name} has model_type {model_type!r}. The supported families are {', '.join(FAMILIES)}. To add another, "
+            "call jaxspec.register_family before loading the model."
         )
     family = FAMILIES[model_type]
     architectures = fields.get("architectures") or [family.architecture]

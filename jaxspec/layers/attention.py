@@ -128,7 +128,15 @@ class Attention(nnx.Module):
 
 
 class SelfAttention(Attention):
-    """Attention with a fused QKV projection. The input's size is `inputs` if that is given, and otherwise `hidden`."""
+    """Grouped-query attention with a fused QKV projection, sharded by heads.
+
+    Args:
+        hidden: The size of the output, and by default of the input.
+        config: The result of `jaxspec.nn.attention_config`.
+        norm: A function from a size to an `RMSNorm`. It builds the query and key norms, if `config` asks for them.
+        compute: How the layer runs.
+        inputs: The size of the input, if it is not `hidden`.
+    """
 
     def __init__(self, hidden: int, config: AttentionConfig, norm: Norm, compute: Compute, inputs: int | None = None):
         super().__init__(hidden, config, compute)

@@ -24,6 +24,15 @@ class Mixer(Protocol):
 
 
 class Block(nnx.Module):
+    """A pre-norm residual layer: `x += mixer(input_layernorm(x))`, then `x += mlp(post_attention_layernorm(x))`.
+
+    Args:
+        hidden: The size of the residual stream.
+        norm: A function from a size to a norm layer, such as `RMSNorm` with its other arguments bound.
+        mixer: The layer that mixes information between tokens, such as a `SelfAttention`.
+        mlp: A module that maps [..., hidden] to [..., hidden], and treats each token independently.
+    """
+
     def __init__(self, hidden: int, norm: Norm, mixer: Mixer, mlp: Callable[[jax.Array], jax.Array]):
         self.input_layernorm, self.mixer = norm(hidden), mixer
         self.post_attention_layernorm, self.mlp = norm(hidden), mlp

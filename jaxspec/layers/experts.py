@@ -20,7 +20,10 @@ class Routing(NamedTuple):
 
 
 class Experts(nnx.Module):
-    """Holds `count` expert MLPs. Each token is routed to `per_token` of them."""
+    """Holds `count` expert MLPs of `inner` units each, for a `SparseMLP`. Each token is routed to `per_token` of them.
+
+    An expert is a `GatedMLP` without biases, or `down_proj(activation(up_proj(x)))` if `is_gated` is false.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,16 @@ class Experts(nnx.Module):
 
 
 class SparseMLP(nnx.Module):
-    """An MoE block: a linear router, its experts, and optionally a gated shared expert that runs on every token."""
+    """An MoE block: a linear router, its experts, and optionally a gated shared expert that runs on every token.
+
+    Args:
+        hidden: The size of the input and the output.
+        experts: The routed experts. A token uses those with the largest softmax of the router `gate`.
+        compute: How the layer runs.
+        renormalise: Scale the chosen experts' routing weights to sum to 1.
+        shared_inner: The units of `shared_expert`, whose output is scaled by the sigmoid of `shared_expert_gate`. With
+            0 there is none.
+    """
 
     def __init__(self, hidden: int, experts: Experts, compute: Compute, *, renormalise: bool, shared_inner: int = 0):
         self.experts, self.renormalise = experts, renormalise

@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 
 from jaxspec.distributed.sharding import UNSHARDED, Segment
+from jaxspec.errors import OptionError
 from jaxspec.layers.weights import Compute, Matrix, abstract_weight
 from jaxspec.numerics.groups import Grouped
 from jaxspec.ops.matmul import split_matmul
@@ -14,10 +15,11 @@ FEW_ROWS = 64
 
 
 class Linear(nnx.Module):
-    """A linear layer that is sharded along whichever of its sides is given as segments.
+    """A linear layer that is sharded along whichever of its sides is given as segments, as by `jaxspec.nn.sharded`.
 
     Output segments make it column-parallel. Input segments make it row-parallel, with an all-reduce of the results.
-    With two plain sizes, it is replicated.
+    With two plain sizes, it is replicated. Its weight is stored as [outputs, inputs], and may be quantised as it loads.
+    With `is_sensitive`, as for a router, it keeps 8 bits in a 4-bit model.
     """
 
     def __init__(
@@ -29,6 +31,8 @@ class Linear(nnx.Module):
         bias: bool = False,
         is_sensitive: bool = False,
     ):
+        if not isinstance(inputs, int) and not isinstance(outputs, int):
+            raise OptionError("A Linear can be sharded along its inputs or its outputs, but not both.")
         shards, self.kernels = compute.shards, compute.kernels
         input_segments, output_segments = (() if isinstance(side, int) else side for side in (inputs, outputs))
         self.outputs = outputs if isinstance(outputs, int) else sum(segment.each * segment.size for segment in outputs)

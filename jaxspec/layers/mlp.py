@@ -9,6 +9,8 @@ from jaxspec.ops.rows import Activation
 
 
 class GatedMLP(nnx.Module):
+    """Computes `down_proj(activation(gate_proj(x)) * up_proj(x))`, sharded along its `inner` units."""
+
     def __init__(
         self, hidden: int, inner: int, compute: Compute, *, bias: bool = False, activation: Activation = jax.nn.silu
     ):

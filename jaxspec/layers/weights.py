@@ -23,7 +23,10 @@ class Trimming(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Compute:
-    """Says how a model's layers run: with which kernels, activation dtype and tensor parallelism."""
+    """Says how a model's layers run: with which kernels, activation dtype and tensor parallelism.
+
+    A family from outside the package only passes it on to its layers. Its fields are not public.
+    """
 
     kernels: Kernels
     dtype: jnp.dtype  # Activations and the KV cache have this dtype. Weights keep their own.

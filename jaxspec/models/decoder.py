@@ -30,7 +30,16 @@ def attention_block(
 
 
 class Decoder(nnx.Module):
-    """A `Target` whose cache is a list with an entry for each layer's mixer (its attention or recurrent module)."""
+    """An embedding, a stack of layers, a final norm and an LM head. Its cache has an entry for each layer's mixer.
+
+    Args:
+        config: The transformers config. It gives the sizes and the context limit, and says if the LM head is tied.
+        layers: `Block`s, or modules that are called as a `Block` is and have its attributes `mixer` and `mlp`. The last
+            layer's `mlp` keeps 8 bits in a 4-bit model.
+        compute: How the model runs.
+        norm: A function from a size to the final norm. The default is an `RMSNorm` with `config.rms_norm_eps`.
+        cap: If this is given, the logits are soft-capped to `cap * tanh(logits / cap)`.
+    """
 
     def __init__(
         self, config: Any, layers: Sequence[Any], compute: Compute, norm: Norm | None = None, cap: float | None = None

@@ -3,6 +3,7 @@
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
@@ -10,11 +11,13 @@ import soundfile
 
 import jaxspec
 from jaxspec import cli
+from jaxspec.convert.families.registry import FAMILIES
 from tests.oracles import perception
 from tests.support import tiny
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ARCEE = "arcee-ai/AFM-4.5B"
 SMALLER = {r"--minutes \d+": "--steps 2 --depth 1", r"--prompts \S+": r"\g<0> --depth 1"}
 
 
@@ -35,6 +38,13 @@ def model(tmp_path_factory):
     return tiny.save(built, tmp_path_factory.mktemp("model"))
 
 
+@pytest.fixture
+def _restored_families():
+    with mock.patch.dict(FAMILIES):
+        yield
+
+
+@pytest.mark.usefixtures("_restored_families")
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
 def test_the_examples_run(page, model, pair, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -46,6 +56,8 @@ def test_the_examples_run(page, model, pair, tmp_path, monkeypatch):
         code = re.sub(r"(HuggingFaceTB|Qwen)/[\w.-]+|\b(MODEL|DRAFT)\b", str(model), code)
         if "path/to/export" in code:
             code = code.replace("path/to/export", str(pair("speech").target))
+        if ARCEE in code:
+            code = code.replace(ARCEE, str(tiny.save(tiny.model("arcee"), tmp_path / "arcee")))
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
             continue
