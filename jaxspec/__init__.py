@@ -2,9 +2,11 @@
 
 import sys
 
+from jaxspec import nn
 from jaxspec.bench.api import benchmark
 from jaxspec.bench.diagnosis.api import check
 from jaxspec.convert.conversion import convert_checkpoint
+from jaxspec.convert.families.registry import register_family
 from jaxspec.drafters.base import Drafter, Proposal
 from jaxspec.engine.engine import Engine, generate
 from jaxspec.errors import JaxspecError
@@ -23,6 +25,8 @@ __all__ = [
     "check",
     "convert_checkpoint",
     "generate",
+    "nn",
+    "register_family",
     "train_head",
 ]
 
