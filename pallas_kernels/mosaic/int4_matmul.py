@@ -20,12 +20,12 @@ from jaxspec.pallas_kernels.mosaic.backend import WGMMA_DTYPES, WGMMA_ROWS, Ref,
 from jaxspec.pallas_kernels.mosaic.expert_matmul import choose_tiling
 
 OUTPUTS, INPUTS, STAGES = WGMMA_ROWS, 128, 4  # A block of weights has this shape, and this many are in flight.
-SMALLEST_GROUP = 32
+GROUP_MULTIPLE = 32  # The kernel serves group sizes that are multiples of this.
 ENOUGH_PROGRAMS, MOST_SPLITS = 512, 8  # An H100 has 132 SMs, and each runs several programs at once.
 
 
 def serves(x: jax.Array, stack: Grouped, experts: jax.Array, outputs: int) -> bool:
-    has_whole_blocks = stack.shape[1] % OUTPUTS == stack.shape[2] % INPUTS == stack.group % SMALLEST_GROUP == 0
+    has_whole_blocks = stack.shape[1] % OUTPUTS == stack.shape[2] % INPUTS == stack.group % GROUP_MULTIPLE == 0
     return x.dtype in WGMMA_DTYPES and stack.bits == 4 and has_whole_blocks
 
 
