@@ -42,7 +42,7 @@ def load(backend: str, operation: str, interpret: bool) -> Kernel:
         module = importlib.import_module(f"jaxspec.pallas_kernels.{backend}.{operation}")
     except ImportError as error:
         raise KernelError(f"The Pallas kernels do not import with JAX {jax.__version__} ({error}).") from error
-    serves = module.serves if backend == "mosaic" else lambda *args, **options: True
+    serves = getattr(module, "serves", lambda *args, **options: True)
     return Kernel(functools.partial(getattr(module, operation), interpret=interpret), serves)
 
 

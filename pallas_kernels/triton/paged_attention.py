@@ -18,6 +18,8 @@ from jaxspec.pallas_kernels import split_softmax
 from jaxspec.pallas_kernels.split_softmax import Mask, Partial, Split, count_used_splits
 from jaxspec.pallas_kernels.triton.backend import Ref, dot, launch, load_tile, tile_size
 
+LARGEST_HEAD = 1024  # A tile holds whole heads, and is at most this wide.
+
 
 class Tiling(NamedTuple):
     queries: int
@@ -27,12 +29,16 @@ class Tiling(NamedTuple):
     stages: int = 2
 
 
+def serves(queries: jax.Array, *arrays: jax.Array, **options: Any) -> bool:
+    return queries.shape[-1] <= LARGEST_HEAD
+
+
 def choose_tiling(dim: int, dtype: jnp.dtype) -> Tiling:
     """Returns smaller tiles for larger heads, so that a program does not spill registers.
 
     The tile decides the order of a row's sums, so it must not depend on the number of queries.
     """
-    dim = tile_size(dim, 1024)
+    dim = tile_size(dim, LARGEST_HEAD)
     if dtype == jnp.float32:  # Exact float32 matmuls run without tensor cores, with their operands in registers.
         return Tiling(16, 16, dim, warps=8, stages=2 if dim <= 64 else 1)
     side = tile_size(32, 8192 // dim)
