@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 KERNEL_SOURCES := $(wildcard jaxspec/cpu_kernels/*.h jaxspec/cpu_kernels/*.cc)
 # These need no PyTorch. The Mosaic GPU kernels are tested only here, since Python 3.11's JAX is too old for them.
 NEWEST_TESTS := tests/ops/test_kernels.py tests/ops/test_attention.py tests/ops/test_pallas_backends.py \
-	$(wildcard tests/ops/test_mosaic_*.py tests/e2e/test_without_*.py)
+	tests/ops/test_public_kernels.py $(wildcard tests/ops/test_mosaic_*.py tests/e2e/test_without_*.py)
 ifeq ($(shell uname -s),Linux)
 CUDA_COMPILER := .venv/cuda-compiler/.installed
 # This installs XLA's GPU compiler for the JAX in $(1), into the folder $(2), which only the tests see.

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 
@@ -54,6 +54,19 @@ def first_that_serves(kernels: Sequence[Kernel], otherwise: Callable[..., Any]) 
         return chosen(*args, **options)
 
     return call
+
+
+def without_fallback(operation: str, backends: Sequence[str], interpret: bool) -> Callable[..., Any]:
+    """Returns a function that runs the first of these backends' kernels that serves its arguments, or else raises."""
+
+    def refuse(x: jax.Array, operand: Any, *args: Any, **options: Any) -> NoReturn:
+        shapes = " and ".join(f"{array.dtype} {list(array.shape)}" for array in jax.tree.leaves((x, operand)))
+        raise KernelError(
+            f"No Pallas kernel serves {operation} for {shapes}. The backends for this device and JAX "
+            f'{jax.__version__} are: {", ".join(backends) or "none"}. With kernels="auto", XLA runs such a call.'
+        )
+
+    return first_that_serves([load(backend, operation, interpret) for backend in backends], otherwise=refuse)
 
 
 def with_warning(operation: str, reference: Callable[..., Any]) -> Callable[..., Any]:
