@@ -121,20 +121,39 @@ void Matmul(Threads& threads, const Product& product, float* out) {
   });
 }
 
+// Transposes a square of 16 bytes a side. Each round interleaves its halves, which compiles to vector instructions.
+template <typename Item>
+ALWAYS_INLINE void TransposeSquare(const Item* from, int64_t from_stride, Item* to, int64_t to_stride) {
+  constexpr int kSide = 16 / sizeof(Item), kHalf = kSide * kSide / 2;
+  Item square[2 * kHalf], mixed[2 * kHalf];
+  for (int row = 0; row < kSide; ++row) std::memcpy(square + row * kSide, from + row * from_stride, 16);
+#pragma GCC unroll 4
+  for (int round = 1; round < kSide; round *= 2) {
+    for (int i = 0; i < kHalf; ++i) mixed[2 * i] = square[i], mixed[2 * i + 1] = square[kHalf + i];
+    std::memcpy(square, mixed, sizeof(square));
+  }
+  for (int row = 0; row < kSide; ++row) std::memcpy(to + row * to_stride, square + row * kSide, 16);
+}
+
 // Repacks a matrix [outputs, inputs] as [panels, inputs, kPanel].
 template <typename Item>
 void PackPanels(Threads& threads, const Item* matrix, int64_t outputs, int64_t inputs, Item* packed) {
-  constexpr int64_t kBlock = 64;
+  constexpr int kSide = 16 / sizeof(Item);
   const int64_t panels = CeilDiv(outputs, kPanel), tasks = threads.count();
   // Each thread packs one contiguous range, so that threads do not fault on the same huge page.
   threads.For(tasks, [=](int64_t task) {
     for (int64_t panel = panels * task / tasks; panel < panels * (task + 1) / tasks; ++panel) {
-      for (int64_t block = 0, first = panel * kPanel; block < inputs; block += kBlock) {
-        for (int64_t row = first; row < std::min(outputs, first + kPanel); ++row) {
-          for (int64_t k = block; k < std::min(inputs, block + kBlock); ++k) {
-            packed[(panel * inputs + k) * kPanel + row - first] = matrix[row * inputs + k];
-          }
+      const int64_t rows = std::min<int64_t>(kPanel, outputs - panel * kPanel);
+      const Item* from = matrix + panel * kPanel * inputs;
+      Item* to = packed + panel * inputs * kPanel;
+      int64_t k = 0;
+      for (; rows % kSide == 0 && k + kSide <= inputs; k += kSide) {
+        for (int row = 0; row < rows; row += kSide) {
+          TransposeSquare(from + row * inputs + k, inputs, to + k * kPanel + row, kPanel);
         }
+      }
+      for (; k < inputs; ++k) {
+        for (int row = 0; row < rows; ++row) to[k * kPanel + row] = from[row * inputs + k];
       }
     }
   });
