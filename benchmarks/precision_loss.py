@@ -16,7 +16,7 @@ from jaxspec.convert import matrices
 from jaxspec.convert.weights import LocatedWeight
 from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.weights import Matrix
-from jaxspec.loader import load_models
+from jaxspec.loaded_models import load_models
 from jaxspec.models.base import Target
 from jaxspec.numerics.groups import Grouped, pack_nibbles
 from jaxspec.sampling_params import UNFILTERED

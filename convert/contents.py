@@ -73,14 +73,12 @@ class Contents:
             name: next(reason for pattern, reason in SKIP_REASONS.items() if re.fullmatch(pattern, name))
             for name in unused
         }
-        dtype_field = {"dtype": dtype.name} if dtype else {}
-        fields = _without(checkpoint.portable_fields, {"_name_or_path", *(["torch_dtype"] if dtype else [])})
-        files = {"config.json": as_json(fields | dtype_field)}
+        files = {"config.json": as_json(config_to_write(checkpoint.portable_fields, dtype))}
         if isinstance(checkpoint, Checkpoint):
             checkpoint.generation_defaults  # noqa: B018 - Fail now if they or the tokenizer cannot be read.
             files |= tokenizer.read_files(checkpoint.tokenizer_sources)
-            if checkpoint.generation_source.has(generation.FILENAME):
-                files[generation.FILENAME] = as_json(checkpoint.generation_source.read_json(generation.FILENAME))
+            if checkpoint.generation_fields is not None:
+                files[generation.FILENAME] = as_json(checkpoint.generation_fields)
         in_file_order = {name: headers[name] for name in tensors.headers if name in headers}
         contents = cls(checkpoint.source.origin, files, in_file_order, tensors.dropped | skipped)
         if quantize and isinstance(checkpoint, Checkpoint):
@@ -98,6 +96,12 @@ class Contents:
         tokenizer.write_files(self.files, folder)
         quantised = {name: (one.quantised.bits, one.dtype) for name, one in self.headers.items() if one.quantised}
         Manifest(self.origin, listing, default_draft, quantised, self.quantize, self.fingerprint()).write(folder)
+
+
+def config_to_write(fields: dict[str, Any], dtype: np.dtype | None) -> dict[str, Any]:
+    """Returns a config's fields without the source's path, and with the new dtype if there is one."""
+    kept = _without(fields, {"_name_or_path", *(["torch_dtype", "dtype"] if dtype else [])})
+    return kept | ({"dtype": dtype.name} if dtype else {})
 
 
 def as_json(fields: dict[str, Any]) -> bytes:

@@ -49,9 +49,9 @@ def locate(plan: Plan, tensors: Tensors) -> list[LocatedWeight]:
     ]
     used, problems = {name for one in found for name in one.sources}, []
     if missing := sorted(used - tensors.headers.keys()):
-        problems.append(f"lacks {_list_names(missing)}, which its config.json calls for")
+        problems.append(f"lacks {list_names(missing)}, which its config.json calls for")
     if unexpected := sorted(name for name in tensors.headers.keys() - used if not plan.names.ignores(name)):
-        problems.append(f"holds {_list_names(unexpected)}, for which its config.json defines no weight")
+        problems.append(f"holds {list_names(unexpected)}, for which its config.json defines no weight")
     if problems:
         raise CheckpointError(f"{tensors.name} {', and '.join(problems)}.")
     for one in found:
@@ -157,5 +157,5 @@ def _check_shapes(tensors: Tensors, sources: Sequence[str], expected: tuple[int,
         raise CheckpointError(f"In {tensors.name}, {found}, but its config.json calls for {list(expected)}{together}.")
 
 
-def _list_names(names: Sequence[str]) -> str:
+def list_names(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more tensors" if len(names) > 3 else "")

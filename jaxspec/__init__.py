@@ -2,7 +2,7 @@
 
 import sys
 
-from jaxspec import nn
+from jaxspec import kernels, nn
 from jaxspec.bench.api import benchmark
 from jaxspec.bench.diagnosis.api import check
 from jaxspec.convert.conversion import convert_checkpoint
@@ -10,6 +10,9 @@ from jaxspec.convert.families.registry import register_family
 from jaxspec.drafters.base import Drafter, Proposal
 from jaxspec.engine.engine import Engine, generate
 from jaxspec.errors import JaxspecError
+from jaxspec.functional.forward import forward
+from jaxspec.functional.rollout import Rollout, rollout
+from jaxspec.loaded_models import LoadedModels, load, save
 from jaxspec.outputs.completion import Completion
 from jaxspec.sampling_params import SamplingParams
 from jaxspec.train.api import train_head
@@ -19,14 +22,21 @@ __all__ = [
     "Drafter",
     "Engine",
     "JaxspecError",
+    "LoadedModels",
     "Proposal",
+    "Rollout",
     "SamplingParams",
     "benchmark",
     "check",
     "convert_checkpoint",
+    "forward",
     "generate",
+    "kernels",
+    "load",
     "nn",
     "register_family",
+    "rollout",
+    "save",
     "train_head",
 ]
 

@@ -10,6 +10,7 @@ from jaxspec.utils.options import BOOLEAN, SEED, UNCHECKED, Kind, Options, choic
 MAX_DEPTH = 64
 DTYPES = ("auto", "float32", "bfloat16")
 QUANTIZE_CHOICES = ("auto", "none", "int8", "int4")
+LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 PAGE_SIZE = 16
 NULL_PAGE = 0  # This page pads every page table and belongs to no request, so stray writes to it are harmless.
 
@@ -88,10 +89,18 @@ class EngineConfig(Options):
     seed: int | None = option(
         None, SEED, "Makes a run repeatable. Each request without a seed of its own draws a different one from this."
     )
+    logprobs_mode: str = option(
+        "raw_logprobs",
+        choice(*LOGPROBS_MODES),
+        "An output token's logprobs are the model's own by default. With \"processed_logprobs\" they are those of the "
+        "distribution that it was drawn from: after the bias, penalties, temperature and filters.",
+    )
 
 
 # Where one call or command takes both engine and sampling options, `seed` is the sampling option.
 ENGINE_OPTIONS = tuple(name for name in options_of(EngineConfig) if name != "seed")
+# These options decide which weights are loaded, and how. The others belong to one engine.
+LOADING_OPTIONS = ("draft", "dtype", "quantize", "tensor_parallel", "kernels", "revision")
 
 
 def pages_for(tokens: int) -> int:

@@ -11,7 +11,6 @@ import numpy as np
 from flax import nnx
 
 from jaxspec.audio.encoder import AudioEncoder
-from jaxspec.config import EngineConfig
 from jaxspec.convert import weights
 from jaxspec.convert.checkpoints.checkpoint import Checkpoint
 from jaxspec.convert.checkpoints.drafts import DraftCheckpoint
@@ -19,7 +18,6 @@ from jaxspec.convert.checkpoints.opening import (
     check_self_draft,
     missing_head,
     open_draft,
-    open_model,
     open_self_draft,
     resolve_draft,
 )
@@ -36,16 +34,11 @@ from jaxspec.drafters.none import NoDrafter
 from jaxspec.drafters.self_draft import SelfDraft
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.errors import OptionError
-from jaxspec.inputs.chats import AudioPlaceholder
-from jaxspec.inputs.text import Tokenizer
 from jaxspec.layers.experts import Experts
 from jaxspec.layers.weights import SHAPES_ONLY, Compute, Matrix, Trimming, replace, split_of
 from jaxspec.models.base import Target
 from jaxspec.numerics.quantization import AS_STORED, EXACT_TERMS, TARGET_BITS, Precision
-from jaxspec.ops.kernels import Kernels, choose_kernels
-from jaxspec.sampling_params import GenerationDefaults
-from jaxspec.scheduler.depth import candidate_depths
-from jaxspec.utils.jax_settings import default_jax_settings
+from jaxspec.ops.kernels import Kernels
 from jaxspec.utils.progress import status_message
 
 FAST_TERMS = 1  # An integer product rounds each activation to one int8, wherever that keeps the promise.
@@ -63,40 +56,6 @@ class DraftInfo(NamedTuple):
     draft: str | os.PathLike | Drafter | None  # This is a value of the `draft` option, but never "auto".
     max_context: int | None = None
     trained_for_other_weights: bool = False
-
-
-class LoadedModels(NamedTuple):
-    """Everything that comes from the checkpoints. Several engines may share it."""
-
-    target: Target
-    drafter: Drafter
-    draft_info: DraftInfo
-    tokenizer: Tokenizer  # This is None if the model has no tokenizer files.
-    defaults: GenerationDefaults
-    placeholder: AudioPlaceholder | None
-    audio_encoder: AudioEncoder | None
-    kernels: Kernels
-    devices: Devices
-
-
-@default_jax_settings()
-def load_models(model: str | os.PathLike, config: EngineConfig) -> LoadedModels:
-    """The target's weights come last, so that no other fault waits for their download."""
-    devices = Devices(config.tensor_parallel)
-    kernels = choose_kernels(config.kernels, devices.local[0], devices.min_over_processes)
-    checkpoint, quantize = open_model(Source(model, config.revision, "model")), config.quantize
-    if quantize == "auto" and checkpoint.manifest:
-        quantize = checkpoint.manifest.quantize or quantize
-    loader = Loader(weights.parse_dtype(config.dtype), quantize, kernels, devices, devices.local[0].platform)
-    tokenizer, defaults = checkpoint.tokenizer, checkpoint.generation_defaults
-    if (config.max_context or 0) > checkpoint.max_context:
-        raise OptionError(f"max_context is {config.max_context}, but the model's limit is {checkpoint.max_context}.")
-    loader.check_fit(checkpoint)
-    drafter, draft_info = loader.drafter(None if config.depth == 0 else config.draft, checkpoint, config.depth)
-    if candidate_depths(config.depth, drafter.max_depth) == (0,):
-        drafter, draft_info = NoDrafter(), DraftInfo(None)
-    audio = checkpoint.placeholder, loader.audio_encoder(checkpoint)
-    return LoadedModels(loader.target(checkpoint), drafter, draft_info, tokenizer, defaults, *audio, kernels, devices)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,6 +124,18 @@ class Loader:
         drafter = DraftModel(self._load_drafter(model.plan, compute, model.tensors, target))
         return drafter, DraftInfo(choice.name, model.max_context)
 
+    def refreshed(self, drafter: Drafter, info: DraftInfo, target: Checkpoint, original: Checkpoint) -> Drafter:
+        """Returns the drafter for `target`, which has new weights. What it took from `original` is loaded again."""
+        if isinstance(info.draft, Drafter):  # The user's own drafter is the user's to update.
+            return drafter
+        if info.draft == "self":
+            return SelfDraft(self._four_bit_copy(target))
+        head = original.plan_head(SHAPES_ONLY) if info.draft == "mtp" else None
+        if head and not all(map(head.names.ignores, target.tensors.headers)):  # The new weights include the head's.
+            return self._load_drafter(target.plan_head, self._compute(target), target.tensors, target)
+        has_head_copy = hasattr(drafter, "vocabulary") and drafter.vocabulary.head_is_copy
+        return self._with_head_copy(drafter, target) if has_head_copy else drafter
+
     def _self_draft_pays(self, target: Checkpoint) -> bool:
         """Returns whether a 4-bit copy is faster than lookup, and leaves room for the KV cache.
 
@@ -207,17 +178,18 @@ class Loader:
         reads_int8 = self.kernels.are_native or self.platform == "gpu"  # XLA on a CPU would first widen each matrix.
         if not (self.quantize in TARGET_BITS or (self.quantize == "auto" and is_16_bit and reads_int8)):
             return self._load(plan(compute), tensors, self._precision(None, EXACT_TERMS))
-        trimming, int8 = self._trimming(target), self._precision(8, FAST_TERMS)
-        drafter = self._load(plan(dataclasses.replace(compute, trimming=trimming)), tensors, int8)
+        trimmed = dataclasses.replace(compute, trimming=self._trimming(target))
+        drafter = self._load(plan(trimmed), tensors, self._precision(8, FAST_TERMS))
+        borrows_head = hasattr(drafter, "vocabulary") and drafter.vocabulary.lm_head is None
+        return self._with_head_copy(drafter, target) if borrows_head else drafter
 
-        # A drafter that borrows the target's LM head gets its own copy, if that is cheaper to read.
-        target_plan = target.plan(dataclasses.replace(self._compute(target), trimming=trimming))
-        head, vocabulary = target_plan.module.head, getattr(drafter, "vocabulary", None)
-        is_cheaper = head.trimmed_size or self._target_bits(target) > 8
-        if vocabulary is None or vocabulary.lm_head is not None or not is_cheaper:
+    def _with_head_copy(self, drafter: Any, target: Checkpoint) -> Any:
+        """Gives a drafter that borrows the target's LM head its own copy, if that is cheaper to read."""
+        plan = target.plan(dataclasses.replace(self._compute(target), trimming=self._trimming(target)))
+        if not plan.module.head.trimmed_size and self._target_bits(target) <= 8:
             return drafter
-        own_head = self._load(target_plan, target.tensors, int8, part=head)
-        return replace(drafter, vocabulary=Vocabulary(vocabulary.embed_tokens, own_head))
+        head = self._load(plan, target.tensors, self._precision(8, FAST_TERMS), part=plan.module.head)
+        return replace(drafter, vocabulary=Vocabulary(drafter.vocabulary.embed_tokens, head, head_is_copy=True))
 
     def _precision(self, bits: int | None, terms: int) -> Precision:
         return Precision(bits, terms, widens_int8=self.quantize == "int8", keeps_integers=True)

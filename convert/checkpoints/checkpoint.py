@@ -8,21 +8,23 @@ import functools
 import hashlib
 import re
 import warnings
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, Self
+
+from flax import nnx
 
 from jaxspec.convert.checkpoints.drafts import find_format
 from jaxspec.convert.families.registry import FAMILIES, Family
-from jaxspec.convert.files import manifest, rope
-from jaxspec.convert.files.generation import read_generation_defaults
+from jaxspec.convert.files import generation, manifest, rope
 from jaxspec.convert.files.quantised import schemes
 from jaxspec.convert.files.reading import read_tensors
 from jaxspec.convert.files.source import Source
-from jaxspec.convert.files.tensors import FLOAT_TYPES, Tensors
+from jaxspec.convert.files.tensors import FLOAT_TYPES, Header, Tensors
 from jaxspec.convert.files.tokenizer import load_tokenizer
 from jaxspec.convert.files.upstream import read_config
 from jaxspec.convert.names import Plan, WeightMapping
-from jaxspec.convert.weights import locate
-from jaxspec.errors import CheckpointError, JaxspecWarning
+from jaxspec.convert.weights import LocatedWeight, locate
+from jaxspec.errors import CheckpointError, JaxspecWarning, OptionError
 from jaxspec.inputs.chats import AudioPlaceholder
 from jaxspec.layers.weights import SHAPES_ONLY, Compute
 from jaxspec.models import configs
@@ -49,6 +51,7 @@ class Checkpoint:
             )
         self._scheme, self.manifest = schemes.read_scheme(source, self._fields), manifest.read(source)
         self._family = _find_family(self._fields, self.name)
+        self._built: dict[Hashable, Any] = {}
         try:
             reconciled, notes = rope.reconcile(schemes.without_settings(self._fields))
             self._full_config = read_config(reconciled, self._family.config_type)
@@ -86,7 +89,14 @@ class Checkpoint:
 
     @functools.cached_property
     def generation_defaults(self) -> GenerationDefaults:
-        return read_generation_defaults(self.generation_source, self._fields, self.config, self.tokenizer)
+        name = self.generation_source.name
+        return generation.read_defaults(name, self.generation_fields, self._fields, self.config, self.tokenizer)
+
+    @functools.cached_property
+    def generation_fields(self) -> dict[str, Any] | None:
+        """Returns the content of generation_config.json, or None if there is no such file."""
+        source = self.generation_source
+        return source.read_json(generation.FILENAME) if source.has(generation.FILENAME) else None
 
     @functools.cached_property
     def tensors(self) -> Tensors:
@@ -110,23 +120,62 @@ class Checkpoint:
         if self.manifest and self.manifest.fingerprint:
             return self.manifest.fingerprint
         digest, last = hashlib.sha256(), tuple(f"layers.{self.config.num_hidden_layers - back}." for back in (1, 2))
-        for one in sorted(locate(self.plan(SHAPES_ONLY), self.tensors), key=lambda one: one.path):
+        for one in sorted(self.located, key=lambda one: one.path):
             for name in one.sources if one.path.startswith(last) and len(one.variable.shape) == 2 else ():
                 digest.update(self.tensors.read(name)[:4].astype(FLOAT_TYPES["BF16"]).tobytes())
         return digest.hexdigest()[:16]
 
+    def check_context(self, max_context: int | None) -> None:
+        if (max_context or 0) > self.max_context:
+            raise OptionError(f"max_context is {max_context}, but the model's limit is {self.max_context}.")
+
+    def with_tensors(self, tensors: Tensors) -> Self:
+        """Returns this checkpoint with other tensors, which may be in any layout that its family is published in."""
+        other = self._without_cache()
+        other.tensors, other.manifest, other.name, other.config = tensors, None, tensors.name, copy.copy(self.config)
+        other.config.tie_word_embeddings = self.is_tied
+        return other
+
+    def without_data(self) -> Self:
+        """Returns this checkpoint without the tensors that a format keeps in memory. They are read again if need be."""
+        unopened, other = self._without_cache(), copy.copy(self)
+
+        def read_again(name: str) -> Any:
+            return unopened.tensors.headers[name].read()
+
+        headers = self.tensors.headers.items()
+        other.tensors = Tensors(
+            self.name, {name: Header(functools.partial(read_again, name), *one[1:3]) for name, one in headers}
+        )
+        return other
+
+    @functools.cached_property
+    def located(self) -> list[LocatedWeight]:
+        """Returns the target's weights, with their declared shapes and the names of their stored tensors."""
+        return locate(self.plan(SHAPES_ONLY), self.tensors)
+
+    @property
+    def is_tied(self) -> bool:
+        """Returns whether the embedding is the LM head too. The tensors may contradict the config."""
+        return self._config_and_mapping[0].tie_word_embeddings
+
     def abstract_model(self, compute: Compute) -> Any:
         """Builds the model from its config alone, with weights that have only shapes. It downloads nothing."""
-        return self._family.build(self.config, compute)
+        return self._build(self.config, compute)
 
     def plan(self, compute: Compute) -> Plan:
         config, names = self._config_and_mapping
-        return Plan(self._family.build(config, compute), names)
+        return Plan(self._build(config, compute), names)
 
     def plan_head(self, compute: Compute) -> Plan | None:
         """Returns the plan of the checkpoint's MTP head, or None if it has none."""
         plan_head = self._family.plan_head
         return None if plan_head is None else plan_head(self._config_and_mapping[0], self.tensors.headers, compute)
+
+    @property
+    def has_tower(self) -> bool:
+        """Returns whether the tensors include those of a supported audio tower."""
+        return False
 
     def plan_tower(self, compute: Compute) -> Plan | None:
         """Returns the plan of the checkpoint's audio tower, or None if it has no supported one."""
@@ -134,8 +183,23 @@ class Checkpoint:
 
     def for_transformers(self) -> tuple[Any, dict[str, str]]:
         """Returns the text model's config, and a map from tensor names in a text-only checkpoint to the names here."""
-        used = [name for one in locate(self.plan(SHAPES_ONLY), self.tensors) for name in one.sources]
+        used = [name for one in self.located for name in one.sources]
         return self._config_and_mapping[0], {self._standalone_name(name): name for name in used}
+
+    def _build(self, config: Any, compute: Compute) -> Any:
+        """Building a model is several times slower than copying one, and each update of the weights needs a few."""
+        # These are the fields that the tensors may overrule.
+        key = compute, *(getattr(config, name, None) for name in (*BIAS_FLAGS, "tie_word_embeddings", "vocab_size"))
+        if key not in self._built:
+            self._built[key] = nnx.split(self._family.build(config, compute))
+        return nnx.merge(*self._built[key], copy=True)
+
+    def _without_cache(self) -> Self:
+        other = copy.copy(self)
+        for name in vars(self):
+            if isinstance(getattr(type(self), name, None), functools.cached_property):
+                delattr(other, name)
+        return other
 
     def _standalone_name(self, name: str) -> str:
         return name.replace("model.language_model.", "model.")

@@ -94,6 +94,10 @@ class SpeechCheckpoint(Checkpoint):
         plan = plan_head(config, stored, compute) if config is not None and plan_head else None
         return plan and plan._replace(names=plan.names.under(self._prefix).extended({}, r"(?!llm\.).*"))
 
+    @property
+    def has_tower(self) -> bool:
+        return any(name.startswith("perception.") for name in self.tensors.headers)
+
     def plan_tower(self, compute: Compute) -> Plan:
         return perception.plan(self._export_config, self.tensors.headers, self.config.hidden_size, compute)
 

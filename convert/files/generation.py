@@ -4,7 +4,6 @@ import math
 import warnings
 from typing import Any
 
-from jaxspec.convert.files.source import Source
 from jaxspec.errors import CheckpointError, JaxspecWarning, OptionError
 from jaxspec.sampling_params import GenerationDefaults, SamplingParams
 from jaxspec.utils import validation
@@ -41,31 +40,33 @@ UNSUPPORTED: dict[str, Any] = {
 }
 
 
-def read_generation_defaults(source: Source, fields: dict[str, Any], config: Any, tokenizer: Any) -> GenerationDefaults:
-    """`fields` are those of the model's config.json, and `config` is the transformers config of its text model."""
-    filename, stored = _stored_settings(source, fields)
+def read_defaults(
+    model: str, settings: dict[str, Any] | None, fields: dict[str, Any], config: Any, tokenizer: Any
+) -> GenerationDefaults:
+    """Takes the fields of generation_config.json, if any, those of config.json, and the text model's config."""
+    filename, stored = _stored_settings(settings, fields)
     if ignored := [name for name, off in UNSUPPORTED.items() if stored.get(name, off) != off]:
-        message = f"{filename} of {source.name} sets {', '.join(ignored)}, which jaxspec does not apply."
+        message = f"{filename} of {model} sets {', '.join(ignored)}, which jaxspec does not apply."
         warnings.warn(message, JaxspecWarning, stacklevel=1)
     try:
         params, samples = _sampling_params(stored, config.vocab_size), _samples(stored.get("do_sample", False))
     except (OptionError, TypeError) as error:
-        raise CheckpointError(f"In {filename} of {source.name}: {error}") from error
+        raise CheckpointError(f"In {filename} of {model}: {error}") from error
 
     # A config may give only the end-of-text token while the tokenizer gives the end-of-turn token, so vLLM uses both.
     configured = stored.get("eos_token_id", config.eos_token_id) if filename == FILENAME else config.eos_token_id
     named = [configured, getattr(tokenizer, "eos_token_id", None)]
     eos = [token for one in named if one is not None for token in (one if isinstance(one, list) else [one])]
     if not all(map(validation.is_integer, eos)):
-        raise CheckpointError(f"eos_token_id of {source.name} must be a token id or a list of them, not {eos!r}.")
+        raise CheckpointError(f"eos_token_id of {model} must be a token id or a list of them, not {eos!r}.")
     in_vocabulary = tuple(token for token in dict.fromkeys(eos) if 0 <= token < config.vocab_size)
     return GenerationDefaults(params, samples, in_vocabulary)
 
 
-def _stored_settings(source: Source, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _stored_settings(settings: dict[str, Any] | None, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """Returns the file that holds the settings, and those that are set. Older checkpoints have them in config.json."""
-    if source.has(FILENAME):
-        filename, levels = FILENAME, [source.read_json(FILENAME)]
+    if settings is not None:
+        filename, levels = FILENAME, [settings]
     else:
         filename, levels = "config.json", [fields.get("text_config") or {}, fields]
     return filename, {name: value for level in levels for name, value in level.items() if value is not None}

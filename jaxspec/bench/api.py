@@ -15,7 +15,7 @@ from jaxspec.bench.timing import ignore_compile_time, require_steps, timed_round
 from jaxspec.config import ENGINE_OPTIONS, EngineConfig
 from jaxspec.engine.engine import Engine
 from jaxspec.errors import OptionError
-from jaxspec.loader import load_models
+from jaxspec.loaded_models import load_models
 from jaxspec.sampling_params import SAMPLING_OPTIONS, SamplingParams, asks_to_sample
 from jaxspec.utils import validation
 from jaxspec.utils.jax_settings import default_jax_settings

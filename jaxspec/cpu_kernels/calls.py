@@ -54,6 +54,14 @@ def pack(weight: np.ndarray, *, instruction_set: str) -> np.ndarray:
     return packed
 
 
+def unpack(packed: np.ndarray, outputs: int, *, instruction_set: str) -> np.ndarray:
+    """Undoes `pack`, and drops the rows with which it would pad a weight of this many outputs."""
+    *stacked, panels, inputs, width = packed.shape
+    # NumPy copies its own types several times as fast as bfloat16.
+    rows = packed.view(f"u{packed.itemsize}").mT.reshape(*stacked, panels * width, inputs).view(packed.dtype)
+    return rows[..., : panels * width - -outputs % width, :]
+
+
 def pack_groups(weight: Grouped, terms: int, *, instruction_set: str) -> GroupPanels:
     weight = weight.regrouped(LARGEST_GROUP)
     headers = round_scales(weight.scales).view(np.uint32) | weight.zeros

@@ -12,6 +12,8 @@ from jaxspec.config import CacheConfig
 from jaxspec.decoding import step
 from jaxspec.distributed.devices import shard_spec
 from jaxspec.distributed.sharding import AXIS
+from jaxspec.drafters.mixed import with_ngrams
+from jaxspec.drafters.none import NoDrafter
 from jaxspec.errors import OptionError
 from jaxspec.layers.weights import split_of
 
@@ -25,7 +27,7 @@ class Structure(NamedTuple):
     tree: Any
     specs: tuple[jax.P, ...]  # These are the partition specs, one for each array.
 
-    def merge(self, weights: list[Any]) -> step.Models:
+    def merge(self, weights: list[Any]) -> Any:
         return nnx.merge(self.graph, jax.tree.unflatten(self.tree, weights))
 
 
@@ -48,7 +50,15 @@ class FlatState:
         return jax.tree.unflatten(self.tree, self.arrays)
 
 
-def flatten(models: step.Models) -> tuple[Structure, list[Any]]:
+def with_final_drafter(models: step.Models, deepest: int, *, adapts: bool) -> step.Models:
+    """Returns the models as the programs run them. If the drafter `adapts`, it may stop early or use lookup."""
+    target, drafter = models
+    if adapts:
+        drafter = with_ngrams(drafter.for_auto_depth(padding_is_free=target.head.compute.kernels.are_native))
+    return step.Models(target, drafter if deepest else NoDrafter())
+
+
+def flatten(models: Any) -> tuple[Structure, list[Any]]:
     """Splits modules into their structure and their arrays. That takes milliseconds, so it is done only once."""
     graph, variables = nnx.split(models)
     weights, tree = jax.tree.flatten(variables)

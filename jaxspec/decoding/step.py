@@ -16,6 +16,7 @@ from jaxspec.outputs.completion import FinishReason
 from jaxspec.sampling.sampler import Logprobs, Sampler, SamplerOutput
 from jaxspec.sampling.sequences import Sequences
 from jaxspec.sampling_params import SamplerMode
+from jaxspec.scheduler.kv_cache_manager import PrefixCacheConfig
 
 FINISH_REASONS: tuple[FinishReason | None, ...] = (None, "stop", "length", "error")
 
@@ -48,6 +49,7 @@ class Bucket:
     top_logprobs: int = 0  # The FULL mode returns this many top logprobs per position. Other modes return none.
     deepest: int = 0  # This is the greatest depth that any step of the engine may have.
     hidden_states: bool = False  # If true, a decode step returns the target's hidden states. Prefill always does.
+    processed_logprobs: bool = False  # If true, logprobs come after the bias, penalties, temperature and filters.
 
 
 class StepOutput(NamedTuple):
@@ -65,6 +67,16 @@ class StepOutput(NamedTuple):
 def init_state(models: Models, cache_config: CacheConfig) -> State:
     sequences = Sequences.empty(cache_config.slots, cache_config.max_context, models.target.vocab_size)
     return State(sequences, models.target.init_cache(cache_config), models.drafter.init_state(cache_config))
+
+
+def prefix_cache_config(models: Models, cache_config: CacheConfig) -> PrefixCacheConfig | None:
+    """Returns None for a drafter whose state may depend on having observed every token."""
+    paged = dataclasses.replace(cache_config, pages=1)  # Without a page, every layer would look like a sliding one.
+    state, drafter = jax.eval_shape(lambda: init_state(models, paged)), models.drafter
+    if drafter.lookahead is None and jax.tree.leaves(state.draft):
+        return None
+    parts = jax.tree.leaves(state, is_leaf=holds_history_in_slots)
+    return PrefixCacheConfig(drafter.lookahead or 0, drafter.lag, any(map(holds_history_in_slots, parts)))
 
 
 def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tuple[State, StepOutput]:
@@ -209,20 +221,21 @@ def _accept(
 
     logprobs = None
     if bucket.mode == SamplerMode.FULL:
-        logprobs = _logprobs_if(
-            jnp.any(rows.wants_logprobs & (counts > 0)), choice, bucket.top_logprobs, context.target
-        )
+        logprobs = _logprobs_if(jnp.any(rows.wants_logprobs & (counts > 0)), choice, bucket, context)
     output = StepOutput(choice.tokens, counts, proposal.counts, accepted, reasons, logprobs)
     return sequences.append(context.slots, choice.tokens, counts, rows.finished | (reasons > 0)), output
 
 
-def _logprobs_if(wanted: jax.Array, choice: SamplerOutput, top: int, target: Target) -> Logprobs:
+def _logprobs_if(wanted: jax.Array, choice: SamplerOutput, bucket: Bucket, context: Context) -> Logprobs:
     """Returns the logprobs of the chosen tokens, or zeros if no row wants them."""
+    shape, top, head = choice.tokens.shape, bucket.top_logprobs, context.target.head
 
     def compute() -> Logprobs:
         assert choice.logits is not None
-        return Logprobs.of(choice.logits, choice.tokens, top, target.head)
+        assert choice.processed is not None
+        if bucket.processed_logprobs:
+            return Logprobs.of(choice.processed, choice.tokens, top, head, context.rows.temperature)
+        return Logprobs.of(choice.logits, choice.tokens, top, head)
 
-    shape = choice.tokens.shape
     zeros = Logprobs(jnp.zeros(shape), jnp.zeros((*shape, top), jnp.int32), jnp.zeros((*shape, top)))
     return lax.cond(wanted, compute, lambda: zeros)

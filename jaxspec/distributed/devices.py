@@ -58,6 +58,12 @@ class Devices:
         return jax.make_array_from_single_device_arrays(shape, jax.NamedSharding(self.mesh, spec), arrays)
 
 
+def to_host(array: Any) -> np.ndarray:
+    """Returns a whole array, however it is sharded. If it spans several processes, all of them must call this."""
+    is_local = getattr(array, "is_fully_addressable", True)
+    return np.asarray(array) if is_local else multihost_utils.process_allgather(array, tiled=True)
+
+
 def shard_spec(array: Any) -> jax.P:
     """Returns the partition spec of a sharded array. A scalar has no axis to shard, so it is replicated."""
     return jax.P(AXIS) if array.ndim else jax.P()

@@ -22,6 +22,7 @@ class Reservation:
 
     def __init__(self, devices: Devices, size: int):
         self.devices, self.size, self.is_allocated = devices.local, size, False
+        self.is_released = False  # A sleeping engine's cache does not count.
         _reservations.add(self)
 
 
@@ -44,7 +45,7 @@ class Memory(NamedTuple):
 
     @classmethod
     def _of_device(cls, device: Any, count: int) -> "Memory":
-        caches = [reservation for reservation in _reservations if device in reservation.devices]
+        caches = [one for one in _reservations if device in one.devices and not one.is_released]
         reserved, stats = sum(cache.size for cache in caches), device.memory_stats() or {}
         if "bytes_limit" not in stats:
             total, free = (size // count for size in _host_memory())

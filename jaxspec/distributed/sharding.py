@@ -5,6 +5,7 @@ would on one device. The residual stream is replicated. With one shard, nothing 
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,14 +38,28 @@ class Split:
     axis: int
     segments: tuple[Segment, ...]
 
+    @property
+    def has_copies(self) -> bool:
+        """Returns whether some unit is replicated, because its segment has fewer units than there are shards."""
+        return any(segment.units < self.shards for segment in self.segments)
+
     def take_shard(self, weight: np.ndarray, shard: int) -> np.ndarray:
         """Returns one shard of the weight. A segment that runs past the weight's end is padded with the last entry."""
+        return weight.take(self.indices(shard), self.axis, mode="clip")
+
+    def join_shards(self, shards: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+        """Undoes `take_shard`, given every shard and the shape of the whole weight."""
+        _, places = np.unique(np.concatenate([self.indices(shard) for shard in range(self.shards)]), return_index=True)
+        return np.concatenate(shards, self.axis).take(places[: shape[self.axis]], self.axis)
+
+    def indices(self, shard: int) -> np.ndarray:
+        """Returns the places along the weight's axis that one shard holds."""
         indices, offset = [], 0
         for units, size, each in self.segments:
             first = offset + shard * units // self.shards * size
             indices.append(np.arange(first, first + each * size))
             offset += units * size
-        return weight.take(np.concatenate(indices), self.axis, mode="clip")
+        return np.concatenate(indices)
 
     def shard_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         sizes = list(shape)

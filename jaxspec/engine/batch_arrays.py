@@ -112,4 +112,6 @@ def _prompt_logprobs(
 
 def _logprobs_at(logprobs: Logprobs, where: tuple[int, int], top: int) -> tuple[float, dict[int, float]]:
     ids, values = logprobs.top_ids[where][:top], logprobs.top_values[where][:top]
-    return float(logprobs.chosen[where]), dict(zip(ids.tolist(), values.tolist(), strict=True))
+    is_possible = values != -np.inf  # Processed logprobs leave out the tokens that a filter or a ban has removed.
+    likeliest = zip(ids[is_possible].tolist(), values[is_possible].tolist(), strict=True)
+    return float(logprobs.chosen[where]), dict(likeliest)

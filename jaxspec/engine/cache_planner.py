@@ -10,7 +10,6 @@ from jaxspec.config import PAGE_SIZE, CacheConfig, EngineConfig, pages_for
 from jaxspec.decoding import step
 from jaxspec.distributed.devices import Devices
 from jaxspec.distributed.memory import Memory
-from jaxspec.layers.kv_cache import holds_history_in_slots
 from jaxspec.scheduler.kv_cache_manager import SNAPSHOT_SLOTS, PrefixCacheConfig
 
 # The default pool takes this share of the memory beside the weights. A CPU's memory also serves other programs.
@@ -24,7 +23,7 @@ def plan_cache(
     """The default pool leaves room for this many `engines` with equal pools on the same weights."""
     memory, one_slot = Memory.of(devices), CacheConfig(0, 1, max_context, longest_write)
     max_batch = config.max_batch or _default_max_batch(models, one_slot, memory)
-    prefix_cache = _prefix_cache_config(models, one_slot) if config.reuse_prefixes else None
+    prefix_cache = step.prefix_cache_config(models, one_slot) if config.reuse_prefixes else None
     spare_slots = SNAPSHOT_SLOTS if prefix_cache and prefix_cache.needs_snapshot else 0
     no_pages = dataclasses.replace(one_slot, slots=max_batch + spare_slots, spare_slots=spare_slots)
     pages = _page_count(models, no_pages, config.cache_tokens, memory, engines)
@@ -43,16 +42,6 @@ def _default_max_batch(models: step.Models, one_slot: CacheConfig, memory: Memor
     # Sliding windows and recurrent states take memory for each slot, and must leave room for the pages.
     slot_bytes = state_bytes(models, one_slot)
     return next((size for size in (32, 16) if size * slot_bytes <= memory.free / 4), 8)
-
-
-def _prefix_cache_config(models: step.Models, one_slot: CacheConfig) -> PrefixCacheConfig | None:
-    """Returns None for a drafter whose state may depend on having observed every token."""
-    paged = dataclasses.replace(one_slot, pages=1)  # Without a page, every layer would look like a sliding one.
-    state, drafter = jax.eval_shape(lambda: step.init_state(models, paged)), models.drafter
-    if drafter.lookahead is None and jax.tree.leaves(state.draft):
-        return None
-    parts = jax.tree.leaves(state, is_leaf=holds_history_in_slots)
-    return PrefixCacheConfig(drafter.lookahead or 0, drafter.lag, any(map(holds_history_in_slots, parts)))
 
 
 def _page_count(models: step.Models, no_pages: CacheConfig, tokens: int | None, memory: Memory, engines: int) -> int:

@@ -1,16 +1,16 @@
 """The engine's core: token ids go in, and token ids come out. It has no files, tokenizer or threads."""
 
 import collections
+import functools
 import logging
 from collections.abc import Callable
 
 import jax
 
 from jaxspec.config import PAGE_SIZE, EngineConfig
+from jaxspec.decoding.programs import with_final_drafter
 from jaxspec.decoding.step import Models
 from jaxspec.distributed.devices import Devices
-from jaxspec.drafters.mixed import with_ngrams
-from jaxspec.drafters.none import NoDrafter
 from jaxspec.engine.cache_planner import plan_cache
 from jaxspec.engine.model_runner import AudioEncodingError, Future, ModelRunner
 from jaxspec.ops import recurrence
@@ -36,9 +36,8 @@ class EngineCore:
         platform, padding_is_free = devices.local[0].platform, target.head.compute.kernels.are_native
         # Several hosts must dispatch the same programs, and their clocks would lead them to different depths.
         depths = candidate_depths(config.depth, drafter.max_depth, may_vary=devices.local == devices.all)
-        if len(depths) > 1:
-            drafter = with_ngrams(drafter.for_auto_depth(padding_is_free=padding_is_free))
-        models = Models(target, drafter if depths[-1] else NoDrafter())
+        self._with_final_drafter = functools.partial(with_final_drafter, deepest=depths[-1], adapts=len(depths) > 1)
+        models = self._with_final_drafter(models)
         max_context = config.max_context or target.max_context
         chunk_tokens = min(config.chunk_tokens or (128 if platform == "cpu" else 512), max_context)
         longest_write = max(chunk_tokens, depths[-1] + 1)
@@ -48,11 +47,12 @@ class EngineCore:
         row_width = recurrence.BLOCK if target.recurrent and platform != "cpu" else PAGE_SIZE
         packed_width = row_width if models.drafter.observes_packed_chunks else None
         max_batch = self.cache_config.max_batch
-        may_pad = padding_is_free and drafter.stops_early and len(depths) > 1
+        may_pad = padding_is_free and models.drafter.stops_early and len(depths) > 1
         self.buckets = Buckets(max_batch, target.vocab_size, chunk_tokens, padding_is_free, packed_width, may_pad)
         self.depths = DepthController(depths, platform, padding_is_free=padding_is_free, may_pad=may_pad)
         self.scheduler = Scheduler(self.cache_config, prefix_cache, self.buckets, self.depths, models.drafter.rests)
-        self.runner = ModelRunner(models, self.cache_config, self.buckets, depths, devices)
+        processed_logprobs = config.logprobs_mode == "processed_logprobs"
+        self.runner = ModelRunner(models, self.cache_config, self.buckets, depths, devices, processed_logprobs)
         self._in_flight: collections.deque[Future] = collections.deque()
         self._interrupt: KeyboardInterrupt | None = None
         self._needs_reset = False  # This is set while the state is changing, so it stays set if that is interrupted.
@@ -86,6 +86,19 @@ class EngineCore:
                 self.depths.ignores_compile_time = True
 
         self._guard(fetch_and_compile)
+
+    def sleep(self) -> None:
+        self._guard(self.reset)
+        self.runner.release()
+
+    def set_weights(self, models: Models) -> None:
+        """Replaces the weights, and frees the KV cache, since the old weights computed all of it."""
+
+        def reset_and_replace() -> None:
+            self.reset()
+            self.runner.set_weights(self._with_final_drafter(models))
+
+        self._guard(reset_and_replace)
 
     def reset(self) -> None:
         """Frees the KV cache. Unfinished requests keep their tokens, and are prefilled again."""

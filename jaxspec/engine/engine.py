@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from flax import nnx
 
-from jaxspec.config import ENGINE_OPTIONS, EngineConfig
+from jaxspec.config import ENGINE_OPTIONS, LOADING_OPTIONS, EngineConfig
 from jaxspec.decoding.step import Models
 from jaxspec.drafters.base import Drafter
 from jaxspec.engine.advice import Advice
@@ -21,7 +21,7 @@ from jaxspec.engine.output_processor import OutputProcessor
 from jaxspec.errors import JaxspecWarning, OptionError, PromptError
 from jaxspec.inputs import prompts
 from jaxspec.inputs.prompts import Prompt
-from jaxspec.loader import LoadedModels, load_models
+from jaxspec.loaded_models import LoadedModels, load_models
 from jaxspec.ops.kernels import OPERATIONS
 from jaxspec.outputs.completion import Piece
 from jaxspec.sampling_params import SamplingParams
@@ -33,7 +33,8 @@ from jaxspec.utils.progress import progress_bar
 class Engine:
     """A target and its drafter, loaded once. Each program compiles on its first use.
 
-    `model` is a hub id, a Hugging Face folder, a LoRA adapter or a converted folder.
+    `model` is a hub id, a Hugging Face folder, a LoRA adapter, a converted folder, or the result of `jaxspec.load`,
+    whose weights the engine then shares.
 
     Attributes:
         tokenizer: The model's transformers tokenizer, or None if it has no tokenizer files.
@@ -47,9 +48,13 @@ class Engine:
     _advice: Advice | None = None  # The engines that jaxspec's own tools build give no advice.
 
     @takes_options_of(EngineConfig)
-    def __init__(self, model: str | os.PathLike, *args: Any, **options: Any):
+    def __init__(self, model: str | os.PathLike | LoadedModels, *args: Any, **options: Any):
         config = EngineConfig(*args, **options)
-        self._start(load_models(model, config), config)
+        if isinstance(model, LoadedModels):
+            if given := [name for name in LOADING_OPTIONS if name in options or (name == "draft" and args)]:
+                raise OptionError(f"These models are loaded already, so pass {given[0]} to jaxspec.load instead.")
+            model.checkpoint.check_context(config.max_context)
+        self._start(model if isinstance(model, LoadedModels) else load_models(model, config), config)
         self._advice = Advice(drafter_has_weights=bool(nnx.state(self.loaded.drafter)))
 
     @classmethod
@@ -62,11 +67,11 @@ class Engine:
     def with_depth(self, depth: int | str, drafter: Drafter | None = None) -> Self:
         """Returns another engine with the same weights and sizes. `from_models` can leave room for its KV cache."""
         config = dataclasses.replace(self.config, depth=depth, max_batch=self.max_batch, cache_tokens=self.cache_tokens)
-        return self.from_models(self.loaded._replace(drafter=drafter or self.loaded.drafter), config)
+        return self.from_models(dataclasses.replace(self.loaded, drafter=drafter or self.loaded.drafter), config)
 
     def _start(self, loaded: LoadedModels, config: EngineConfig, engines: int = 1) -> None:
         compile_cache.enable()
-        self.loaded, self.config = loaded, config
+        self.config = config
         self.core = EngineCore(Models(loaded.target, loaded.drafter), config, loaded.devices, engines)
         sizes, depths = self.core.cache_config, self.core.depths
         self.input_processor = InputProcessor(loaded, sizes, config.seed)
@@ -80,6 +85,10 @@ class Engine:
         self._lock, self._stepped_at = FairLock(), 0.0
         # These are the unfinished requests of all callers. The lock guards them and the core.
         self._active: dict[OutputProcessor, None] = {}
+
+    @property
+    def loaded(self) -> LoadedModels:
+        return self.input_processor.loaded
 
     def generate(
         self,
@@ -127,6 +136,24 @@ class Engine:
     def warmup(self) -> None:
         """Compiles every program now, except the audio encoder and those for more than 32 top logprobs."""
         self._lock.run(lambda: self.core.warmup(with_audio=self.audio_token is not None))
+
+    def update_weights(self, weights: Any) -> None:
+        """Replaces the target's weights with a copy of these, and forgets cached prefixes. It compiles nothing.
+
+        `weights` is a target module from `jaxspec.load`, or a mapping from the published tensor names to arrays. If
+        they are refused, the engine keeps its old weights. Unfinished requests go on with the new ones.
+        """
+
+        def load_and_replace() -> None:
+            loaded = self.loaded.with_weights(weights)
+            self.core.set_weights(Models(loaded.target, loaded.drafter))
+            self.input_processor.loaded = loaded
+
+        self._lock.run(load_and_replace)
+
+    def sleep(self) -> None:
+        """Frees the KV cache and forgets cached prefixes. The weights stay, and the next request allocates a cache."""
+        self._lock.run(self.core.sleep)
 
     def _prepare(self, prompt: Any, params: Params, audio: Any, options: dict[str, Any]) -> list[list[OutputProcessor]]:
         groups = self.input_processor.make_requests(prompt, params, audio, **options)
@@ -208,7 +235,7 @@ Engine.__doc__ = f"{Engine.__doc__}{describe(EngineConfig)}"
 
 
 def generate(
-    model: str | os.PathLike,
+    model: str | os.PathLike | LoadedModels,
     prompt: Prompt | Sequence[Prompt],
     params: Params = None,
     *,

@@ -11,7 +11,7 @@ from jaxspec.errors import OptionError, PromptError, brief
 from jaxspec.inputs import prompts
 from jaxspec.inputs.chats import CHAT_OPTIONS, ChatOptions
 from jaxspec.inputs.text import too_long
-from jaxspec.loader import LoadedModels
+from jaxspec.loaded_models import LoadedModels
 from jaxspec.sampling_params import ALL_LOGPROBS, SAMPLING_OPTIONS, SamplingParams
 from jaxspec.scheduler.request import Request
 from jaxspec.utils import validation
@@ -23,7 +23,7 @@ REQUEST_OPTIONS = SAMPLING_OPTIONS + CHAT_OPTIONS
 
 class InputProcessor:
     def __init__(self, loaded: LoadedModels, cache_config: CacheConfig, seed: int | None):
-        self._loaded, self._cache_config, self._vocab_size = loaded, cache_config, loaded.target.vocab_size
+        self.loaded, self._cache_config, self._vocab_size = loaded, cache_config, loaded.target.vocab_size
         # This gives seeds to the requests that have none. It draws the same ones on every host of an engine.
         self._seeds = random.Random(loaded.devices.entropy() if seed is None else seed % 2**64)
 
@@ -36,7 +36,7 @@ class InputProcessor:
         for index, given in enumerate(each):
             try:
                 if id(given) not in resolved:
-                    resolved[id(given)] = self._resolve(given)
+                    resolved[id(given)] = resolve_params(given, self.loaded)
                 tokens, prompt_audio = self._encode(batch[index], clips[index], chat_options)
                 groups.append(self._make_samples(tokens, prompt_audio, resolved[id(given)], given))
             except (PromptError, OptionError) as error:
@@ -44,7 +44,7 @@ class InputProcessor:
         return groups
 
     def _encode(self, prompt: Any, clips: list[Any], options: ChatOptions) -> tuple[list[int], PromptAudio | None]:
-        loaded, limit = self._loaded, self._cache_config.max_context
+        loaded, limit = self.loaded, self._cache_config.max_context
         tokens, clips = prompts.encode(
             prompt, clips, loaded.tokenizer, self._vocab_size, loaded.placeholder, options=options, max_context=limit
         )
@@ -58,24 +58,11 @@ class InputProcessor:
     ) -> list[Request]:
         wanted, room = self._wanted_length(len(tokens), params, given), self._cache_config.cache_tokens
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        eos = self._loaded.defaults.eos_token_ids
+        eos = self.loaded.defaults.eos_token_ids
         return [
             Request(tokens, params, min(wanted, room), seed, index, eos, audio, is_limited_by_cache=wanted > room)
             for index in range(params.n)
         ]
-
-    def _resolve(self, given: SamplingParams) -> SamplingParams:
-        """Returns the options with the checkpoint's defaults filled in, after checking them against the model."""
-        params = self._loaded.defaults.apply(given)
-        for name, option in options_of(SamplingParams).items():
-            for token in getattr(params, name) or () if option.kind.holds_token_ids else ():
-                validation.integer(f"Each id in {name}", token, 0, self._vocab_size - 1)
-        for name in ("logprobs", "prompt_logprobs"):
-            if validation.integer(name, getattr(params, name) or 0, ALL_LOGPROBS, self._vocab_size) == ALL_LOGPROBS:
-                params = dataclasses.replace(params, **dict[str, Any]({name: self._vocab_size}))
-        if params.stop and self._loaded.tokenizer is None:
-            raise OptionError("stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
-        return params
 
     def _wanted_length(self, prompt_length: int, params: SamplingParams, given: SamplingParams) -> int:
         """Returns the most tokens in the prompt and its output. The caller's own `max_tokens` must fit the cache."""
@@ -89,6 +76,20 @@ class InputProcessor:
                 f"{cache_tokens}. Raise cache_tokens, or shorten the prompt or max_tokens."
             )
         return wanted
+
+
+def resolve_params(given: SamplingParams, loaded: LoadedModels) -> SamplingParams:
+    """Returns the options with the checkpoint's defaults filled in, after checking them against the model."""
+    params, vocab_size = loaded.defaults.apply(given), loaded.target.vocab_size
+    for name, option in options_of(SamplingParams).items():
+        for token in getattr(params, name) or () if option.kind.holds_token_ids else ():
+            validation.integer(f"Each id in {name}", token, 0, vocab_size - 1)
+    for name in ("logprobs", "prompt_logprobs"):
+        if validation.integer(name, getattr(params, name) or 0, ALL_LOGPROBS, vocab_size) == ALL_LOGPROBS:
+            params = dataclasses.replace(params, **dict[str, Any]({name: vocab_size}))
+    if params.stop and loaded.tokenizer is None:
+        raise OptionError("stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
+    return params
 
 
 def read_options(params: Params, options: dict[str, Any], count: int) -> tuple[list[SamplingParams], ChatOptions]:

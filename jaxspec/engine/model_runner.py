@@ -1,6 +1,7 @@
 """Runs batches on the device. The runner alone owns the weights, the device state, the programs and the clock."""
 
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Hashable, Iterator, Sequence
@@ -43,13 +44,17 @@ class Future(NamedTuple):
 
 class ModelRunner:
     def __init__(
-        self, models: step.Models, cache_config: CacheConfig, buckets: Buckets, depths: Sequence[int], devices: Devices
+        self,
+        models: step.Models,
+        cache_config: CacheConfig,
+        buckets: Buckets,
+        depths: Sequence[int],
+        devices: Devices,
+        processed_logprobs: bool = False,
     ):
-        self._cache_config, self._buckets, self._depths, self._mesh = cache_config, buckets, depths, devices.mesh
-        self._structure, weights = programs.flatten(models)
-        placed = zip(weights, self._structure.specs, strict=True)
-        self._weights = [weight if spec else devices.replicate(weight) for weight, spec in placed]
-        self._init_state = lambda: devices.shard(lambda _: programs.donatable_state(models, cache_config, weights))
+        self._cache_config, self._buckets, self._depths, self._devices = cache_config, buckets, depths, devices
+        self._bucket = functools.partial(step.Bucket, processed_logprobs=processed_logprobs)
+        self._structure = self.set_weights(models)
         self._state: programs.FlatState | None = None  # The first program allocates it.
         self._reservation = Reservation(devices, state_bytes(models, cache_config))
         self._compiled: dict[Hashable, Any] = {}
@@ -62,6 +67,15 @@ class ModelRunner:
     @property
     def state(self) -> step.State | None:
         return self._state.unflatten() if self._state else None
+
+    def set_weights(self, models: step.Models) -> programs.Structure:
+        """Takes the weights of `models`, which must have the shapes and types of any earlier ones."""
+        structure, weights = programs.flatten(models)
+        devices, cache_config = self._devices, self._cache_config
+        placed = zip(weights, structure.specs, strict=True)
+        self._weights = [weight if spec else devices.replicate(weight) for weight, spec in placed]
+        self._init_state = lambda: devices.shard(lambda _: programs.donatable_state(models, cache_config, weights))
+        return structure
 
     def dispatch(self, batch: SchedulerOutput) -> Future:
         """Queues a batch on the device, and returns without waiting for it."""
@@ -100,7 +114,7 @@ class ModelRunner:
         chunk_shapes = buckets.chunk_shapes(packed=False) + buckets.chunk_shapes(packed=True)
         for mode, (rows, width) in itertools.product(SamplerMode, chunk_shapes):
             chunk = step.prefill, pack_rows([], rows, config), np.zeros(rows, np.int32)
-            bucket = step.Bucket(width, mode, buckets.shape(1, mode).top_logprobs)
+            bucket = self._bucket(width, mode, buckets.shape(1, mode).top_logprobs)
             hidden = self.run(*chunk, None, bucket=bucket).hidden_states
             self.run(step.score_prompt, hidden, np.zeros(hidden.shape[:2], np.int32), top=buckets.top_width(0))
             if with_audio and rows == 1:
@@ -116,12 +130,13 @@ class ModelRunner:
     def run(self, program: programs.Program, *args: Any, **static: Hashable) -> Any:
         """Queues one program of `step` on the state, compiling it if need be, and returns its other results."""
         if self._state is None:
+            self._reservation.is_released = False
             self._state, self._reservation.is_allocated = programs.FlatState.of(self._init_state()), True
         key = program, *static.values(), *[leaf.shape for leaf in jax.tree.leaves(args)]
         if (compiled := self._compiled.get(key)) is None:
             paused_before = self._paused_seconds
             with self._pause_clock(), status_message(f"Compiling {program.__name__}"):
-                function = programs.jitted(program, self._structure, self._mesh, **static)
+                function = programs.jitted(program, self._structure, self._devices.mesh, **static)
                 compiled = self._compiled[key] = function.lower(self._weights, self._state, *args).compile()
             self.slowest_compile = max(self.slowest_compile, self._paused_seconds - paused_before)
         self._state, results = compiled(self._weights, self._state, *args)
@@ -135,6 +150,10 @@ class ModelRunner:
         state, self._state, self._reservation.is_allocated = self._state, None, False
         for array in jax.tree.leaves(state):
             array.delete()  # A traceback may still refer to the array, and there may be no room for two KV caches.
+
+    def release(self) -> None:
+        """Lets others plan with the memory of the freed state, until the next program allocates it again."""
+        self._reservation.is_released = True
 
     def clock(self) -> float:
         """Returns the seconds on a clock that stops while a program compiles or audio is encoded."""
@@ -167,7 +186,7 @@ class ModelRunner:
     def _prefill(self, batch: SchedulerOutput) -> tuple[step.StepOutput, Logprobs | None]:
         requests, width, shape = [running.request for running in batch.rows], batch.width, batch.shape
         audio = requests[0].audio.window(batch.spans[0].start, width + 1) if requests[0].audio else None
-        bucket, scores = step.Bucket(width, shape.mode, shape.top_logprobs), None
+        bucket, scores = self._bucket(width, shape.mode, shape.top_logprobs), None
         output = self.run(step.prefill, *pack_chunk(batch, self._cache_config), audio, bucket=bucket)
         if tops := [request.params.prompt_logprobs or 0 for request in requests if request.needs_prompt_logprobs]:
             top = self._buckets.top_width(max(tops))
@@ -175,7 +194,7 @@ class ModelRunner:
         return output if shape.hidden_states else output._replace(hidden_states=None), scores
 
     def _decode(self, rows: Sequence[RunningRequest], shape: BatchShape, width: int, depth: int) -> step.StepOutput:
-        bucket = step.Bucket(width, shape.mode, shape.top_logprobs, self._depths[-1], shape.hidden_states)
+        bucket = self._bucket(width, shape.mode, shape.top_logprobs, self._depths[-1], shape.hidden_states)
         most_drafts = depth if self._buckets.serve_lower_depths else None
         return self.run(step.decode, pack_rows(rows, shape.rows, self._cache_config, most_drafts), bucket=bucket)
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxspec.config import CacheConfig
+from jaxspec.errors import OptionError
 from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.vocab_embedding import VocabEmbedding
 
@@ -62,3 +63,10 @@ class Target(Protocol):
 
     def commit(self, cache: Cache, pending: Pending, view: AttentionMetadata, kept: jax.Array) -> Cache:
         """Applies the pending updates of a forward pass for the first kept [batch] tokens of each row."""
+
+
+def check_target(target: Any) -> Target:
+    """Returns a user's argument, if it is a target."""
+    if not isinstance(getattr(target, "head", None), VocabEmbedding):
+        raise OptionError(f"The target must be models.target from jaxspec.load, not a {type(target).__name__}.")
+    return target

@@ -34,7 +34,8 @@ class Kernels:
     allocate: Callable[[tuple[int, ...], np.dtype], jax.Array] = jax.lax.empty  # The result is uninitialised.
     # This converts a weight [..., outputs, inputs] to the layout that the other kernels read.
     pack: Callable[[np.ndarray], np.ndarray] = np.asarray
-    # This does the same for a grouped weight, given `Precision.terms`. Only the CPU kernels round activations.
+    unpack: Callable[[np.ndarray, int], np.ndarray] = lambda weight, outputs: weight  # This undoes `pack`.
+    # This is `pack` for a grouped weight, given `Precision.terms`. Only the CPU kernels round activations.
     pack_groups: Callable[[Grouped, int], Any] = lambda weight, terms: weight
     search_groups: Callable[[np.ndarray], tuple[Any, Any, Any]] = search_groups
     take_rows: Callable[[Weight, jax.Array], jax.Array] = matmul.take_rows

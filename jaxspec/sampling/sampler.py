@@ -26,9 +26,10 @@ from jaxspec.sampling_params import SamplerMode
 class SamplerOutput(NamedTuple):
     tokens: jax.Array  # [batch, width]
     failed: jax.Array  # bool [batch, width]: the logits held a NaN, or left no token to choose
-    # The next two are None if the LM head was fused with the argmax, which stores no logits.
+    # The next three are None if the LM head was fused with the argmax, which stores no logits.
     logits: jax.Array | None = None  # [batch, width, vocab]: this shard's logits, before bias, penalties and filters
     confidence: jax.Array | None = None  # [batch, width]: the sigmoid of the best score minus the second best
+    processed: jax.Array | None = None  # [batch, width, vocab]: `logits` after the bias, penalties and filters
 
 
 class Logprobs(NamedTuple):
@@ -37,10 +38,17 @@ class Logprobs(NamedTuple):
     top_values: jax.Array  # [..., top]
 
     @classmethod
-    def of(cls, logits: jax.Array, tokens: jax.Array, top: int, head: VocabEmbedding) -> "Logprobs":
-        """Computes logprobs from each shard's logits. Shards exchange only normalisers and their top tokens."""
+    def of(
+        cls, logits: jax.Array, tokens: jax.Array, top: int, head: VocabEmbedding, temperatures: jax.Array | None = None
+    ) -> "Logprobs":
+        """Computes logprobs from each shard's logits. Shards exchange only normalisers and their top tokens.
+
+        The logits are divided by temperatures [batch], if given. As in vLLM, those of a greedy row are left alone.
+        """
         shards, top_k = head.shards, head.compute.kernels.top_k
         shifted = logits - shards.max(logits.max(axis=-1, keepdims=True))
+        if temperatures is not None:
+            shifted /= _per_row(jnp.where(temperatures > 0, temperatures, 1))
         logprobs = shifted - jnp.log(shards.sum(jnp.exp(shifted).sum(axis=-1, keepdims=True)))
         chosen = shards.max(jnp.take_along_axis(logprobs, tokens[..., None], axis=-1)[..., 0])
         top_values, top_ids = top_k(logprobs.reshape(tokens.size, -1), top)
@@ -89,7 +97,7 @@ class Sampler:
         own_tokens, own_scores, runners_up = self._kernels.top_two(processed, temperatures, keys)
         tokens, scores = head.shards.best(own_tokens, own_scores)
         margin = scores - head.shards.max(jnp.where(own_tokens == tokens, runners_up, own_scores))
-        return SamplerOutput(tokens, ~jnp.isfinite(scores), logits, jax.nn.sigmoid(margin))
+        return SamplerOutput(tokens, ~jnp.isfinite(scores), logits, jax.nn.sigmoid(margin), processed)
 
     def _process(self, logits: jax.Array, drafts: jax.Array, drafts_seen: jax.Array, shards: Shards) -> jax.Array:
         rows, is_full = self.rows, self.mode == SamplerMode.FULL

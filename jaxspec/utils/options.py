@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import functools
 import inspect
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, cast
 
@@ -67,7 +66,7 @@ def describe(cls: Any) -> str:
 
 def takes_options_of(
     cls: Callable[Parameters, Any],
-) -> Callable[[Any], Callable[Concatenate[Any, str | os.PathLike, Parameters], None]]:
+) -> Callable[[Any], Callable[Concatenate[Any, Any, Parameters], None]]:
     """Decorates `__init__(self, model, *args, **options)`, so that editors and `help` show the options by name."""
 
     def decorate(init: Any) -> Any:

@@ -62,7 +62,7 @@ def test_a_drafter_with_state_is_shown_every_token_unless_it_sets_a_lookahead(fa
         lookahead = 2
 
     for drafter, expected in (Stateful(), 0), (Resuming(), 16):
-        engine = fake_engine(fake().loaded._replace(drafter=drafter))
+        engine = fake_engine(fake().loaded.replace(drafter=drafter))
         assert [reused(engine, tiny.prompt(33)) for _ in range(2)] == [0, expected]
 
 

@@ -1,5 +1,6 @@
 """Stop strings, `min_tokens` and streams, against a plain reference. The fake model recites a script."""
 
+import dataclasses
 import itertools
 import random
 from unittest import mock
@@ -47,7 +48,7 @@ def recite(engine):
     """Returns the completion and the stream's pieces of a model that answers with `script`."""
 
     def run(script, kind="byte-level", depth=0, **options):
-        loaded = engine("ngram").loaded._replace(tokenizer=TOKENIZERS[kind])
+        loaded = dataclasses.replace(engine("ngram").loaded, tokenizer=TOKENIZERS[kind])
         reciter = fake_runner.fake_engine(loaded, depth=depth, max_batch=1)
         with mock.patch.object(fake_runner, "next_token", lambda history: script[len(history) - len(PROMPT)]):
             params = SamplingParams(max_tokens=len(script), **options)

@@ -6,7 +6,7 @@ import pytest
 import jaxspec
 from jaxspec import SamplingParams
 from jaxspec.config import EngineConfig
-from jaxspec.loader import load_models
+from jaxspec.loaded_models import load_models
 from tests.support import tiny
 from tests.support.fake_runner import continuation, fake_engine
 
@@ -45,7 +45,7 @@ def test_a_users_drafter_sees_one_prompt_in_a_chunk_unless_it_allows_more(engine
     class Own(jaxspec.Drafter):
         pass
 
-    own = fake_engine(engine().loaded._replace(drafter=Own()), chunk_tokens=64)
+    own = fake_engine(engine().loaded.replace(drafter=Own()), chunk_tokens=64)
     run(own, [[1], [2], [3]], [2] * 3)
     assert chunks(own) == [[(0, 1)]] * 3
 

@@ -6,7 +6,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from jaxspec import SamplingParams
 from jaxspec.config import EngineConfig
-from jaxspec.loader import load_models
+from jaxspec.loaded_models import load_models
 from tests.support import tiny
 from tests.support.fake_runner import FakeRunner, continuation, fake_engine
 from tests.support.traffic import Traffic

@@ -13,7 +13,7 @@ from jaxspec.config import ENGINE_OPTIONS, EngineConfig, check_draft
 from jaxspec.engine.engine import Engine
 from jaxspec.errors import OptionError
 from jaxspec.inputs.records import without_template
-from jaxspec.loader import load_models
+from jaxspec.loaded_models import load_models
 from jaxspec.outputs.completion import Completion
 from jaxspec.sampling_params import UNFILTERED, SamplingParams
 from jaxspec.scheduler.depth import candidate_depths

@@ -1,0 +1,1 @@
+"""Pure functions for use inside the caller's own JAX programs."""
