@@ -1,6 +1,7 @@
 """An engine's options, and the sizes of its KV cache that follow from them."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from jaxspec.errors import OptionError, brief
@@ -32,6 +33,12 @@ def _check_depth(name: str, depth: Any) -> int | str:
     if isinstance(depth, str):
         raise OptionError(f'depth must be "auto" or an integer from 0 to {MAX_DEPTH}, not {brief(depth)}.')
     return validation.integer(name, depth, 0, MAX_DEPTH)
+
+
+def _check_function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise OptionError(f"{name} must be a function, not {brief(value)}.")
+    return value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +101,11 @@ class EngineConfig(Options):
         choice(*LOGPROBS_MODES),
         "An output token's logprobs are the model's own by default. With \"processed_logprobs\" they are those of the "
         "distribution that it was drawn from: after the bias, penalties, temperature and filters.",
+    )
+    logits_processor: Callable[..., Any] | None = option(
+        None,
+        Kind(_check_function, flag=None),
+        "A JAX function of (logits, token_ids, length, prompt_length) that returns new logits for one position.",
     )
 
 

@@ -1,5 +1,6 @@
 """A target with its drafter and tokenizer, as `jaxspec.load` returns them."""
 
+import copy
 import dataclasses
 import os
 from typing import Any, Self
@@ -12,7 +13,7 @@ from jaxspec.convert import export, new_weights, weights
 from jaxspec.convert.checkpoints.checkpoint import Checkpoint
 from jaxspec.convert.checkpoints.opening import open_model
 from jaxspec.convert.files.source import Source
-from jaxspec.distributed.devices import Devices
+from jaxspec.distributed.devices import Devices, to_host
 from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.errors import CheckpointError, OptionError
@@ -57,6 +58,10 @@ class LoadedModels:
         return self.checkpoint.placeholder
 
     @property
+    def draft(self) -> Any:
+        return self.drafter if self.draft_info.is_users else self.draft_info.draft
+
+    @property
     def kernels(self) -> Kernels:
         return self.loader.kernels
 
@@ -77,24 +82,57 @@ class LoadedModels:
         if drafter is not None:
             if not isinstance(drafter, Drafter):
                 raise OptionError(f"drafter must be a jaxspec.Drafter, not a {type(drafter).__name__}.")
-            changed = dataclasses.replace(changed, drafter=drafter, draft_info=DraftInfo(drafter))
+            info = self.draft_info if type(drafter) is type(self.drafter) else DraftInfo(None, is_users=True)
+            changed = dataclasses.replace(changed, drafter=drafter, draft_info=info)
         return changed
 
     @default_jax_settings()
     def with_weights(self, given: Any) -> Self:
         """Returns models of the same shapes and types, loaded from what `Engine.update_weights` takes."""
-        loader = self.loader
+        loader, drafter = self.loader, self.drafter
+        if isinstance(given, LoadedModels):
+            given, drafter = given.target, self._copy_of_drafter(given.drafter)
         tuned = new_weights.as_checkpoint(given, self.checkpoint, loader.dtype, copies=not self.kernels.are_native)
-        changes: dict[str, Any] = {"drafter": loader.refreshed(self.drafter, self.draft_info, tuned, self.checkpoint)}
+        changes: dict[str, Any] = {"drafter": loader.refreshed(drafter, self.draft_info, tuned, self.checkpoint)}
+        if _has_deleted_arrays(changes["drafter"]):
+            raise CheckpointError("The drafter's arrays have been donated. Pass all of the updated models.")
         changes["target"] = loader.target(tuned)
         if any(_array_types(module) != _array_types(getattr(self, name)) for name, module in changes.items()):
             raise CheckpointError(
-                f"{tuned.name} does not give arrays of the shapes and types that the engine holds. New weights cannot "
-                "be rounded to a published quantised format, so load the unquantised model, with quantize if you like."
+                f"{tuned.name} does not give arrays of the shapes and types that the engine holds, which were cast "
+                "after loading, or are in a quantised checkpoint's own format. Instead, load the unquantised model, "
+                "and set dtype or quantize."
             )
         if self.audio_encoder and tuned.has_tower:
             changes["audio_encoder"] = loader.audio_encoder(tuned)
         return dataclasses.replace(self, **changes)
+
+    def check_usable(self) -> None:
+        """Raises unless an engine can run on these arrays."""
+        if _has_deleted_arrays(self):
+            raise OptionError("The engine's weights have been donated. Pass the updated models to update_weights.")
+        if any(jax.typeof(array).sharding.mesh.explicit_axes for array in jax.tree.leaves(self)):
+            raise OptionError(
+                "An engine cannot share weights that are on your own mesh. Build it from the checkpoint, and pass them "
+                "to update_weights."
+            )
+
+    def _copy_of_drafter(self, drafter: Drafter) -> Drafter:
+        if type(drafter) is not type(self.drafter) or _array_types(drafter) != _array_types(self.drafter):
+            raise OptionError(
+                "These models have another drafter than the engine, or other kernels. Pass models.target."
+            )
+        if _has_deleted_arrays(drafter):
+            return drafter
+
+        def copy_like(old: Any, new: Any) -> jax.Array:
+            return jax.device_put(to_host(new).copy(), getattr(old, "sharding", None))
+
+        arrays = map(copy_like, jax.tree.leaves(self.drafter), jax.tree.leaves(drafter))
+        return jax.tree.unflatten(jax.tree.structure(self.drafter), arrays)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return dataclasses.replace(self, target=copy.deepcopy(self.target), drafter=copy.deepcopy(self.drafter))
 
     def __repr__(self) -> str:
         return f"LoadedModels({self.checkpoint.name!r}, drafter={type(self.drafter).__name__})"
@@ -150,3 +188,7 @@ def load_models(model: str | os.PathLike, config: EngineConfig) -> LoadedModels:
 
 def _array_types(module: Any) -> list[tuple[tuple[int, ...], Any]]:
     return [(array.shape, array.dtype) for array in jax.tree.leaves(module)]
+
+
+def _has_deleted_arrays(tree: Any) -> bool:
+    return any(isinstance(array, jax.Array) and array.is_deleted() for array in jax.tree.leaves(tree))

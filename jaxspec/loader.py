@@ -53,9 +53,10 @@ MOST_MEMORY_WITH_SELF_DRAFT = 0.6  # The target and its copy may take this share
 class DraftInfo(NamedTuple):
     """Says which draft was loaded, and what its files say that may explain poor acceptance."""
 
-    draft: str | os.PathLike | Drafter | None  # This is a value of the `draft` option, but never "auto".
+    draft: str | os.PathLike | None  # This is a value of the `draft` option, but never "auto" or a `Drafter`.
     max_context: int | None = None
     trained_for_other_weights: bool = False
+    is_users: bool = False  # The user has passed the drafter itself, and `draft` is None.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +97,7 @@ class Loader:
         self, draft: str | os.PathLike | Drafter | None, target: Checkpoint, depth: int | str
     ) -> tuple[Drafter, DraftInfo]:
         if isinstance(draft, Drafter):
-            return draft, DraftInfo(draft)
+            return draft, DraftInfo(None, is_users=True)
         if not isinstance(draft, str | os.PathLike | None):
             raise OptionError(
                 f'draft must be None, "auto", "mtp", "self", "ngram", a hub id, a folder or a Drafter, not {draft!r}.'
@@ -126,7 +127,7 @@ class Loader:
 
     def refreshed(self, drafter: Drafter, info: DraftInfo, target: Checkpoint, original: Checkpoint) -> Drafter:
         """Returns the drafter for `target`, which has new weights. What it took from `original` is loaded again."""
-        if isinstance(info.draft, Drafter):  # The user's own drafter is the user's to update.
+        if info.is_users:  # The user's own drafter is the user's to update.
             return drafter
         if info.draft == "self":
             return SelfDraft(self._four_bit_copy(target))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import itertools
 import json
 import math
@@ -11,21 +12,22 @@ from typing import Any
 import numpy as np
 
 from jaxspec.errors import OptionError, brief
+from jaxspec.structured import options as structured
 from jaxspec.utils import validation
-from jaxspec.utils.options import SEED, SWITCH, Kind, Options, describe, integer, option, options_of, real
+from jaxspec.utils.options import BOOLEAN, SEED, SWITCH, Kind, Options, describe, integer, option, options_of, real
 
 SMALL_TOP_K = 64  # This covers the defaults of Qwen (20), transformers (50) and Gemma (64).
 LARGE = 1e30  # This stays finite in float32 after a logit or the noise is added to it.
 ALL_LOGPROBS = -1  # As in vLLM, this asks for the logprobs of the whole vocabulary.
-MAX_SAMPLES, MAX_STOP_STRINGS, MAX_TOKEN_IDS = 2**16, 2**10, 2**20
+MAX_SAMPLES, MAX_STOP_STRINGS, MAX_BAD_WORDS, MAX_TOKEN_IDS = 2**16, 2**10, 2**7, 2**20
 
 
 class SamplerMode(enum.IntEnum):
     """The sampling options that a compiled program supports. Each mode covers those before it, at a higher cost."""
 
     FUSED = 0  # This supports a temperature alone. The LM head is fused with its argmax, and no logits are stored.
-    TOP_K = 1  # This adds biases, bans, min-p, and a small top-k with any top-p. A GPU runs no conditional.
-    FULL = 2  # This adds penalties, any top-k or top-p, and logprobs. Each runs only if some row asks for it.
+    TOP_K = 1  # This adds biases, masks, min-p, and a small top-k with any top-p. A GPU runs no conditional.
+    FULL = 2  # This adds penalties, bad words, any top-k or top-p, and logprobs. Each runs only if a row asks.
 
 
 FUSED, TOP_K, FULL = SamplerMode
@@ -38,9 +40,9 @@ def _at_most(limit: int, name: str, values: Iterable[Any]) -> tuple[Any, ...]:
     return first
 
 
-def _check_strings(name: str, value: Any) -> tuple[str, ...]:
+def _check_strings(name: str, value: Any, limit: int = MAX_STOP_STRINGS) -> tuple[str, ...]:
     is_list = isinstance(value, Iterable) and not isinstance(value, str)
-    strings = _at_most(MAX_STOP_STRINGS, name, value) if is_list else (value,)
+    strings = _at_most(limit, name, value) if is_list else (value,)
     if not all(isinstance(string, str) and string for string in strings):
         raise OptionError(f"{name} must be a string or a list of strings, none of them empty, not {brief(value)}.")
     return strings
@@ -86,6 +88,8 @@ def _bias_array(biases: Mapping[int, float], vocab_size: int) -> np.ndarray:
 
 
 STRINGS = Kind(_check_strings, {"action": "append"})
+WORDS = STRINGS._replace(check=functools.partial(_check_strings, limit=MAX_BAD_WORDS))
+STRUCTURE = Kind(structured.check, {"type": json.loads, "metavar": "JSON"})
 TOKEN_IDS = Kind(
     _check_token_ids, {"type": int, "nargs": "+", "action": "extend", "metavar": "ID"}, holds_token_ids=True
 )
@@ -145,11 +149,19 @@ class SamplingParams(Options):
         None, integer(ALL_LOGPROBS), "Return each token's logprob, and this many likeliest tokens'. -1 returns all."
     )
     prompt_logprobs: int | None = option(None, integer(ALL_LOGPROBS), "Return the same for the prompt's tokens.")
+    bad_words: Sequence[str] | None = option(None, WORDS, "Words that the output must not complete.")
+    structured_outputs: Mapping[str, Any] | None = option(
+        None, STRUCTURE, 'What the output must match: {"json": schema}, or a "regex", a "choice" or a "grammar".'
+    )
+    skip_special_tokens: bool = option(True, BOOLEAN, "Whether the text leaves out special tokens.")
+    include_stop_str_in_output: bool = option(False, SWITCH, "Keep the stop string, or the stop token, in the text.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
             raise OptionError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens}).")
+        if self.structured_outputs and self.ignore_eos:
+            raise OptionError("ignore_eos cannot go with structured_outputs, since only EOS may follow a whole match.")
 
 
 SamplingParams.__doc__ = f"{SamplingParams.__doc__}{describe(SamplingParams)}"
@@ -168,10 +180,11 @@ def asks_to_sample(params: SamplingParams) -> bool:
 def sampler_mode(params: SamplingParams) -> SamplerMode:
     """Returns the cheapest mode that supports these options."""
     values = _device_values(params)
-    if params.logprobs is not None or values["top_k"] > SMALL_TOP_K or (values["top_p"] < 1 and not values["top_k"]):
+    needs_search = values["top_k"] > SMALL_TOP_K or (values["top_p"] < 1 and not values["top_k"])
+    if params.logprobs is not None or params.bad_words or needs_search:
         return FULL
     in_use = [one.mode for name, one in _ON_DEVICE.items() if one.mode and values[name] != one.neutral]
-    return SamplerMode(max(in_use, default=FUSED))
+    return SamplerMode(max([TOP_K if params.structured_outputs else FUSED, *in_use]))
 
 
 def sampler_arrays(params: SamplingParams, vocab_size: int) -> dict[str, np.ndarray]:

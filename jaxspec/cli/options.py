@@ -27,7 +27,8 @@ def _add_options(command: argparse.ArgumentParser, options_class: type, names: S
     for name in names:
         option = options_of(options_class)[name]
         flags = [f"--{name.replace('_', '-')}", *[f"-{name}"] * (len(name) == 1)]
-        group.add_argument(*flags, help=option.help, **option.kind.flag)
+        if option.kind.flag is not None:
+            group.add_argument(*flags, help=option.help, **option.kind.flag)
 
 
 def add_measurement_options(command: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from jaxspec.config import CacheConfig
+from jaxspec.config import CacheConfig, EngineConfig
 from jaxspec.decoding import step
 from jaxspec.distributed.devices import shard_spec
 from jaxspec.distributed.sharding import AXIS
@@ -16,6 +16,7 @@ from jaxspec.drafters.mixed import with_ngrams
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.errors import OptionError
 from jaxspec.layers.weights import split_of
+from jaxspec.sampling import logits_processor
 
 Program = Callable[..., tuple[step.State, Any]]
 
@@ -56,6 +57,15 @@ def with_final_drafter(models: step.Models, deepest: int, *, adapts: bool) -> st
     if adapts:
         drafter = with_ngrams(drafter.for_auto_depth(padding_is_free=target.head.compute.kernels.are_native))
     return step.Models(target, drafter if deepest else NoDrafter())
+
+
+def sampling_settings(config: EngineConfig, vocab_size: int, max_context: int) -> dict[str, Any]:
+    """Returns the fields of `Bucket` that an engine's options fix."""
+    # Programs are cached by the processor's identity. A new object is traced anew, so it sees today's closure.
+    if processor := config.logits_processor and functools.partial(config.logits_processor):
+        logits_processor.check(processor, vocab_size, max_context)
+    is_processed = config.logprobs_mode == "processed_logprobs"
+    return {"processed_logprobs": is_processed, "logits_processor": processor}
 
 
 def flatten(models: Any) -> tuple[Structure, list[Any]]:

@@ -13,6 +13,7 @@ from jaxspec.errors import OptionError
 from jaxspec.layers.kv_cache import holds_history_in_slots
 from jaxspec.models.base import Audio, Cache, Target
 from jaxspec.outputs.completion import FinishReason
+from jaxspec.sampling.logits_processor import LogitsProcessor
 from jaxspec.sampling.sampler import Logprobs, Sampler, SamplerOutput
 from jaxspec.sampling.sequences import Sequences
 from jaxspec.sampling_params import SamplerMode
@@ -38,6 +39,8 @@ class Batch(NamedTuple):
     slots: jax.Array  # [batch]: each row's slot, which is out of range for a padding row
     page_table: jax.Array  # [batch, table_width]
     most_drafts: jax.Array | None = None  # []: a limit that lets a decode program run a lower depth than its own
+    masks: jax.Array | None = None  # uint8 [batch, positions, vocab / 8]: what the rows' grammars allow, as bits
+    own_drafts: jax.Array | None = None  # [batch]: with masks, how many leading drafts the drafter itself proposed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Bucket:
     deepest: int = 0  # This is the greatest depth that any step of the engine may have.
     hidden_states: bool = False  # If true, a decode step returns the target's hidden states. Prefill always does.
     processed_logprobs: bool = False  # If true, logprobs come after the bias, penalties, temperature and filters.
+    logits_processor: LogitsProcessor | None = None
+    proposed: bool = True  # If false, `verify` gets only the drafts that a grammar forces, and the drafter did not run.
 
 
 class StepOutput(NamedTuple):
@@ -80,16 +85,34 @@ def prefix_cache_config(models: Models, cache_config: CacheConfig) -> PrefixCach
 
 
 def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tuple[State, StepOutput]:
-    """Runs one speculative decoding step, which adds from 1 to `bucket.width` tokens to every unfinished row."""
-    target, drafter = models
-    context = _context(target, state, batch, bucket)
-    rows, depth = context.rows, bucket.width - 1
+    """Runs one speculative decoding step, which adds from 1 to `bucket.width` tokens to every unfinished row.
 
-    with jax.named_scope("propose"):
-        proposal, draft_state, cache = _no_drafts(rows), state.draft, state.cache
-        if depth:
-            proposal, draft_state, cache = drafter.propose_in_cache(state.draft, context, depth)
-        proposal = _clip_proposal(proposal, context, depth)
+    A batch with a grammar runs the two halves as separate programs, because the host must see the drafts to mask them.
+    """
+    state, proposal = propose(models, state, batch, bucket=bucket)
+    return verify(models, state, batch, proposal, bucket=bucket)
+
+
+@jax.named_scope("propose")
+def propose(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tuple[State, Proposal]:
+    """Returns up to `bucket.width - 1` drafts for each row."""
+    drafter, context, depth = models.drafter, _context(models.target, state, batch, bucket), bucket.width - 1
+    proposal, draft_state, cache = _no_drafts(context.rows), state.draft, state.cache
+    if depth:
+        if batch.masks is not None and drafter.rests:  # It has not run the tokens that a grammar forced.
+            draft_state = drafter.catch_up(draft_state, context, bucket.deepest + 1)
+        proposal, draft_state, cache = drafter.propose_in_cache(draft_state, context, depth)
+    return State(state.sequences, cache, draft_state), _clip_proposal(proposal, context, depth)
+
+
+def verify(
+    models: Models, state: State, batch: Batch, proposal: Proposal, *, bucket: Bucket
+) -> tuple[State, StepOutput]:
+    """Runs the target on the drafts, keeps those that it would have chosen itself, and tells the drafter."""
+    (target, drafter), (_, cache, draft_state) = models, state
+    context = _context(target, state, batch, bucket)
+    rows, proposed = context.rows, bucket.width > 1 and bucket.proposed
+
     with jax.named_scope("verify"):
         tokens = jnp.concatenate([rows.read(rows.length - 1, 1), proposal.tokens], axis=1)
         view = context.view(rows.length - 1, jnp.minimum(proposal.counts + 1, rows.room))
@@ -100,8 +123,9 @@ def decode(models: Models, state: State, batch: Batch, *, bucket: Bucket) -> tup
     with jax.named_scope("commit"):
         cache = target.commit(cache, pending, view, output.counts)
     with jax.named_scope("observe"):
-        verified = Verified(view._replace(counts=output.counts), tokens, choice.tokens, features, proposed=depth > 0)
-        if depth or not drafter.rests:
+        kept = view._replace(counts=output.counts)
+        verified = Verified(kept, tokens, choice.tokens, features, proposed, own_drafts=batch.own_drafts)
+        if proposed or not drafter.rests:
             draft_state = drafter.observe(draft_state, dataclasses.replace(context, cache=cache), verified)
     if bucket.hidden_states:
         output = output._replace(hidden_states=features.hidden)
@@ -180,7 +204,7 @@ def copy_slot(models: Models, state: State, source: jax.Array, destination: jax.
 
 def _context(target: Target, state: State, batch: Batch, bucket: Bucket) -> Context:
     rows = state.sequences.gather(batch.slots)
-    sampler = Sampler(rows, bucket.mode, target.head.compute.kernels)
+    sampler = Sampler(rows, bucket.mode, target.head.compute.kernels, batch.masks, bucket.logits_processor)
     return Context(target, state.cache, rows, batch.slots, batch.page_table, sampler, bucket.deepest, batch.most_drafts)
 
 

@@ -82,6 +82,8 @@ class Verified(NamedTuple):
     proposed: bool  # This Python bool says whether `propose` ran. It is false for a prompt chunk and at depth 0.
     # These audio frames replace the embeddings of the audio placeholder tokens in `following`.
     following_audio: Audio | None = None
+    # With a grammar, only this many [batch] leading drafts were the drafter's own. The grammar forced the others.
+    own_drafts: jax.Array | None = None
 
 
 class Drafter(nnx.Module):
@@ -111,11 +113,13 @@ class Drafter(nnx.Module):
     # suits a drafter that keeps its history in pages, or has no state. Otherwise a chunk holds one prompt.
     observes_packed_chunks: bool = False
 
-    # The next three attributes matter only with depth="auto". If `rests` is true, steps of depth 0 skip `observe`, so
-    # an unused drafter costs nothing. The engine then calls `catch_up` before the drafter next proposes.
+    # The next three attributes matter mainly with depth="auto". If `rests` is true, steps of depth 0 skip `observe`, so
+    # an unused drafter costs nothing. The engine then calls `catch_up` before the drafter next proposes. In a
+    # batch with a grammar it always does so, at any depth, since the drafter has not run the tokens that were forced.
     rests: bool = False
     # If this is true, the engine may verify drafts from n-gram lookup in place of those that `propose` returned. Set it
-    # only if `observe` does not assume that the verified drafts were the drafter's own.
+    # only if `observe` does not assume that the verified drafts were the drafter's own. A grammar replaces drafts
+    # in any case, and says so in `Verified.own_drafts`.
     may_be_overruled: bool = False
     # Set this if, with kernels that skip padding, `propose` spends almost nothing on drafts past `context.wanted`. The
     # engine then lowers the depth through `wanted`, and need not compile another program. So a step of depth 0 may call

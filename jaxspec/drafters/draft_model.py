@@ -60,6 +60,8 @@ class DraftModel(Drafter):
         cache, seen = state.cache, verified.view.starts + verified.view.counts
         if verified.proposed:
             seen = jnp.minimum(seen, state.seen[context.slots])
+            if verified.own_drafts is not None:  # From there on, the cache holds drafts that a grammar replaced.
+                seen = jnp.minimum(seen, verified.view.starts + 1 + verified.own_drafts)
         else:
             _, cache = self._forward(verified.tokens, cache, verified.view, verified.view.counts)
         return DraftModelState(cache, state.seen.at[context.slots].set(seen, mode="drop"))
@@ -74,7 +76,8 @@ class DraftModel(Drafter):
             return self._forward(rows.read(seen, width), cache, view, view.counts)[1], seen + view.counts
 
         start = state.cache, state.seen[context.slots]
-        cache, seen = lax.while_loop(lambda carry: (carry[1] < ends).any(), run_chunk, start)
+        # One missing token needs no pass here, because `propose` runs it together with the newest.
+        cache, seen = lax.while_loop(lambda carry: (carry[1] + 1 < ends).any(), run_chunk, start)
         return DraftModelState(cache, state.seen.at[context.slots].set(seen, mode="drop"))
 
     def _forward(

@@ -9,6 +9,7 @@ import numpy as np
 from jaxspec.config import NULL_PAGE, CacheConfig
 from jaxspec.decoding.step import FINISH_REASONS, Batch, StepOutput
 from jaxspec.numerics import noise
+from jaxspec.sampling import bad_words
 from jaxspec.sampling.sampler import Logprobs
 from jaxspec.sampling.sequences import Sequences
 from jaxspec.sampling_params import sampler_arrays, token_mask
@@ -35,6 +36,7 @@ def pack_request(request: Request, reused: int, max_context: int, vocab_size: in
         "wants_logprobs": np.bool_(params.logprobs is not None),
         "is_stop": token_mask(stop_token_ids if params.ignore_eos else stops_and_eos, vocab_size),
         "is_held_back": token_mask(stops_and_eos, vocab_size),
+        "bad_words": bad_words.as_array(request.bad_words),
         "options": sampler_arrays(params, vocab_size),
     }
     return Sequences(**fields)
@@ -48,7 +50,8 @@ def pack_rows(
     page_table = np.full((size, cache_config.table_width), NULL_PAGE, np.int32)
     for index, running in enumerate(rows):
         slots[index], page_table[index, : len(running.pages)] = running.slot, running.pages
-    return Batch._make([slots, page_table, None if most_drafts is None else np.int32(most_drafts)])
+    arrays: list[Any] = [slots, page_table, None if most_drafts is None else np.int32(most_drafts)]
+    return Batch(*arrays)
 
 
 def pack_chunk(batch: SchedulerOutput, cache_config: CacheConfig) -> tuple[Batch, np.ndarray]:
@@ -57,6 +60,11 @@ def pack_chunk(batch: SchedulerOutput, cache_config: CacheConfig) -> tuple[Batch
     rows, starts = zip(*((running, start) for running, span in pairs for start in span[:: batch.width]), strict=True)
     padded_starts = np.pad(np.array(starts, np.int32), (0, batch.shape.rows - len(starts)))
     return pack_rows(rows, batch.shape.rows, cache_config), padded_starts
+
+
+def last_rows(batch: SchedulerOutput) -> list[int]:
+    """Returns the row of a prompt chunk in which each request ends. That row has its first output token."""
+    return [(offset + len(span) - 1) // batch.width for span, offset in zip(batch.spans, _offsets(batch), strict=True)]
 
 
 def following_tokens(batch: SchedulerOutput) -> np.ndarray:
@@ -71,12 +79,11 @@ def following_tokens(batch: SchedulerOutput) -> np.ndarray:
 def unpack(batch: SchedulerOutput, output: StepOutput, scores: Logprobs | None, seconds: float) -> list[RequestOutput]:
     """Splits a batch's results by request. `scores` [1, rows * width] are for a chunk's `following_tokens`."""
     tokens, counts, drafted, accepted, finishes = (array.tolist() for array in output[:5])
-    offsets, results = _offsets(batch), []
+    offsets, chunk_rows, results = _offsets(batch), last_rows(batch), []
     for index, request in enumerate(running.request for running in batch.rows):
         extras: dict[str, Any] = {"seconds": seconds}
         if batch.spans:
-            span, offset = batch.spans[index], offsets[index]
-            row = (offset + len(span) - 1) // batch.width  # A request's last row has its first output token.
+            span, offset, row = batch.spans[index], offsets[index], chunk_rows[index]
             extras["chunk_start"], states = span.start, (0, slice(offset, offset + len(span)))
             extras["seconds"] *= len(span) / sum(map(len, batch.spans))  # Prompts that share a chunk share its time.
             if scores is not None and request.needs_prompt_logprobs:
@@ -89,6 +96,8 @@ def unpack(batch: SchedulerOutput, output: StepOutput, scores: Logprobs | None, 
         if output.hidden_states is not None and request.return_hidden_states:
             extras["hidden_states"] = output.hidden_states[states]
         error = NO_TOKEN if reason == "error" else None
+        if request.constraint:
+            extras["forced"], error = request.constraint.forced[:count], error and (request.constraint.error or error)
         results.append(RequestOutput(tokens[row][:count], reason, error, drafted[row], accepted[row], **extras))
     return results
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import jax
 
 from jaxspec.config import PAGE_SIZE, EngineConfig
-from jaxspec.decoding.programs import with_final_drafter
+from jaxspec.decoding.programs import sampling_settings, with_final_drafter
 from jaxspec.decoding.step import Models
 from jaxspec.distributed.devices import Devices
 from jaxspec.engine.cache_planner import plan_cache
@@ -51,8 +51,8 @@ class EngineCore:
         self.buckets = Buckets(max_batch, target.vocab_size, chunk_tokens, padding_is_free, packed_width, may_pad)
         self.depths = DepthController(depths, platform, padding_is_free=padding_is_free, may_pad=may_pad)
         self.scheduler = Scheduler(self.cache_config, prefix_cache, self.buckets, self.depths, models.drafter.rests)
-        processed_logprobs = config.logprobs_mode == "processed_logprobs"
-        self.runner = ModelRunner(models, self.cache_config, self.buckets, depths, devices, processed_logprobs)
+        sampling = sampling_settings(config, target.vocab_size, max_context)
+        self.runner = ModelRunner(models, self.cache_config, self.buckets, depths, devices, sampling)
         self._in_flight: collections.deque[Future] = collections.deque()
         self._interrupt: KeyboardInterrupt | None = None
         self._needs_reset = False  # This is set while the state is changing, so it stays set if that is interrupted.
@@ -126,7 +126,7 @@ class EngineCore:
 
     def _may_stay_in_flight(self, future: Future) -> bool:
         """Returns whether this is the newest batch, and can wait until the next one has been dispatched."""
-        if len(self._in_flight) > 1 or future.error:
+        if len(self._in_flight) > 1 or future.error or future.batch.has_grammar:
             return False
         # The first tokens of a call should not wait while its decode step compiles.
         is_alone = self.scheduler.running == future.batch.rows and not self.scheduler.waiting

@@ -12,8 +12,10 @@ from jaxspec.inputs import prompts
 from jaxspec.inputs.chats import CHAT_OPTIONS, ChatOptions
 from jaxspec.inputs.text import too_long
 from jaxspec.loaded_models import LoadedModels
+from jaxspec.sampling import bad_words
 from jaxspec.sampling_params import ALL_LOGPROBS, SAMPLING_OPTIONS, SamplingParams
 from jaxspec.scheduler.request import Request
+from jaxspec.structured.compiler import GrammarCompiler
 from jaxspec.utils import validation
 from jaxspec.utils.options import options_of
 
@@ -24,6 +26,7 @@ REQUEST_OPTIONS = SAMPLING_OPTIONS + CHAT_OPTIONS
 class InputProcessor:
     def __init__(self, loaded: LoadedModels, cache_config: CacheConfig, seed: int | None):
         self.loaded, self._cache_config, self._vocab_size = loaded, cache_config, loaded.target.vocab_size
+        self._grammars = GrammarCompiler(loaded.tokenizer, self._vocab_size, loaded.defaults.eos_token_ids)
         # This gives seeds to the requests that have none. It draws the same ones on every host of an engine.
         self._seeds = random.Random(loaded.devices.entropy() if seed is None else seed % 2**64)
 
@@ -59,8 +62,14 @@ class InputProcessor:
         wanted, room = self._wanted_length(len(tokens), params, given), self._cache_config.cache_tokens
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         eos = self.loaded.defaults.eos_token_ids
+        grammar, banned = params.structured_outputs, bad_words.tokenize(params.bad_words or (), self.loaded.tokenizer)
         return [
-            Request(tokens, params, min(wanted, room), seed, index, eos, audio, is_limited_by_cache=wanted > room)
+            Request(
+                *(tokens, params, min(wanted, room), seed, index, eos, audio),
+                is_limited_by_cache=wanted > room,
+                constraint=self._grammars.constraint(grammar, tokens) if grammar else None,
+                bad_words=banned,
+            )
             for index in range(params.n)
         ]
 

@@ -1,10 +1,11 @@
 """Runs batches on the device. The runner alone owns the weights, the device state, the programs and the clock."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,9 @@ from jaxspec.config import CacheConfig
 from jaxspec.decoding import programs, step
 from jaxspec.distributed.devices import Devices
 from jaxspec.distributed.memory import Reservation
-from jaxspec.engine.batch_arrays import following_tokens, pack_chunk, pack_request, pack_rows, unpack
+from jaxspec.drafters.base import Proposal
+from jaxspec.engine import grammar_masks
+from jaxspec.engine.batch_arrays import following_tokens, last_rows, pack_chunk, pack_request, pack_rows, unpack
 from jaxspec.engine.cache_planner import state_bytes
 from jaxspec.models.base import Audio
 from jaxspec.sampling.sampler import Logprobs
@@ -50,10 +53,11 @@ class ModelRunner:
         buckets: Buckets,
         depths: Sequence[int],
         devices: Devices,
-        processed_logprobs: bool = False,
+        sampling: Mapping[str, Any] | None = None,
     ):
+        """`sampling` has the fields that all of the engine's buckets share."""
         self._cache_config, self._buckets, self._depths, self._devices = cache_config, buckets, depths, devices
-        self._bucket = functools.partial(step.Bucket, processed_logprobs=processed_logprobs)
+        self._bucket: Callable[..., step.Bucket] = functools.partial(step.Bucket, **sampling or {})
         self._structure = self.set_weights(models)
         self._state: programs.FlatState | None = None  # The first program allocates it.
         self._reservation = Reservation(devices, state_bytes(models, cache_config))
@@ -89,6 +93,8 @@ class ModelRunner:
                 self._catch_up([running])
             if batch.spans:
                 results = self._prefill(batch)
+            elif batch.has_grammar:
+                results = self._decode_with_grammars(batch), None
             else:
                 results = self._decode(batch.rows, batch.shape, batch.width, batch.depth), None
             return Future(batch, began, jax.copy_to_host_async(results), encoding_seconds)
@@ -187,7 +193,11 @@ class ModelRunner:
         requests, width, shape = [running.request for running in batch.rows], batch.width, batch.shape
         audio = requests[0].audio.window(batch.spans[0].start, width + 1) if requests[0].audio else None
         bucket, scores = self._bucket(width, shape.mode, shape.top_logprobs), None
-        output = self.run(step.prefill, *pack_chunk(batch, self._cache_config), audio, bucket=bucket)
+        rows, starts = pack_chunk(batch, self._cache_config)
+        if batch.has_grammar:
+            masks: Any = grammar_masks.first_masks(requests, last_rows(batch), shape.rows, self._buckets.vocab_size)
+            rows = rows._replace(masks=masks)
+        output = self.run(step.prefill, rows, starts, audio, bucket=bucket)
         if tops := [request.params.prompt_logprobs or 0 for request in requests if request.needs_prompt_logprobs]:
             top = self._buckets.top_width(max(tops))
             scores = self.run(step.score_prompt, output.hidden_states, following_tokens(batch), top=top)
@@ -197,6 +207,26 @@ class ModelRunner:
         bucket = self._bucket(width, shape.mode, shape.top_logprobs, self._depths[-1], shape.hidden_states)
         most_drafts = depth if self._buckets.serve_lower_depths else None
         return self.run(step.decode, pack_rows(rows, shape.rows, self._cache_config, most_drafts), bucket=bucket)
+
+    def _decode_with_grammars(self, batch: SchedulerOutput) -> step.StepOutput:
+        """Runs a step in two halves, between which the host checks the drafts and makes a mask for each position."""
+        shape, depth, deepest = batch.shape, batch.depth, self._depths[-1]
+        bucket = self._bucket(batch.width, shape.mode, shape.top_logprobs, deepest, shape.hidden_states)
+        rows, proposal = pack_rows(batch.rows, shape.rows, self._cache_config), None
+        requests = [running.request for running in batch.rows]
+
+        def walk(proposal: Proposal | None, depth: int) -> tuple[Any, ...]:
+            return grammar_masks.walk_drafts(requests, proposal, shape.rows, depth, self._buckets.vocab_size)
+
+        if depth:  # The drafter gets the masks that are known by now: up to the first token that is not forced.
+            most_drafts: Any = np.int32(depth)
+            masked = rows._replace(masks=walk(None, batch.width - 1)[1], most_drafts=most_drafts)
+            proposal = jax.device_get(self.run(step.propose, masked, bucket=bucket))
+        # A forced draft is always accepted, so where padding is free, such drafts may exceed the step's depth.
+        width = deepest + 1 if self._buckets.padding_is_free else batch.width
+        proposal, masks, own_drafts = walk(proposal, width - 1)
+        bucket = dataclasses.replace(bucket, width=width, proposed=depth > 0)
+        return self.run(step.verify, rows._replace(masks=masks, own_drafts=own_drafts), proposal, bucket=bucket)
 
     def _catch_up(self, rows: Sequence[RunningRequest]) -> None:
         bucket = step.Bucket(min(CATCH_UP_TOKENS, self._cache_config.longest_write))

@@ -58,7 +58,8 @@ class OutputProcessor:
             is_stop_token = output.finish_reason == "stop" and index == len(output.token_ids) - 1
             self._detokenizer.add(token, self._may_stop(len(self._token_ids)), is_stop_token)
             self._token_ids.append(token)
-            self._marks.append(mark_of(index, output.drafted, output.accepted))
+            is_forced = any(output.forced[index : index + 1])
+            self._marks.append("forced" if is_forced else mark_of(index, output.drafted, output.accepted))
             if self._detokenizer.stopped:
                 return "stop"
         return output.finish_reason

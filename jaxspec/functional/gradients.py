@@ -34,7 +34,8 @@ def _run_layer(layer: Any, x: jax.Array, args: tuple) -> Any:
 
 def _run_layer_again(inputs: tuple[Any, jax.Array, tuple], gradients: Any) -> Any:
     layer, x, args = inputs
-    # With `jax.checkpoint`, a CPU runs all layers again at once and saves nothing. This makes x wait for the gradient.
+    # On a CPU, XLA schedules all of `jax.checkpoint`'s recomputation early, which saves no memory. Adding 0 times the
+    # gradient is a false dependency, which delays this layer's until it is needed.
     return jax.vjp(_run_layer.fun, layer, x + 0 * gradients[0], args)[1](gradients)
 
 

@@ -17,6 +17,8 @@ from jaxspec.errors import OptionError, PromptError
 from jaxspec.functional import arguments, meshes
 from jaxspec.loaded_models import LoadedModels
 from jaxspec.numerics import noise
+from jaxspec.sampling import bad_words
+from jaxspec.sampling.logits_processor import LogitsProcessor
 from jaxspec.sampling.sequences import Sequences
 from jaxspec.sampling_params import LARGE, SAMPLING_OPTIONS, SamplerMode, SamplingParams, sampler_arrays
 from jaxspec.scheduler.depth import candidate_depths
@@ -28,6 +30,9 @@ NOT_FOR_ROLLOUTS = {
     "seed": "Each row's seed is in seeds.",
     "n": "Repeat the row, with another seed.",
     "stop": "Stop strings need the tokenizer. Use stop_token_ids, and pass stop=[] if the checkpoint sets some.",
+    "structured_outputs": "A grammar's masks come from the host, so use an Engine, or a logits_processor.",
+    "skip_special_tokens": "It returns no text.",
+    "include_stop_str_in_output": "It returns no text.",
     "logprobs": "It always returns the output tokens' logprobs, and forward gives those of other tokens.",
     "prompt_logprobs": "forward gives a prompt's logits.",
 }
@@ -50,6 +55,7 @@ def rollout(
     depth: int | str = "auto",
     temperature: Any = None,
     logprobs_mode: str = "raw_logprobs",
+    logits_processor: LogitsProcessor | None = None,
     **options: Any,
 ) -> Rollout:
     """Generates for a batch of prompts. Row i equals `engine.generate(prompt_i, seed=seeds[i])` with these options.
@@ -60,12 +66,14 @@ def rollout(
         models: The result of `jaxspec.load`.
         token_ids: [batch, length], the prompts, padded on the right with any value.
         lengths: [batch], how many tokens each prompt has.
-        seeds: [batch] integers. Rows with one prompt and one seed are equal, so give each its own.
+        seeds: [batch] integers. Rows with one prompt and one seed are equal, so give each its own. `jax.jit` cuts
+            its arguments to 32 bits, so pass large ones as uint32.
         max_tokens: The most tokens to generate for a row, and the width of the results.
         depth: Draft tokens per step. "auto" is up to 4, and lets the drafter stop early or use n-gram lookup.
         temperature: A number, or an array [] or [batch], which may be traced. The other options must be Python values.
         logprobs_mode: As for `Engine`. A trainer that divides its logits by the temperature needs "processed_logprobs".
-        options: The other fields of `SamplingParams`, except `seed`, `n`, `stop`, `logprobs` and `prompt_logprobs`.
+        logits_processor: As for `Engine`. It is traced in each call, so use it inside your own `jax.jit`.
+        options: The other fields of `SamplingParams`, except `seed`, `n`, `logprobs` and those that need text.
     """
     if not isinstance(models, LoadedModels):
         raise OptionError(f"rollout takes the result of jaxspec.load, not a {type(models).__name__}.")
@@ -74,7 +82,7 @@ def rollout(
             raise OptionError(
                 f"{name} must be a Python value, but it is traced. Make it a static argument of your jit."
             )
-    config = EngineConfig(depth=depth, logprobs_mode=logprobs_mode)
+    config = EngineConfig(depth=depth, logprobs_mode=logprobs_mode, logits_processor=logits_processor)
     max_tokens = validation.integer("max_tokens", validation.to_python(max_tokens), 1, models.target.max_context)
     is_array = isinstance(temperature, jax.Array | np.ndarray | list | tuple)
     params = _params(models, max_tokens, 1.0 if is_array else temperature, options)
@@ -83,11 +91,12 @@ def rollout(
     (depth,) = candidate_depths(config.depth, models.drafter.max_depth, may_vary=False)
     pair = programs.with_final_drafter(step.Models(models.target, models.drafter), depth, adapts=config.depth == "auto")
     structure, weights = programs.flatten(pair)
-    request = Request([], params, max_length=0, eos_token_ids=models.defaults.eos_token_ids)
+    banned = bad_words.tokenize(params.bad_words or (), models.tokenizer)
+    request = Request([], params, max_length=0, eos_token_ids=models.defaults.eos_token_ids, bad_words=banned)
     shared = pack_request(request, 0, 0, models.target.vocab_size)
     greedy = sampler_arrays(dataclasses.replace(params, temperature=0), models.target.vocab_size)
-    is_processed = config.logprobs_mode == "processed_logprobs"
-    bucket = step.Bucket(depth + 1, SamplerMode.FULL, top_logprobs=0, deepest=depth, processed_logprobs=is_processed)
+    sampling = programs.sampling_settings(config, models.target.vocab_size, rows.token_ids.shape[1] + max_tokens)
+    bucket = step.Bucket(depth + 1, SamplerMode.FULL, top_logprobs=0, deepest=depth, **sampling)
     with default_array_rules():
         return _rollout(weights, rows, shared, greedy, structure, bucket, max_tokens)
 

@@ -57,6 +57,9 @@ class Kernels:
     serves_float32: bool = True  # Without Triton, the Pallas kernels take only 16-bit activations.
     projection_terms: int = 1  # A QKV projection of few rows hands `norm_rope_write` this many terms to add.
 
+    def __deepcopy__(self, memo: Any) -> "Kernels":
+        return self  # Kernels compare by identity, and a copy of a module must equal it in structure.
+
     @property
     def are_native(self) -> bool:
         return self.names[0].startswith("cpu")

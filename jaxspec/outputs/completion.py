@@ -74,7 +74,8 @@ class Completion:
             the k likeliest tokens. The entry is None for the first token and for audio positions.
         stats: Draft acceptance and timing.
         error: Why the request failed, such as a NaN in the logits.
-        spans: For each token, its part of `text` and how it was produced: "draft", "correction", "bonus" or "plain".
+        spans: For each token, its part of `text` and how it was produced: "draft", "correction", "bonus", "plain" or,
+            if a grammar allowed no other token, "forced".
     """
 
     text: str

@@ -1,9 +1,10 @@
-"""Marks each output token by how it was produced: as an accepted draft, a correction, a bonus or with no draft."""
+"""Marks each output token by how it was produced: as an accepted draft, a correction, a bonus and so on."""
 
 from typing import Literal, NamedTuple
 
-Mark = Literal["draft", "correction", "bonus", "plain"]
+Mark = Literal["draft", "correction", "bonus", "plain", "forced"]
 NAMES: dict[Mark, str] = {"draft": "accepted draft", "correction": "correction", "bonus": "bonus", "plain": "no draft"}
+NAMES["forced"] = "forced by the grammar"
 
 
 class Span(NamedTuple):

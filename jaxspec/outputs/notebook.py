@@ -16,6 +16,7 @@ STYLES: dict[Mark, tuple[str, str]] = {
     "correction": ("b", "rgba(240, 100, 0, 0.3)"),
     "bonus": ("i", "rgba(60, 130, 255, 0.3)"),
     "plain": ("span", "transparent"),
+    "forced": ("small", "rgba(128, 128, 128, 0.3)"),
 }
 BLOCK_STYLE = "white-space: pre-wrap; word-break: normal; font-family: monospace; line-height: 1.6"
 
@@ -26,7 +27,8 @@ def completion(spans: Sequence[Span], token_ids: Sequence[int], logprobs: Sequen
     for index, ((text, mark), token) in enumerate(zip(spans, token_ids, strict=True)):
         tooltip = f"{NAMES[mark]}, id {token}" + (f", logprob {logprobs[index]:.3f}" if logprobs else "")
         tokens.append(_token(text if has_text else f"{token} ", mark, tooltip))
-    legend = " ".join(_token(name, mark, name) for mark, name in NAMES.items())
+    marks = {span.mark for span in spans}
+    legend = " ".join(_token(name, mark, name) for mark, name in NAMES.items() if mark != "forced" or mark in marks)
     return _block("".join(tokens)) + f"<p><small>{legend} | {_escape(summary)}</small></p>"
 
 

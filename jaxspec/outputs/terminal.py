@@ -9,8 +9,9 @@ from jaxspec.outputs.marks import NAMES, Mark, Span
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # These are ANSI codes for the font style and the colour.
-STYLES: dict[Mark, tuple[int, int]] = {"draft": (4, 32), "correction": (1, 31), "bonus": (3, 34)}
-LEGEND = tuple(Span(NAMES[mark], mark) for mark in STYLES)
+STYLES: dict[Mark, tuple[int, int]] = {"draft": (4, 32), "correction": (1, 31), "bonus": (3, 34), "forced": (2, 36)}
+LEGEND = tuple(Span(NAMES[mark], mark) for mark in STYLES if mark != "forced")
+GRAMMAR_LEGEND = (*LEGEND, Span(NAMES["forced"], "forced"))
 
 
 def escape_controls(text: str) -> str:

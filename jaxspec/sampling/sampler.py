@@ -1,8 +1,8 @@
 """The sampler, which chooses tokens by the same rule for the target and for its drafters.
 
-It applies the bias and penalties, filters, adds Gumbel noise scaled by the temperature, and takes the argmax. The noise
-depends only on the request, the position and the token, so a position gets the same token in whichever step it is
-sampled.
+It applies the user's processor, the bias, masks and penalties, filters, adds Gumbel noise scaled by the temperature,
+and takes the argmax. The noise depends only on the request, the position and the token, so a position gets the same
+token in whichever step it is sampled.
 """
 
 import copy
@@ -18,6 +18,7 @@ from jaxspec.layers.trimmed_head import RECENT_TOKENS, TrimmedHead
 from jaxspec.layers.vocab_embedding import Head, VocabEmbedding
 from jaxspec.numerics import noise
 from jaxspec.ops.kernels import Kernels
+from jaxspec.sampling import bad_words, logits_processor
 from jaxspec.sampling.filters import apply_filters
 from jaxspec.sampling.sequences import Sequences
 from jaxspec.sampling_params import SamplerMode
@@ -62,8 +63,17 @@ class Logprobs(NamedTuple):
 class Sampler:
     """Chooses tokens for one batch in one step. The mode must cover the options of every row."""
 
-    def __init__(self, rows: Sequences, mode: SamplerMode, kernels: Kernels):
-        self.rows, self.mode, self._stores_logits, self._kernels = rows, mode, mode > SamplerMode.FUSED, kernels
+    def __init__(
+        self,
+        rows: Sequences,
+        mode: SamplerMode,
+        kernels: Kernels,
+        masks: jax.Array | None = None,
+        processor: logits_processor.LogitsProcessor | None = None,
+    ):
+        """`masks` is uint8 [batch, depth + 1, vocab / 8]: the tokens that a grammar allows after each draft."""
+        self.rows, self.mode, self._kernels, self._masks, self._processor = rows, mode, kernels, masks, processor
+        self._stores_logits = mode > SamplerMode.FUSED or processor is not None
         self.vocab_size = rows.logit_bias.shape[1]
 
     def with_confidence(self) -> Self:
@@ -91,9 +101,13 @@ class Sampler:
             return SamplerOutput(tokens, ~jnp.isfinite(scores))
 
         logits = head.local_logits(hidden, self.vocab_size)
-        processed = (
-            logits if self.mode == SamplerMode.FUSED else self._process(logits, drafts, drafts_seen, head.shards)
-        )
+        processed = logits
+        if self._processor:
+            history = rows.history(drafts, drafts_seen, jnp.arange(rows.tokens.shape[1]), fill=0)
+            arguments = history, positions, rows.prompt_length
+            processed = logits_processor.apply(self._processor, logits, *arguments, head.shards)
+        if self.mode != SamplerMode.FUSED:
+            processed = self._process(processed, drafts, drafts_seen, head.shards)
         own_tokens, own_scores, runners_up = self._kernels.top_two(processed, temperatures, keys)
         tokens, scores = head.shards.best(own_tokens, own_scores)
         margin = scores - head.shards.max(jnp.where(own_tokens == tokens, runners_up, own_scores))
@@ -102,17 +116,33 @@ class Sampler:
     def _process(self, logits: jax.Array, drafts: jax.Array, drafts_seen: jax.Array, shards: Shards) -> jax.Array:
         rows, is_full = self.rows, self.mode == SamplerMode.FULL
         too_early = (rows.length[:, None] + drafts_seen < rows.min_length[:, None])[..., None]
-        is_banned = (too_early & rows.is_held_back[:, None]) | ~rows.allowed_token_ids[:, None]
+        is_allowed = rows.allowed_token_ids[:, None]
+        if self._masks is not None:
+            masks = self._masks.at[:, drafts_seen].get(mode="clip")
+            in_grammar = jnp.unpackbits(masks, axis=-1, count=self.vocab_size, bitorder="little") > 0
+            # A grammar that allows nothing but a stop overrules `min_tokens`.
+            too_early &= (in_grammar & ~rows.is_held_back[:, None]).any(axis=-1, keepdims=True)
+            is_allowed &= in_grammar
+        is_banned = (too_early & rows.is_held_back[:, None]) | ~is_allowed
         processed = logits + rows.logit_bias[:, None] + jnp.where(is_banned, -jnp.inf, 0)
         if is_full:
             penalised = (rows.repetition_penalty != 1) | (rows.presence_penalty != 0) | (rows.frequency_penalty != 0)
             penalise = functools.partial(_penalise, rows=rows, drafts=drafts, drafts_seen=drafts_seen)
             processed = lax.cond((penalised & ~rows.finished).any(), penalise, lambda x: x, processed)
+            has_bad_words = (rows.bad_words[:, 0, -1] != bad_words.ANY_TOKEN) & ~rows.finished
+            ban = functools.partial(_ban_bad_words, rows=rows, drafts=drafts, drafts_seen=drafts_seen)
+            processed = lax.cond(has_bad_words.any(), ban, lambda x: x, processed)
         return apply_filters(processed, rows, shards, self._kernels, small_top_k_only=not is_full)
 
 
 def _per_row(option: jax.Array) -> jax.Array:
     return option[:, None, None]
+
+
+def _ban_bad_words(logits: jax.Array, rows: Sequences, drafts: jax.Array, drafts_seen: jax.Array) -> jax.Array:
+    positions = _per_row(rows.length) + drafts_seen[:, None] + jnp.arange(1 - bad_words.SHAPE[1], 0)
+    latest = rows.history(drafts, drafts_seen, positions, fill=-1)
+    return bad_words.ban(logits, rows.bad_words, jnp.where(positions < _per_row(rows.prompt_length), -1, latest))
 
 
 def _penalise(logits: jax.Array, rows: Sequences, drafts: jax.Array, drafts_seen: jax.Array) -> jax.Array:

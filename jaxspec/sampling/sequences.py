@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxspec.sampling import bad_words
 from jaxspec.sampling_params import SamplingParams, sampler_arrays
 
 
@@ -22,6 +23,7 @@ class Sequences(NamedTuple):
     wants_logprobs: jax.Array  # bool [rows]
     is_stop: jax.Array  # bool [rows, vocab]
     is_held_back: jax.Array  # bool [rows, vocab]: the stop tokens and EOS, which are banned before `min_length`
+    bad_words: jax.Array  # [rows, spellings, tokens], as `bad_words.as_array` makes it
     options: dict[str, jax.Array]  # [rows] or [rows, vocab] each: the `SamplingParams` that the sampler reads
 
     def __getattr__(self, name: str) -> jax.Array:
@@ -48,6 +50,7 @@ class Sequences(NamedTuple):
             wants_logprobs=zeros(bool),
             is_stop=zeros(bool, vocab_size),
             is_held_back=zeros(bool, vocab_size),
+            bad_words=zeros(jnp.int32, *bad_words.SHAPE),
             options={name: zeros(one.dtype, *one.shape) for name, one in options.items()},
         )
 
@@ -69,6 +72,17 @@ class Sequences(NamedTuple):
     def read(self, starts: jax.Array, width: int) -> jax.Array:
         """Returns the tokens [rows, width] from the positions starts [rows]. Ignore the entries past a row's length."""
         return jnp.take_along_axis(self.tokens, starts[:, None] + jnp.arange(width), axis=1, mode="clip")
+
+    def history(self, drafts: jax.Array, drafts_seen: jax.Array, positions: jax.Array, fill: int) -> jax.Array:
+        """Returns the tokens at positions [rows, width, n], or what broadcasts to that, and `fill` past the end.
+
+        In entry i, a row's tokens are followed by the first drafts_seen[i] of its drafts [rows, depth].
+        """
+        positions = jnp.broadcast_to(positions, (len(drafts), len(drafts_seen), positions.shape[-1]))
+        past_end = positions - self.length[:, None, None]
+        kept = jnp.take_along_axis(self.tokens[:, None], positions, axis=2, mode="clip")
+        drafted = jnp.take_along_axis(jnp.pad(drafts, ((0, 0), (0, 1)))[:, None], past_end, axis=2, mode="clip")
+        return jnp.where(past_end < 0, kept, jnp.where(past_end < drafts_seen[:, None], drafted, fill))
 
     @property
     def min_length(self) -> jax.Array:

@@ -14,6 +14,7 @@ from jaxspec.sampling_params import SamplingParams, sampler_mode
 
 if TYPE_CHECKING:
     from jaxspec.audio.prompt_audio import PromptAudio
+    from jaxspec.structured.constraint import Constraint
 
 
 class RequestOutput(NamedTuple):
@@ -29,6 +30,7 @@ class RequestOutput(NamedTuple):
     logprobs: Sequence[tuple[float, dict[int, float]]] = ()  # Each token has its own, and the likeliest tokens'.
     prompt_logprobs: Mapping[int, dict[int, float] | None] = {}  # The keys are positions.
     hidden_states: np.ndarray | None = None  # [positions, hidden], for the positions that the target ran and kept
+    forced: Sequence[bool] = ()  # With a grammar, this says for each token whether it was the only one allowed.
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,6 +46,8 @@ class Request:
     audio: "PromptAudio | None" = None
     is_limited_by_cache: bool = False  # The KV cache's size, and not an option, set `max_length`.
     return_hidden_states: bool = False
+    constraint: "Constraint | None" = None
+    bad_words: Sequence[Sequence[int]] = ()  # These are the token ids of each spelling.
 
     def __post_init__(self) -> None:
         self.outputs: list[RequestOutput] = []
@@ -80,7 +84,7 @@ class Request:
 
     def release(self) -> None:
         """Drops the data that is no longer needed once the results are read, so that a long batch stays small."""
-        self.audio, self.outputs, self.tokens, self._page_hashes = None, [], [], []
+        self.audio, self.constraint, self.outputs, self.tokens, self._page_hashes = None, None, [], [], []
 
     def page_hash(self, index: int, lookahead: int) -> bytes:
         """Returns a digest of all that a page's contents depend on: the inputs up to `lookahead` past its end."""

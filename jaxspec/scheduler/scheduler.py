@@ -37,6 +37,11 @@ class SchedulerOutput(NamedTuple):
     def most_new_tokens(self) -> int:
         return 1 if self.spans else self.depth + 1
 
+    @property
+    def has_grammar(self) -> bool:
+        """Such a batch may verify more than `depth` drafts, and is fetched before the next one is scheduled."""
+        return any(running.request.constraint for running in self.rows)
+
 
 class Scheduler:
     def __init__(
@@ -105,8 +110,10 @@ class Scheduler:
         """Appends a batch's results to its requests. The host was away for `idle_seconds` while the batch ran."""
         is_step, seconds = not batch.spans, outputs[0].seconds
         if is_step:
-            is_pure_step_time = not batch.catching_up and idle_seconds < seconds / 2
-            counts = [(row.drafted, row.accepted) for row in outputs if row.token_ids]
+            has_extra_drafts = any(row.drafted > batch.depth for row in outputs)  # A grammar forced them.
+            is_pure_step_time = not batch.catching_up and not has_extra_drafts and idle_seconds < seconds / 2
+            live = (row for row in outputs if row.token_ids)
+            counts = [(min(row.drafted, batch.depth), min(row.accepted, batch.depth)) for row in live]
             self._depths.record(batch.shape, batch.depth, counts, seconds if is_pure_step_time else None)
         for running, row in zip(batch.rows, outputs, strict=True):
             if running not in self.running:  # It finished or was aborted after this batch was scheduled.
@@ -118,7 +125,8 @@ class Scheduler:
                 self.kv_cache.cache_pages(running, running.prefilled)
             # A drafter that rests is skipped at depth 0 and writes no KV, so those pages must not be cached.
             elif batch.depth or not self._drafter_rests:
-                self.kv_cache.cache_pages(running, len(running.request.tokens) - 1)
+                unseen = sum(row.forced)  # The drafter may not have run these yet.
+                self.kv_cache.cache_pages(running, len(running.request.tokens) - 1 - unseen)
             if row.finish_reason:
                 self.abort(running.request)
             elif is_step and not row.token_ids:  # Its caller would otherwise wait forever.

@@ -18,7 +18,7 @@ class Kind(NamedTuple):
     """The type of an option's value."""
 
     check: Callable[[str, Any], Any]  # It takes the option's name and value, and returns the value or raises.
-    flag: Mapping[str, Any] = {}  # These are the keywords for argparse.
+    flag: Mapping[str, Any] | None = {}  # These are the keywords for argparse. With None, the option has no flag.
     to_array: Callable[[Any, int], Any] = NotImplemented  # It takes the value and the vocabulary size.
     holds_token_ids: bool = False
 

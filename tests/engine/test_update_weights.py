@@ -1,5 +1,6 @@
 """Engines on loaded models, new weights for an engine, and sleep."""
 
+import copy
 import gc
 
 import jax
@@ -11,6 +12,7 @@ from safetensors.numpy import load_file
 
 import jaxspec
 from jaxspec.distributed.memory import Memory
+from jaxspec.drafters.scripted import Scripted
 from tests.conftest import cases
 from tests.support import tiny
 from tests.support.checkpoints import UP, stored
@@ -31,8 +33,8 @@ def tuned(folder, out, keep=()):
             if tensor.is_floating_point() and not name.startswith(keep):
                 tensor *= 1 + 0.2 * torch.rand(tensor.shape, generator=generator)
 
-    tiny.edit_tensors(copy := tiny.clone(folder, out), disturb)
-    return copy
+    tiny.edit_tensors(changed := tiny.clone(folder, out), disturb)
+    return changed
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +153,7 @@ def test_bad_weights_are_refused_by_name_and_the_engine_keeps_all_of_its_own(fre
         (module("wider", intermediate_size=80), r"mlp\.\w+\.weight of the target module has shape"),
         (jaxspec.load(new, None, quantize="int8").target, "quantised target cannot be turned back"),
         (nnx.state(fresh.loaded.target), r"pass nnx\.merge"),
-        (fresh.loaded, "not a LoadedModels"),
+        (jaxspec.load(new, "ngram"), r"another drafter .* Pass models\.target"),
         (fresh.loaded.drafter, "not a DraftModel"),
     ]
     for weights, message in refusals:
@@ -219,12 +221,36 @@ def test_engines_share_loaded_weights_and_an_update_changes_only_one(target, dra
     assert (second.tokenizer, second.draft) == (models.tokenizer, str(draft))
 
 
+def test_an_engine_recovers_from_a_step_that_donates_the_models(target, draft):
+    models = jaxspec.load(target, draft, kernels="xla")
+    models = jax.tree.map(lambda weight: weight + 0, models)  # JAX never donates an array that shares NumPy's memory.
+    engine = jaxspec.Engine(models, **tiny.USUAL)
+    models = jax.jit(lambda tree: jax.tree.map(lambda weight: weight * 0.9, tree), donate_argnums=0)(models)
+    with pytest.raises(jaxspec.JaxspecError, match=r"donated\. Pass the updated models to update_weights"):
+        engine.generate(PROMPT, **OPTIONS)
+    with pytest.raises(jaxspec.JaxspecError, match="drafter's arrays have been donated"):
+        engine.update_weights(models.target)
+    engine.update_weights(models)
+    assert stored(engine) == stored(jaxspec.Engine(models, **tiny.USUAL))
+    assert len(engine.generate(PROMPT, **OPTIONS).token_ids) == 12
+
+
+def test_copies_and_replaced_drafters_keep_the_pytrees_structure(fresh):
+    models = fresh.loaded
+    for other in (copy.deepcopy(models), models.replace(drafter=copy.deepcopy(models.drafter))):
+        assert jax.tree.structure(models.replace(target=other.target)) == jax.tree.structure(other)
+    first, second = (models.replace(drafter=Scripted([[token] * 4], 1)) for token in (1, 2))
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+    assert jaxspec.Engine(first).draft is first.drafter
+
+
 def test_options_that_cannot_apply_are_refused(target, engine):
-    models = engine().loaded
+    models, everywhere = engine().loaded, jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P())
     refusals = [
         (lambda: jaxspec.Engine(models, "ngram"), "pass draft to jaxspec.load"),
         (lambda: jaxspec.Engine(models, dtype="bfloat16"), "pass dtype to jaxspec.load"),
         (lambda: jaxspec.Engine(models, max_context=129), "the model's limit is 128"),
+        (lambda: jaxspec.Engine(jax.device_put(models, everywhere)), "on your own mesh"),
         (lambda: jaxspec.load(target, max_batch=2), "Unknown option 'max_batch'"),
         (lambda: models.replace(target=jaxspec.load(target, None, kernels="xla").target), "Load both alike"),
         (lambda: models.replace(drafter="ngram"), "must be a jaxspec.Drafter"),

@@ -1,0 +1,1 @@
+"""Structured output: a grammar decides which tokens may come next."""
