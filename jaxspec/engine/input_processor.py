@@ -7,8 +7,10 @@ from typing import Any
 
 from jaxspec.audio.prompt_audio import PromptAudio
 from jaxspec.config import CacheConfig
+from jaxspec.engine.message_parser import MessageParser, MessageParsers
+from jaxspec.engine.output_processor import ParsedRequest
 from jaxspec.errors import OptionError, PromptError, brief
-from jaxspec.inputs import prompts
+from jaxspec.inputs import chat_warnings, prompts
 from jaxspec.inputs.chats import CHAT_OPTIONS, ChatOptions
 from jaxspec.inputs.text import too_long
 from jaxspec.loaded_models import LoadedModels
@@ -27,6 +29,7 @@ class InputProcessor:
     def __init__(self, loaded: LoadedModels, cache_config: CacheConfig, seed: int | None):
         self.loaded, self._cache_config, self._vocab_size = loaded, cache_config, loaded.target.vocab_size
         self._grammars = GrammarCompiler(loaded.tokenizer, self._vocab_size, loaded.defaults.eos_token_ids)
+        self._parsers = MessageParsers(loaded.tokenizer)
         # This gives seeds to the requests that have none. It draws the same ones on every host of an engine.
         self._seeds = random.Random(loaded.devices.entropy() if seed is None else seed % 2**64)
 
@@ -41,7 +44,8 @@ class InputProcessor:
                 if id(given) not in resolved:
                     resolved[id(given)] = resolve_params(given, self.loaded)
                 tokens, prompt_audio = self._encode(batch[index], clips[index], chat_options)
-                groups.append(self._make_samples(tokens, prompt_audio, resolved[id(given)], given))
+                parser = self._parsers.for_prompt(batch[index], tokens, chat_options)
+                groups.append(self._make_samples(tokens, prompt_audio, resolved[id(given)], given, parser))
             except (PromptError, OptionError) as error:
                 raise type(error)(f"Prompt {index}: {error}" if is_batch else str(error)) from None
         return groups
@@ -51,24 +55,31 @@ class InputProcessor:
         tokens, clips = prompts.encode(
             prompt, clips, loaded.tokenizer, self._vocab_size, loaded.placeholder, options=options, max_context=limit
         )
+        chat_warnings.check(prompt, loaded.tokenizer, options)
         if loaded.placeholder and loaded.audio_encoder and (clips or loaded.placeholder.token_id in tokens):
             audio = PromptAudio(tokens, clips, loaded.placeholder, loaded.audio_encoder)
             return audio.tokens, audio
         return tokens, None
 
     def _make_samples(
-        self, tokens: list[int], audio: PromptAudio | None, params: SamplingParams, given: SamplingParams
+        self,
+        tokens: list[int],
+        audio: PromptAudio | None,
+        params: SamplingParams,
+        given: SamplingParams,
+        parser: MessageParser | None = None,
     ) -> list[Request]:
         wanted, room = self._wanted_length(len(tokens), params, given), self._cache_config.cache_tokens
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         eos = self.loaded.defaults.eos_token_ids
         grammar, banned = params.structured_outputs, bad_words.tokenize(params.bad_words or (), self.loaded.tokenizer)
         return [
-            Request(
+            ParsedRequest(
                 *(tokens, params, min(wanted, room), seed, index, eos, audio),
                 is_limited_by_cache=wanted > room,
                 constraint=self._grammars.constraint(grammar, tokens) if grammar else None,
                 bad_words=banned,
+                message_parser=parser,
             )
             for index in range(params.n)
         ]

@@ -1,10 +1,21 @@
 """Turns a request's outputs into text, stream pieces and a `Completion`. Stop strings are found here."""
 
+import dataclasses
+from typing import Any
+
 from jaxspec.engine.detokenizer import Detokenizer
+from jaxspec.engine.message_parser import MessageParser, Output
 from jaxspec.inputs.text import Tokenizer
 from jaxspec.outputs.completion import Completion, FinishReason, Piece, Stats
 from jaxspec.outputs.marks import Mark, Span, mark_of
 from jaxspec.scheduler.request import Request, RequestOutput
+
+
+@dataclasses.dataclass(eq=False)
+class ParsedRequest(Request):
+    """A request whose output also becomes a chat message. The scheduler knows nothing of that."""
+
+    message_parser: MessageParser | None = None
 
 
 class OutputProcessor:
@@ -43,12 +54,23 @@ class OutputProcessor:
             return None
         start, text = self._sent_characters, self.completion.text if self.completion else self._detokenizer.safe_text
         spans = [Span(part, self._marks[index]) for index, part in self._detokenizer.parts(start, len(text))]
-        piece = Piece(text[start:], self._token_ids[self._sent_tokens :], self.completion, spans)
+        logprobs, top_logprobs = self._logprobs_from(self._sent_tokens)
+        piece = Piece(
+            text[start:], self._token_ids[self._sent_tokens :], self.completion, spans, logprobs, top_logprobs
+        )
         self._sent_tokens, self._sent_characters = len(self._token_ids), start + len(piece.text)
         return piece
 
     def _restart(self) -> None:
-        self._detokenizer = Detokenizer(self._tokenizer, self.request.params.stop or (), self.request.prompt)
+        params = self.request.params
+        self._detokenizer = Detokenizer(
+            self._tokenizer,
+            params.stop or (),
+            self.request.prompt,
+            skip_special_tokens=params.skip_special_tokens,
+            include_stop=params.include_stop_str_in_output,
+        )
+        self._logprobs: list[tuple[float, dict[int, float]]] = []
         self._token_ids: list[int] = []
         self._marks: list[Mark] = []
         self._outputs_read = 0
@@ -58,6 +80,7 @@ class OutputProcessor:
             is_stop_token = output.finish_reason == "stop" and index == len(output.token_ids) - 1
             self._detokenizer.add(token, self._may_stop(len(self._token_ids)), is_stop_token)
             self._token_ids.append(token)
+            self._logprobs += output.logprobs[index : index + 1]
             is_forced = any(output.forced[index : index + 1])
             self._marks.append("forced" if is_forced else mark_of(index, output.drafted, output.accepted))
             if self._detokenizer.stopped:
@@ -67,21 +90,39 @@ class OutputProcessor:
     def _may_stop(self, token_index: int) -> bool:
         return token_index >= (self.request.params.min_tokens or 0)
 
+    def _logprobs_from(self, start: int) -> tuple[list[float] | None, list[dict[int, float]] | None]:
+        if self.request.params.logprobs is None:
+            return None, None
+        entries = self._logprobs[start:]
+        return [chosen for chosen, _ in entries], [top for _, top in entries]
+
+    def _message(self, finish_reason: FinishReason, last_part: str) -> dict[str, Any] | None:
+        if not isinstance(request := self.request, ParsedRequest) or not request.message_parser:
+            return None
+        text, token_ids, dropped = self._detokenizer.text, self._token_ids, self._detokenizer.dropped
+        ends_with_eos = finish_reason == "stop" and token_ids[-1] in request.eos_token_ids
+        if ends_with_eos and request.params.include_stop_str_in_output:
+            # The chat template ends the turn itself when the message is sent again.
+            text, token_ids, dropped = text.removesuffix(last_part), token_ids[:-1], ""
+        return request.message_parser.parse(Output(text, token_ids, dropped, is_cut_short=not ends_with_eos))
+
     def _complete(self, finish_reason: FinishReason, error: str | None) -> None:
         params, outputs, text = self.request.params, self.request.outputs[: self._outputs_read], self._detokenizer.text
-        logprobs = [entry for output in outputs for entry in output.logprobs][: len(self._token_ids)]
+        logprobs, top_logprobs = self._logprobs_from(0)
         prompt_logprobs = {position: entry for one in outputs for position, entry in one.prompt_logprobs.items()}
         parts = dict(self._detokenizer.parts(0, len(text)))
         self.completion = Completion(
             text=text,
             token_ids=self._token_ids,
             finish_reason=finish_reason,
-            logprobs=None if params.logprobs is None else [chosen for chosen, _ in logprobs],
-            top_logprobs=None if params.logprobs is None else [top for _, top in logprobs],
+            logprobs=logprobs,
+            top_logprobs=top_logprobs,
             prompt_logprobs=None if params.prompt_logprobs is None else [None, *prompt_logprobs.values()],
             stats=_stats(outputs, len(self._token_ids), self._depth),
             error=error,
             spans=[Span(parts.get(index, ""), mark) for index, mark in enumerate(self._marks)],
+            prompt_token_ids=list(self.request.prompt),
+            message=self._message(finish_reason, parts.get(len(self._token_ids) - 1, "")),
         )
 
 

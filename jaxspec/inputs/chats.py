@@ -7,9 +7,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxspec.errors import PromptError, brief
-from jaxspec.inputs.text import Tokenizer, check_length, encode_chat
+from jaxspec.errors import OptionError, PromptError, brief
+from jaxspec.inputs import chat_kinds
+from jaxspec.inputs.text import Tokenizer, check_length, encode_chat, with_special_tokens
 from jaxspec.utils.options import BOOLEAN, Options, option, options_of
+from jaxspec.utils.validation import to_python
 
 NO_AUDIO = "This model takes only text. For audio, load a NeMo SpeechLM export."
 # The application writes these messages, and may use any control token in them, such as Gemma 4's <|think|>.
@@ -19,11 +21,39 @@ READS_PARTS = re.compile(r"""\.text\b|\[["']text["']\]""")  # This matches a tem
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ChatOptions(Options):
-    """The options that go beside a prompt, and decide how a chat becomes tokens."""
+    """The options that go beside a prompt, and decide how a chat becomes tokens and how its reply is read."""
 
+    tools: Sequence[Any] | None = option(
+        None, chat_kinds.TOOLS, "The tools that the model may call, as JSON schemas or Python functions."
+    )
+    chat_template: str | None = option(
+        None, chat_kinds.TEMPLATE, "Jinja text to use as the chat template, or the name of one of the model's."
+    )
+    chat_template_kwargs: Mapping[str, Any] | None = option(
+        None, chat_kinds.KEYWORDS, 'Variables for the chat template, such as {"enable_thinking": false}.'
+    )
+    add_generation_prompt: bool | None = option(
+        None, BOOLEAN, "Whether the prompt opens a new assistant message. It does unless a message is continued."
+    )
+    continue_final_message: bool | str | None = option(
+        None, chat_kinds.CONTINUED_FIELD, "Whether the output continues the chat's last message."
+    )
+    add_special_tokens: bool | None = option(
+        None, BOOLEAN, "Whether the tokenizer adds tokens such as BOS. By default it does for a string, not for a chat."
+    )
+    response_template: Mapping[str, Any] | None = option(
+        None, chat_kinds.RESPONSE_TEMPLATE, "How to find reasoning and tool calls in the output, in transformers' form."
+    )
     sanitize_control_tokens: bool = option(
         True, BOOLEAN, "Whether a control token that a message spells out stays text, so that it cannot start a turn."
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.add_generation_prompt and self.continue_final_message:
+            raise OptionError(
+                "add_generation_prompt starts a new message, and continue_final_message continues the last. Pass one."
+            )
 
 
 CHAT_OPTIONS = tuple(options_of(ChatOptions))
@@ -42,6 +72,26 @@ def is_message(value: Any) -> bool:
     return isinstance(_as_dict(value), Mapping)
 
 
+def is_chat(prompt: Any) -> bool:
+    """Takes a prompt that is known to be valid."""
+    return not isinstance(prompt, str) and is_message(to_python(prompt[:1])[0])
+
+
+def final_message(messages: Sequence[Any]) -> dict[str, Any]:
+    """Returns the last message of a valid chat, with its text parts joined."""
+    message = dict(_as_dict(to_python(messages)[-1]))
+    if not isinstance(content := message.get("content") or "", str):
+        content = "".join(_as_dict(part).get("text", "") for part in content)
+    return message | {"content": content}
+
+
+def variables_of(template: str) -> frozenset[str]:
+    """Returns the names that a chat template reads from its caller."""
+    from transformers.utils.chat_template_utils import _get_template_variables  # It knows transformers' Jinja tags.
+
+    return _get_template_variables(template)
+
+
 def encode(
     messages: Sequence[Any],
     tokenizer: Tokenizer,
@@ -57,11 +107,21 @@ def encode(
     """
     from transformers.utils.chat_template_utils import mark_control_tokens  # The import takes seconds.
 
-    if not tokenizer.chat_template:
-        raise PromptError("This model has no chat template. Pass a string, or use its instruction-tuned version.")
+    if not tokenizer.chat_template and not options.chat_template:
+        raise PromptError(
+            "This model has no chat template. Pass a string or a chat_template, or use its instruction-tuned version."
+        )
+    tools, keywords = options.tools if tools is None else tools, options.chat_template_kwargs or {}
     try:
-        template = tokenizer.get_chat_template(tools=tools)
-        special, control = _control_tokens(tokenizer, template, placeholder)
+        template = tokenizer.get_chat_template(options.chat_template, tools)
+        if options.chat_template and "messages" not in variables_of(template):
+            raise PromptError(
+                f"chat_template must be Jinja text that reads messages, or the name of one of the model's templates, "
+                f"not {brief(options.chat_template)}. For a file, pass its text."
+            )
+        # The markup of the model's own templates keeps its meaning to the model under any other template.
+        templates = f"{template} {_own_templates(tokenizer)}" if options.chat_template else template
+        special, control = _control_tokens(tokenizer, templates, placeholder)
         reader = _MessageReader(template, placeholder, control)
         chat = [reader.read(index, message) for index, message in enumerate(messages)]
         for message in chat:  # Marking a huge message takes seconds. A template may drop the assistant's reasoning.
@@ -72,14 +132,28 @@ def encode(
                 if message["role"] not in TRUSTED_ROLES:
                     # The model writes markup such as <think>, but it may also repeat a user's forged turn.
                     chat[index] = mark_control_tokens(message, special if message["role"] == "assistant" else control)
-            tools = mark_control_tokens(tools, special)
-        keywords = placeholder.template_options if placeholder else {}
-        text = tokenizer.apply_chat_template(chat, tools=tools, add_generation_prompt=True, tokenize=False, **keywords)
+            tools, keywords = mark_control_tokens(tools, special), mark_control_tokens(keywords, control)
+        text = tokenizer.apply_chat_template(
+            chat,
+            tools=tools,
+            chat_template=options.chat_template,
+            add_generation_prompt=options.add_generation_prompt is not False and not options.continue_final_message,
+            continue_final_message=options.continue_final_message or False,
+            tokenize=False,
+            **{**(placeholder.template_options if placeholder else {}), **keywords},
+        )
     except PromptError:
         raise
     except Exception as error:  # A template can raise anything.
-        raise PromptError(f"The model's chat template refused the messages: {error}") from None
-    return encode_chat(text, tokenizer, max_context, options.sanitize_control_tokens), reader.clips
+        whose = "given" if options.chat_template else "model's"
+        raise PromptError(f"The {whose} chat template refused the messages: {error}") from None
+    tokens = encode_chat(text, tokenizer, max_context, options.sanitize_control_tokens)
+    return with_special_tokens(tokens, tokenizer) if options.add_special_tokens else tokens, reader.clips
+
+
+def _own_templates(tokenizer: Tokenizer) -> str:
+    templates = tokenizer.chat_template or ""
+    return " ".join(templates.values()) if isinstance(templates, dict) else templates
 
 
 def _control_tokens(

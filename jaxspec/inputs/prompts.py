@@ -47,7 +47,8 @@ def encode(
 ) -> tuple[list[int], list[Any]]:
     """Returns the prompt's token ids and its clips, which come either from `clips` or from its chat messages.
 
-    `tools` go to a chat's template. A prompt that is far beyond `max_context` is refused before all of it is read.
+    `tools` are a data record's, and replace those in `options`. A prompt that is far beyond `max_context` is refused
+    before all of it is read.
     """
     if clips and placeholder is None:
         raise PromptError(NO_AUDIO)
@@ -63,7 +64,7 @@ def encode(
         if tokenizer is None:
             raise PromptError("This model has no tokenizer files, so its prompts must be lists of token ids.")
         if is_string:
-            prompt = text.encode_string(prompt, tokenizer, max_context)
+            prompt = text.encode_string(prompt, tokenizer, max_context, options.add_special_tokens is not False)
         else:
             prompt, inline = chats.encode(prompt, tokenizer, placeholder, options, tools, max_context)
             if clips and inline:

@@ -9,11 +9,11 @@ PIECE = 2**16  # A long text is counted in pieces of this many characters.
 TOKENS_PER_CUT = 64  # A cut between pieces splits a word or a special token, which adds fewer tokens than this.
 
 
-def encode_string(text: str, tokenizer: Tokenizer, max_context: int) -> list[int]:
+def encode_string(text: str, tokenizer: Tokenizer, max_context: int, add_special_tokens: bool = True) -> list[int]:
     """Adds the tokenizer's BOS token, unless the text starts with it, as a rendered chat does."""
     check_length(text, tokenizer, max_context)
-    tokens = _encode(text, tokenizer, add_special_tokens=True)
-    repeats_bos = tokens[:1] == tokens[1:2] == tokenizer.encode("")[:1]
+    tokens = _encode(text, tokenizer, add_special_tokens=add_special_tokens)
+    repeats_bos = add_special_tokens and tokens[:1] == tokens[1:2] == tokenizer.encode("")[:1]
     return tokens[1:] if repeats_bos else tokens
 
 
@@ -21,6 +21,14 @@ def encode_chat(text: str, tokenizer: Tokenizer, max_context: int, is_marked: bo
     """Adds no special tokens, because a chat template writes its own. Marked control tokens are encoded as text."""
     check_length(text, tokenizer, max_context)
     return _encode(text, tokenizer, add_special_tokens=False, sanitize_control_tokens=is_marked)
+
+
+def with_special_tokens(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Adds what the tokenizer puts around a text, but no second BOS. transformers cannot do so for a marked chat."""
+    sample = tokenizer("a", return_special_tokens_mask=True)
+    ids, is_added = sample["input_ids"], sample["special_tokens_mask"]
+    before, after = ids[: is_added.index(0)], ids[len(ids) - is_added[::-1].index(0) :]
+    return [*([] if tokens[: len(before)] == before else before), *tokens, *after]
 
 
 def check_length(text: str, tokenizer: Tokenizer, max_context: int) -> None:

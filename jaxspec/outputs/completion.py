@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from jaxspec.outputs import notebook
 from jaxspec.outputs.marks import Span
@@ -64,8 +64,8 @@ class Completion:
     """One sample for one prompt. Logprobs are the target's log-softmax, before temperature, penalties and filters.
 
     Attributes:
-        text: The decoded output, without special tokens, a final stop token or a stop string. It is empty if the
-            model has no tokenizer.
+        text: The decoded output, by default without special tokens, a final stop token or a stop string. It is empty
+            if the model has no tokenizer.
         token_ids: The generated tokens, including a final EOS or stop token.
         finish_reason: "stop", "length", or "error" if this request failed while the others could continue.
         logprobs: With `logprobs=k`, the logprob of each generated token.
@@ -76,6 +76,9 @@ class Completion:
         error: Why the request failed, such as a NaN in the logits.
         spans: For each token, its part of `text` and how it was produced: "draft", "correction", "bonus", "plain" or,
             if a grammar allowed no other token, "forced".
+        prompt_token_ids: The prompt as the model read it.
+        message: The output as a chat message: a dict with "role", "content", "reasoning_content" and "tool_calls". The
+            last two are None unless a response template finds them. It is None if the model has no tokenizer.
     """
 
     text: str
@@ -87,6 +90,9 @@ class Completion:
     stats: Stats
     error: str | None = None
     spans: list[Span] = dataclasses.field(default_factory=list, repr=False)
+    # These defaults are class attributes, so a completion that was pickled without the fields still has them.
+    prompt_token_ids: list[int] | None = dataclasses.field(default=None, repr=False)
+    message: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
     def _repr_html_(self) -> str:
         return notebook.completion(self.spans, self.token_ids, self.logprobs, summary(self))
@@ -99,9 +105,14 @@ def summary(completion: Completion) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """The new output in a stream. Its `spans` join to form its `text`. Only the last piece has a `completion`."""
+    """The new output in a stream. Its `spans` join to form its `text`. Only the last piece has a `completion`.
+
+    With `logprobs=k`, `logprobs` and `top_logprobs` have an entry for each of `token_ids`.
+    """
 
     text: str
     token_ids: list[int]
     completion: Completion | None = None
     spans: list[Span] = dataclasses.field(default_factory=list, repr=False)
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxspec.errors import OptionError, brief
 
+MOST_LISTED = 16  # A message names at most this many options, so that it stays short.
 # These are the names that OpenAI's API, vLLM and transformers give our options, where a similar spelling would mislead.
 OTHER_NAMES = {
     "max_tokens": ("max_completion_tokens", "max_output_tokens", "max_new_tokens", "max_length", "n_predict"),
@@ -66,8 +67,15 @@ def known_names(names: Iterable[str], known: Collection[str]) -> None:
         if name not in known:
             close = [ours for ours in known if name in OTHER_NAMES.get(ours, ())]
             close = close or difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
+            hint = f"Did you mean {close[0]!r}?" if close else _options_near(name, known)
             raise OptionError(f"Unknown option {brief(name)}. {hint}")
+
+
+def _options_near(name: str, known: Collection[str]) -> str:
+    if len(known) <= MOST_LISTED:
+        return f"The options are {', '.join(known)}."
+    nearest = difflib.get_close_matches(name, known, n=MOST_LISTED, cutoff=0)
+    return f"The options include {', '.join(nearest)}."
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:

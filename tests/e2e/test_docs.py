@@ -35,7 +35,10 @@ def model(tmp_path_factory):
     """Its context holds the examples' prompts, at a token for each byte."""
     built = tiny.model(vocab_size=272, max_position_embeddings=256)
     built.generation_config.max_new_tokens = 8
-    return tiny.save(built, tmp_path_factory.mktemp("model"))
+    folder = tiny.save(built, tmp_path_factory.mktemp("model"))
+    # The template reads the examples' variables, so that they get no warning, but has no room to write them out.
+    (folder / "chat_template.jinja").write_text("{% if tools or enable_thinking %}{% endif %}" + tiny.TEMPLATE)
+    return folder
 
 
 @pytest.fixture

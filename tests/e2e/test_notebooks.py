@@ -18,7 +18,9 @@ def printed(notebook):
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_without_warnings_and_its_claims_hold(path, tmp_path):
-    built = tiny.model(vocab_size=258, max_position_embeddings=256)
+    needs_grammar = "structured_outputs" in path.read_text()  # That needs an EOS token, and tools make a long prompt.
+    limits = {"eos_token_id": tiny.EOS, "max_position_embeddings": 1024} if needs_grammar else {}
+    built = tiny.model(vocab_size=258, **{"max_position_embeddings": 256} | limits)
     model, draft = str(tiny.save(built, tmp_path / "model")), str(tiny.save(tiny.disturbed(built), tmp_path / "draft"))
     notebook = execute(path, tmp_path, MODEL=model, DRAFT=draft, BUDGET={"steps": 2}, CLONE=str(ROOT))
     assert printed(notebook)

@@ -15,6 +15,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 import jaxspec
 from jaxspec import SamplingParams
 from jaxspec.engine.detokenizer import Detokenizer
+from jaxspec.engine.output_processor import OutputProcessor
+from jaxspec.scheduler.request import Request, RequestOutput
 from tests.support import fake_runner, tiny
 
 SPECIAL = {tiny.BOS: "<s>", tiny.EOS: "</s>"}
@@ -57,35 +59,36 @@ def recite(engine):
     return run
 
 
-def text_of(tokens, stop=""):
-    """Returns the whole characters, with only the special tokens that `stop` spells out."""
-    kept = (token for token in tokens if token not in SPECIAL or SPECIAL[token] in stop)
+def text_of(tokens, skip, stop=""):
+    """Returns the whole characters. With `skip`, the only special tokens are those that `stop` spells out."""
+    kept = (token for token in tokens if not skip or token not in SPECIAL or SPECIAL[token] in stop)
     return b"".join(BYTES[token] for token in kept).decode(errors="ignore")
 
 
-def visible(text):
-    return text.replace("<s>", "").replace("</s>", "")
+def visible(text, skip):
+    return text.replace("<s>", "").replace("</s>", "") if skip else text
 
 
-def reference(script, stops, min_tokens):
+def reference(script, stops, min_tokens, skip, include):
     """Returns the text, the number of tokens and the finish reason."""
     for count in range(min_tokens + 1, len(script) + 1):
         cuts = []
         for stop in stops:
-            before, now = text_of(script[: count - 1], stop), text_of(script[:count], stop)
+            before, now = text_of(script[: count - 1], skip, stop), text_of(script[:count], skip, stop)
             ends = range(len(before) + 1, len(now) + 1)
-            cuts += [visible(now[:end].removesuffix(stop)) for end in ends if now[:end].endswith(stop)]
+            matches = [now[:end] for end in ends if now[:end].endswith(stop)]
+            cuts += [(visible(one.removesuffix(stop), skip), visible(one, skip)) for one in matches]
         if cuts:
-            return min(cuts, key=len), count, "stop"
-    return text_of(script), len(script), "length"
+            return min(cuts)[include], count, "stop"
+    return text_of(script, skip), len(script), "length"
 
 
-def sendable(tokens, stops):
+def sendable(tokens, stops, skip):
     """Returns the text without the longest ending that may still become a stop string."""
-    cuts = [text_of(tokens)]
+    cuts = [text_of(tokens, skip)]
     for stop in stops:
-        now = text_of(tokens, stop)
-        cuts += [visible(now[: len(now) - size]) for size in range(1, len(stop)) if now.endswith(stop[:size])]
+        now = text_of(tokens, skip, stop)
+        cuts += [visible(now[: len(now) - size], skip) for size in range(1, len(stop)) if now.endswith(stop[:size])]
     return min(cuts, key=len)
 
 
@@ -103,8 +106,11 @@ def test_random_text_ends_and_streams_as_the_reference_says(recite, kind, text, 
         script.append(data.draw(st.sampled_from(fitting[::-1])))
         rest = rest.removeprefix(BYTES[script[-1]])
     min_tokens, depth = data.draw(st.integers(0, len(script))), data.draw(st.sampled_from([0, 3]))
-    out, pieces = recite(script, kind, depth, stop=stops, min_tokens=min_tokens)
-    text, count, reason = reference(script, stops, min_tokens)
+    skip, include = data.draw(st.booleans()), data.draw(st.booleans())
+    options = {"skip_special_tokens": skip, "include_stop_str_in_output": include}
+    out, pieces = recite(script, kind, depth, stop=stops, min_tokens=min_tokens, **options)
+    text, count, reason = reference(script, stops, min_tokens, skip, include)
+    assert out.message["content"] == text
     assert (out.text, out.token_ids, out.finish_reason) == (text, script[:count], reason)
     assert (
         "".join(span.text for span in out.spans) == "".join(span.text for one in pieces for span in one.spans) == text
@@ -112,7 +118,7 @@ def test_random_text_ends_and_streams_as_the_reference_says(recite, kind, text, 
     sent, tokens = "", []
     for piece in pieces:
         sent, tokens = sent + piece.text, tokens + piece.token_ids
-        assert sent == (text if piece.completion else sendable(tokens, stops))
+        assert sent == (text if piece.completion else sendable(tokens, [] if include else stops, skip))
     assert tokens == out.token_ids
 
 
@@ -133,6 +139,34 @@ def test_a_stop_string_before_min_tokens_never_counts_later(recite):
 def test_a_special_token_counts_for_a_stop_string_that_spells_it_out(recite, options, text, count):
     out, _ = recite([*b"a\n", tiny.EOS, *b"b"], **options)
     assert (out.text, len(out.token_ids)) == (text, count)
+
+
+@pytest.mark.parametrize(
+    ("last", "skip", "include", "text"),
+    [
+        (ord("."), True, False, "a"),
+        (ord("."), True, True, "a."),
+        (tiny.EOS, True, True, "a"),
+        (tiny.EOS, False, False, "<s>a"),
+        (tiny.EOS, False, True, "<s>a</s>"),
+    ],
+)
+def test_a_stop_token_is_in_the_text_only_if_it_is_included(recite, last, skip, include, text):
+    options = {"skip_special_tokens": skip, "include_stop_str_in_output": include}
+    out, pieces = recite([tiny.BOS, *b"a", last, *b"b"], stop_token_ids=[last], **options)
+    assert out.text == "".join(piece.text for piece in pieces) == text
+
+
+@pytest.mark.parametrize("logprobs", [None, 1])
+def test_a_streams_logprobs_join_to_the_completions(logprobs):
+    request = Request(PROMPT, SamplingParams(stop="de", logprobs=logprobs), max_length=99)
+    processor, pieces = OutputProcessor(request, TOKENIZERS["byte-level"], 3), []
+    for step in b"a", b"bcd", b"efg":
+        request.append(RequestOutput(list(step), logprobs=[(-token, {token: -token}) for token in step]))
+        pieces.append(processor.next_piece())
+    for one, kept in zip([*pieces, pieces[-1].completion], [b"a", b"bcd", b"e", b"abcde"], strict=True):
+        assert one.logprobs == (logprobs and [-token for token in kept])
+        assert one.top_logprobs == (logprobs and [{token: -token} for token in kept])
 
 
 def test_a_stream_holds_back_only_what_may_start_a_stop_string(recite):
