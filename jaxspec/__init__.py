@@ -14,6 +14,7 @@ from jaxspec.functional.forward import forward
 from jaxspec.functional.rollout import Rollout, rollout
 from jaxspec.loaded_models import LoadedModels, load, save
 from jaxspec.outputs.completion import Completion
+from jaxspec.outputs.score import Score
 from jaxspec.sampling_params import SamplingParams
 from jaxspec.train.api import train_head
 
@@ -26,6 +27,7 @@ __all__ = [
     "Proposal",
     "Rollout",
     "SamplingParams",
+    "Score",
     "benchmark",
     "check",
     "convert_checkpoint",

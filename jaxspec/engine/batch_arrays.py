@@ -68,11 +68,11 @@ def last_rows(batch: SchedulerOutput) -> list[int]:
 
 
 def following_tokens(batch: SchedulerOutput) -> np.ndarray:
-    """Returns the prompt token that follows each of a chunk's, as [1, rows * width]."""
+    """Returns the token that follows each scored position of a chunk, as [1, rows * width]."""
     following = np.zeros((1, batch.shape.rows * batch.width), np.int32)
     for running, span, offset in zip(batch.rows, batch.spans, _offsets(batch), strict=True):
-        tokens = running.request.tokens[span.start + 1 : span.stop + 1]
-        following[0, offset : offset + len(tokens)] = tokens
+        for position in running.request.scored_in(span):
+            following[0, offset + position - span.start] = running.request.token_after(position)
     return following
 
 
@@ -86,11 +86,13 @@ def unpack(batch: SchedulerOutput, output: StepOutput, scores: Logprobs | None, 
             span, offset, row = batch.spans[index], offsets[index], chunk_rows[index]
             extras["chunk_start"], states = span.start, (0, slice(offset, offset + len(span)))
             extras["seconds"] *= len(span) / sum(map(len, batch.spans))  # Prompts that share a chunk share its time.
-            if scores is not None and request.needs_prompt_logprobs:
+            if scores is not None:
                 extras["prompt_logprobs"] = _prompt_logprobs(request, span, offset, scores)
         else:
             row, states = index, (index, slice(0, counts[index]))
         count, reason = counts[row], FINISH_REASONS[finishes[row]]
+        if request.continuation:  # Its sampled token is dropped, so a logits processor that bans all cannot fail it.
+            count, reason = 0, "length" if span.stop == len(request.prompt) else None
         if output.logprobs is not None and (top := request.params.logprobs) is not None:
             extras["logprobs"] = [_logprobs_at(output.logprobs, (row, column), top) for column in range(count)]
         if output.hidden_states is not None and request.return_hidden_states:
@@ -112,10 +114,10 @@ def _prompt_logprobs(
     request: Request, span: range, offset: int, scores: Logprobs
 ) -> dict[int, dict[int, float] | None]:
     entries: dict[int, dict[int, float] | None] = {}
-    for index, position in enumerate(range(span.start + 1, min(span.stop + 1, len(request.prompt))), offset):
-        own, likeliest = _logprobs_at(scores, (0, index), request.params.prompt_logprobs or 0)
-        is_audio = request.audio and position in request.audio.positions
-        entries[position] = None if is_audio else {request.prompt[position]: own, **likeliest}
+    for position in request.scored_in(span):
+        own, likeliest = _logprobs_at(scores, (0, offset + position - span.start), request.params.prompt_logprobs or 0)
+        is_audio = request.audio and position + 1 in request.audio.positions
+        entries[position + 1] = None if is_audio else {request.token_after(position): own, **likeliest}
     return entries
 
 

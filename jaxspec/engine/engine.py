@@ -18,6 +18,7 @@ from jaxspec.engine.core import EngineCore
 from jaxspec.engine.input_processor import REQUEST_OPTIONS, InputProcessor, Params, read_options
 from jaxspec.engine.lock import FairLock
 from jaxspec.engine.output_processor import OutputProcessor
+from jaxspec.engine.scoring import Scoring
 from jaxspec.errors import JaxspecWarning, OptionError, PromptError
 from jaxspec.inputs import prompts
 from jaxspec.inputs.prompts import Prompt
@@ -132,6 +133,20 @@ class Engine:
         if others:
             raise OptionError("stream gives one sample. Pass n > 1 to generate.")
         return self._stream_pieces(processor)
+
+    def score(
+        self, prompt: Prompt | Sequence[Prompt], continuations: Any, *, progress: bool | None = None, **options: Any
+    ) -> Any:
+        """Returns a `Score` for each continuation of the prompt, which runs only once for all of them.
+
+        A continuation is a string or a list of token ids. A list of prompts takes a list of continuations for each, and
+        gives a list of scores for each. The keywords are `audio` and those of `generate` that shape a prompt.
+        """
+        progress = validation.boolean_or_none("progress", progress)
+        scoring = Scoring(self.input_processor, prompt, continuations, **options)
+        processors = [OutputProcessor(request, None, 0) for request in scoring.requests]
+        self._run_to_completion(processors, progress)
+        return scoring.results([one.completion for one in processors])
 
     def warmup(self) -> None:
         """Compiles every program now, except the audio encoder and those for more than 32 top logprobs."""

@@ -198,7 +198,8 @@ class ModelRunner:
             masks: Any = grammar_masks.first_masks(requests, last_rows(batch), shape.rows, self._buckets.vocab_size)
             rows = rows._replace(masks=masks)
         output = self.run(step.prefill, rows, starts, audio, bucket=bucket)
-        if tops := [request.params.prompt_logprobs or 0 for request in requests if request.needs_prompt_logprobs]:
+        scored = [request for request, span in zip(requests, batch.spans, strict=True) if request.scored_in(span)]
+        if tops := [request.params.prompt_logprobs or 0 for request in scored]:
             top = self._buckets.top_width(max(tops))
             scores = self.run(step.score_prompt, output.hidden_states, following_tokens(batch), top=top)
         return output if shape.hidden_states else output._replace(hidden_states=None), scores

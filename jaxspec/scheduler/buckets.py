@@ -37,9 +37,9 @@ class Buckets:
             return [(1, size) for size in sizes]
         return [(size // width, width) for size in sizes if (width := self.packed_width) and size >= 2 * width]
 
-    def chunk_shape(self, lengths: Sequence[int]) -> tuple[int, int]:
+    def chunk_shape(self, lengths: Sequence[int], *, packed: bool = False) -> tuple[int, int]:
         """Returns the smallest (rows, width) that holds these many tokens of each of one or more prompts."""
-        shapes = self.chunk_shapes(packed=len(lengths) > 1)
+        shapes = self.chunk_shapes(packed=packed or len(lengths) > 1)
         return next((rows, width) for rows, width in shapes if _rows_for(lengths, width) <= rows)
 
     def room_beside(self, lengths: Sequence[int]) -> int:

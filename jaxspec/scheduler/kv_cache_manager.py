@@ -82,12 +82,22 @@ class KVCacheManager:
             self.pages.cache(page_hash, running.pages[running.cached_pages])
             running.cached_pages += 1
 
+    def snapshot_position(self, request: Request) -> int | None:
+        """Returns the last position from which the next turn, sample or continuation could resume this request.
+
+        It returns None if the model needs no snapshots.
+        """
+        if (config := self._prefix_cache) is None or not config.needs_snapshot:
+            return None
+        if request.continuation:
+            return request.scored_positions.start + 1 - max(config.lookahead, config.lag, 1)
+        return len(request.tokens) - max(SNAPSHOT_MARGIN, config.lookahead)
+
     def allocate_snapshot(self, running: RunningRequest, span: range) -> int | None:
         """Returns a slot for a snapshot if the prompt ends in this span, or diverges there from a cached prompt."""
-        start = span.start
-        if (config := self._prefix_cache) is None or not config.needs_snapshot or not start or start % PAGE_SIZE:
+        start, near_end = span.start, self.snapshot_position(running.request)
+        if (config := self._prefix_cache) is None or near_end is None or not start or start % PAGE_SIZE:
             return None
-        near_end = len(running.request.tokens) - max(SNAPSHOT_MARGIN, config.lookahead)
         if near_end not in span and running.matched not in span:
             return None
         page_hash = running.request.page_hash(start // PAGE_SIZE - 1, config.lookahead)
@@ -101,13 +111,14 @@ class KVCacheManager:
     def _longest_prefix(self, request: Request) -> tuple[list[int], int | None, int]:
         """Returns the cached pages that the request can use, their snapshot, and the count of matching positions.
 
-        The request's last token is always left to run, because its logits choose the first output token.
+        Every position whose logits are needed is left to run: the scored ones, and the last, which chooses a token.
         """
-        if (config := self._prefix_cache) is None or request.needs_prompt_logprobs:
+        if (config := self._prefix_cache) is None:
             return [], None, 0
         pages: list[int] = []
         usable, snapshot = 0, None
-        for index in range((len(request.tokens) - max(config.lookahead, 1)) // PAGE_SIZE):
+        first_needed = min([*request.scored_positions[:1], len(request.tokens) - max(config.lookahead, 1)])
+        for index in range(first_needed // PAGE_SIZE):
             page_hash = request.page_hash(index, config.lookahead)
             if (page := self.pages.lookup(page_hash)) is None:
                 break

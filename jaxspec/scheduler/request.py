@@ -48,6 +48,10 @@ class Request:
     return_hidden_states: bool = False
     constraint: "Constraint | None" = None
     bad_words: Sequence[Sequence[int]] = ()  # These are the token ids of each spelling.
+    # A request with a continuation scores those tokens and generates none. `prompt` ends with all but the last of them,
+    # which need not run.
+    continuation: Sequence[int] = ()
+    later_continuations: int = 0  # This many requests follow it that score other continuations of the same tokens.
 
     def __post_init__(self) -> None:
         self.outputs: list[RequestOutput] = []
@@ -66,13 +70,27 @@ class Request:
         return self.outputs[-1].finish_reason if self.outputs else None
 
     @property
-    def needs_prompt_logprobs(self) -> bool:
-        """The whole prompt has been scored once there is an output token, so a preemption does not score it again."""
-        return self.params.prompt_logprobs is not None and len(self.tokens) == len(self.prompt)
+    def scored_positions(self) -> range:
+        """The positions whose logits must score the token after them.
+
+        The whole prompt has been scored once there is an output token, so a preemption does not score it again.
+        """
+        if self.continuation:
+            return range(len(self.prompt) - len(self.continuation), len(self.prompt))
+        is_wanted = self.params.prompt_logprobs is not None and len(self.tokens) == len(self.prompt)
+        return range(len(self.prompt) - 1 if is_wanted else 0)
 
     @property
     def may_share_a_chunk(self) -> bool:
         return not self.audio and not self.solo_steps
+
+    def scored_in(self, span: range) -> range:
+        scored = self.scored_positions
+        return range(max(span.start, scored.start), min(span.stop, scored.stop))
+
+    def token_after(self, position: int) -> int:
+        """Returns the token that is scored at one of the `scored_positions`."""
+        return self.prompt[position + 1] if position + 1 < len(self.prompt) else self.continuation[-1]
 
     def append(self, output: RequestOutput) -> None:
         self.outputs.append(output)

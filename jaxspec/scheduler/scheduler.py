@@ -9,8 +9,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxspec.config import CacheConfig, pages_for
-from jaxspec.scheduler.buckets import BatchShape, Buckets
+from jaxspec.config import PAGE_SIZE, CacheConfig, pages_for
+from jaxspec.scheduler.buckets import NARROW_CHUNK, BatchShape, Buckets
 from jaxspec.scheduler.depth import DepthController
 from jaxspec.scheduler.kv_cache_manager import KVCacheManager, PrefixCacheConfig, RunningRequest
 from jaxspec.scheduler.request import Request, RequestOutput
@@ -191,6 +191,8 @@ class Scheduler:
         running = next((running for running in self.running if running.is_prefilling), None) or self._admit()
         while running:
             span = range(running.prefilled, min(running.prefilled + room, running.prefill_length))
+            if early_end := self._early_end(running.request, span):
+                span = range(span.start, early_end)
             if span.start == running.reused:
                 admitted.append(running)
                 copies += [] if running.snapshot is None else [(running.snapshot, running.slot)]
@@ -199,13 +201,26 @@ class Scheduler:
             running.prefilled = span.stop
             rows.append(running)
             spans.append(span)
-            room = self._buckets.room_beside([*map(len, spans)])
+            room = 0 if early_end else self._buckets.room_beside([*map(len, spans)])
             running = self._admit() if running.request.may_share_a_chunk and self._next_may_join(room) else None
         if not rows:
             return None
-        row_count, width = self._buckets.chunk_shape([*map(len, spans)])
+        row_count, width = self._buckets.chunk_shape([*map(len, spans)], packed=bool(early_end))
         shape = self._buckets.shape_of([running.request for running in rows])._replace(rows=row_count)
         return SchedulerOutput(rows, shape, width, spans, admitted, copies)
+
+    def _early_end(self, request: Request, span: range) -> int | None:
+        """Returns where to end a chunk so that the next one takes a snapshot just before a scored continuation.
+
+        The device runs whole rows, so only a packed chunk can end early, and only after one of its rows.
+        """
+        position, shapes = self.kv_cache.snapshot_position(request), self._buckets.chunk_shapes(packed=True)
+        if position is None or position not in span or not shapes or not request.may_share_a_chunk:
+            return None
+        end = position - (position - span.start) % shapes[0][1]
+        # The extra chunk must save the other continuations more tokens than it costs.
+        saved = (end - span.start) * request.later_continuations
+        return end if saved >= min(NARROW_CHUNK, self._buckets.chunk_tokens) and end % PAGE_SIZE == 0 else None
 
     def _next_may_join(self, room: int) -> bool:
         """Returns whether the first waiting request should start in a chunk that has room for this many more tokens."""
