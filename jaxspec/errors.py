@@ -36,8 +36,15 @@ class KernelError(JaxspecError):
     """The requested kernels cannot run on this machine."""
 
 
+class EngineClosedError(JaxspecError, RuntimeError):
+    """An engine was used after `close`, or was closed while a call waited."""
+
+    def __init__(self, message: str = "This engine is closed. Build a new one, or use sleep() to free only the cache."):
+        super().__init__(message)
+
+
 class OutputError(JaxspecError):
-    """An output folder cannot be written, or writing it would overwrite something."""
+    """An output file or folder cannot be written, or writing it would overwrite something."""
 
 
 class TrainingError(JaxspecError):

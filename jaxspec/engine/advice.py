@@ -1,4 +1,4 @@
-"""Warns, once for each engine, about results that are correct but probably not what the user wants."""
+"""Warns about results that are correct but probably not what the user wants."""
 
 import collections
 import warnings
@@ -14,6 +14,8 @@ FEWEST_DRAFTS, LOWEST_ACCEPTANCE = 100, 0.05
 
 
 class Advice:
+    """Gives each piece of advice once."""
+
     def __init__(self, *, drafter_has_weights: bool):
         """Only a drafter with weights is judged by its acceptance. That of n-gram lookup depends on the text alone."""
         self._watches_seeds, self._watches_drafts = True, drafter_has_weights
@@ -42,3 +44,9 @@ class Advice:
                 "speed. The output is still right. Run `jaxspec check` with this model and draft to find the cause."
             )
             warnings.warn(message, JaxspecWarning, stacklevel=stacklevel + 1)
+
+
+def check_cache_limit(results: Iterable[tuple[Request, Completion | None]], cache_tokens: int, stacklevel: int) -> None:
+    if any(request.is_limited_by_cache and out and out.finish_reason == "length" for request, out in results):
+        message = f"An output ended early because it filled the cache. Raise cache_tokens ({cache_tokens})."
+        warnings.warn(message, JaxspecWarning, stacklevel=stacklevel + 1)

@@ -1,11 +1,9 @@
 """The public entry points for generation."""
 
-import collections
+import contextlib
 import dataclasses
 import os
-import time
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 from flax import nnx
@@ -13,22 +11,27 @@ from flax import nnx
 from jaxspec.config import ENGINE_OPTIONS, LOADING_OPTIONS, EngineConfig
 from jaxspec.decoding.step import Models
 from jaxspec.drafters.base import Drafter
-from jaxspec.engine.advice import Advice
+from jaxspec.engine import blocking
+from jaxspec.engine.advice import LARGE_BATCH, Advice, check_cache_limit
+from jaxspec.engine.async_driver import AsyncDriver
+from jaxspec.engine.blocking import Group
+from jaxspec.engine.calls import Call, StreamCall
 from jaxspec.engine.core import EngineCore
 from jaxspec.engine.input_processor import REQUEST_OPTIONS, InputProcessor, Params, read_options
-from jaxspec.engine.lock import FairLock
+from jaxspec.engine.lazy_requests import lazy_requests
 from jaxspec.engine.output_processor import OutputProcessor
 from jaxspec.engine.scoring import Scoring
-from jaxspec.errors import JaxspecWarning, OptionError, PromptError
+from jaxspec.engine.stepper import Stepper
+from jaxspec.errors import EngineClosedError, OptionError, PromptError
 from jaxspec.inputs import prompts
 from jaxspec.inputs.prompts import Prompt
 from jaxspec.loaded_models import LoadedModels, load_models
 from jaxspec.ops.kernels import OPERATIONS
 from jaxspec.outputs.completion import Piece
 from jaxspec.sampling_params import SamplingParams
+from jaxspec.scheduler.request import Request
 from jaxspec.utils import compile_cache, validation
 from jaxspec.utils.options import describe, takes_options_of
-from jaxspec.utils.progress import progress_bar
 
 
 class Engine:
@@ -43,7 +46,7 @@ class Engine:
         kernels: The implementation in use for each hot operation.
         draft, depth, max_context, max_batch, cache_tokens: The values in effect.
         partial_results: What the last interrupted `generate` call had finished, with None for each other result.
-        loaded, config, input_processor, core: The engine's parts, for jaxspec's own tools. They may change.
+        loaded, config, input_processor, core, run_requests: These serve jaxspec's own tools, and may change.
     """
 
     _advice: Advice | None = None  # The engines that jaxspec's own tools build give no advice.
@@ -73,9 +76,9 @@ class Engine:
     def _start(self, loaded: LoadedModels, config: EngineConfig, engines: int = 1) -> None:
         compile_cache.enable()
         self.config = config
-        self.core = EngineCore(Models(loaded.target, loaded.drafter), config, loaded.devices, engines)
-        sizes, depths = self.core.cache_config, self.core.depths
-        self.input_processor = InputProcessor(loaded, sizes, config.seed)
+        core = EngineCore(Models(loaded.target, loaded.drafter), config, loaded.devices, engines)
+        sizes, depths = core.cache_config, core.depths
+        self._input_processor: InputProcessor | None = InputProcessor(loaded, sizes, config.seed)
         self.tokenizer, self.kernels = loaded.tokenizer, dict(zip(OPERATIONS, loaded.kernels.names, strict=True))
         self.audio_token = loaded.placeholder.tag if loaded.placeholder else None
         self.audio_token_id = loaded.placeholder.token_id if loaded.placeholder else None
@@ -83,9 +86,19 @@ class Engine:
         self.depth: int | str = "auto" if len(depths.candidates) > 1 else depths.deepest
         self.max_context, self.max_batch, self.cache_tokens = sizes.max_context, sizes.max_batch, sizes.cache_tokens
         self.partial_results: list[Any] | None = None
-        self._lock, self._stepped_at = FairLock(), 0.0
-        # These are the unfinished requests of all callers. The lock guards them and the core.
-        self._active: dict[OutputProcessor, None] = {}
+        self._window = 2 * self.max_batch  # A call submits this many requests at a time, which keeps a batch full.
+        self._stepper = Stepper(core)
+        self._driver = AsyncDriver(self._stepper, self._window)
+
+    @property
+    def core(self) -> EngineCore:
+        return self._stepper.core
+
+    @property
+    def input_processor(self) -> InputProcessor:
+        if (input_processor := self._input_processor) is None:
+            raise EngineClosedError
+        return input_processor
 
     @property
     def loaded(self) -> LoadedModels:
@@ -112,7 +125,7 @@ class Engine:
         `progress` shows or hides a bar. By default, a long batch gets one in a terminal or a notebook.
         """
         progress = validation.boolean_or_none("progress", progress)
-        groups = self._prepare(prompt, params, audio, options)
+        groups, is_batch = self._prepare(prompt, params, audio, options)
         try:
             self._run_to_completion([one for group in groups for one in group], progress)
         except BaseException as error:
@@ -121,18 +134,53 @@ class Engine:
             if any(one.completion for group in groups for one in group):
                 error.add_note("What was finished is in partial_results, of this exception and of the engine.")
             raise
-        return _results(groups) if prompts.split_batch(prompt)[1] else _results(groups)[0]
+        return _results(groups) if is_batch else _results(groups)[0]
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, audio: Any = None, **options: Any
     ) -> Iterator[Piece]:
         """Yields what each step adds to one sample of one prompt. The pieces join to `generate`'s result."""
-        if len(batch := prompts.split_batch(prompt)[0]) != 1:
-            raise PromptError("stream takes one prompt. Pass a list of prompts to generate.")
-        ((processor, *others),) = self._prepare(batch[0], params, audio, options)
-        if others:
-            raise OptionError("stream gives one sample. Pass n > 1 to generate.")
-        return self._stream_pieces(processor)
+        return self._stream_pieces(self._prepare_stream(prompt, params, audio, options))
+
+    def as_completed(
+        self, prompts: Iterable[Prompt], params: SamplingParams | Iterable[SamplingParams] | None = None, **options: Any
+    ) -> Iterator[tuple[int, Any]]:
+        """Yields (index, result) for each prompt as it finishes. `prompts` is read lazily, so it may have no end.
+
+        `params` is one `SamplingParams`, or an iterable with one for each prompt. If a prompt is refused or `prompts`
+        raises, the results of all earlier prompts are yielded before the error.
+        """
+        self._stepper.check_usable()
+        return self.run_requests(lazy_requests(lambda: self.input_processor, prompts, params, options))
+
+    async def agenerate(
+        self, prompt: Prompt | Sequence[Prompt], params: Params = None, *, audio: Any = None, **options: Any
+    ) -> Any:
+        """Returns what `generate` returns, and never blocks the event loop. Cancelling the task frees its requests."""
+        groups, is_batch = await self._driver.prepare(lambda: self._prepare(prompt, params, audio, options))
+        processors = [one for group in groups for one in group]
+        self._check_seeds(processors, stacklevel=2)
+        call = Call(processors, self._window)
+        try:
+            while call.unfinished:
+                await self._driver.read(call)
+        finally:
+            self._driver.abandon(call)
+        self._check_results(processors, stacklevel=2)
+        return _results(groups) if is_batch else _results(groups)[0]
+
+    async def astream(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, audio: Any = None, **options: Any
+    ) -> AsyncGenerator[Piece, None]:
+        """Yields what `stream` yields, and never blocks the event loop. Cancelling or leaving frees the request."""
+        call = await self._driver.prepare(lambda: self._prepare_stream(prompt, params, audio, options))
+        try:
+            while not (piece := await self._driver.read(call)).completion:
+                yield piece
+            self._check_results([call.processor], stacklevel=2)
+            yield piece
+        finally:
+            self._driver.abandon(call)
 
     def score(
         self, prompt: Prompt | Sequence[Prompt], continuations: Any, *, progress: bool | None = None, **options: Any
@@ -150,7 +198,7 @@ class Engine:
 
     def warmup(self) -> None:
         """Compiles every program now, except the audio encoder and those for more than 32 top logprobs."""
-        self._lock.run(lambda: self.core.warmup(with_audio=self.audio_token is not None))
+        self._stepper.run(lambda: self.core.warmup(with_audio=self.audio_token is not None))
 
     def update_weights(self, weights: Any) -> None:
         """Replaces the target's weights with a copy of these, and forgets cached prefixes. It compiles nothing.
@@ -164,86 +212,76 @@ class Engine:
             self.core.set_weights(Models(loaded.target, loaded.drafter))
             self.input_processor.loaded = loaded
 
-        self._lock.run(load_and_replace)
+        self._stepper.run(load_and_replace)
 
     def sleep(self) -> None:
         """Frees the KV cache and forgets cached prefixes. The weights stay, and the next request allocates a cache."""
-        self._lock.run(self.core.sleep)
+        self._stepper.run(lambda: self.core.sleep())
 
-    def _prepare(self, prompt: Any, params: Params, audio: Any, options: dict[str, Any]) -> list[list[OutputProcessor]]:
+    def close(self) -> None:
+        """Frees the KV cache, and the weights unless others share them. Waiting calls and later ones raise an error.
+
+        It waits for the step in progress. Closing a closed engine does nothing.
+        """
+        self._stepper.close(release=lambda: setattr(self, "_input_processor", None))
+        self._driver.close()
+
+    def __enter__(self) -> Self:
+        self._stepper.check_usable()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def run_requests(self, samples: Iterable[tuple[int, list[Request]]]) -> Iterator[tuple[int, Any]]:
+        """Is `as_completed` for tools that make each prompt's requests, and choose its index, themselves."""
+        groups, first = ((index, self._follow(requests)) for index, requests in samples), list[OutputProcessor]()
+        with contextlib.closing(blocking.as_completed(self._stepper, groups, self._window)) as finished:
+            for index, group in finished:
+                if len(first) < LARGE_BATCH:
+                    first.append(group[0])
+                    self._check_seeds(first, stacklevel=2)
+                self._check_results(group, stacklevel=2)
+                yield index, _results([group])[0]
+
+    def _prepare(self, prompt: Any, params: Params, audio: Any, options: dict[str, Any]) -> tuple[list[Group], bool]:
+        """Returns the samples of each prompt, and whether `prompt` is a batch."""
         groups = self.input_processor.make_requests(prompt, params, audio, **options)
-        return [[OutputProcessor(one, self.tokenizer, self.core.depths.deepest) for one in group] for group in groups]
+        return [*map(self._follow, groups)], prompts.split_batch(prompt)[1]
+
+    def _prepare_stream(self, prompt: Any, params: Params, audio: Any, options: dict[str, Any]) -> StreamCall:
+        if len(batch := prompts.split_batch(prompt)[0]) != 1:
+            raise PromptError("stream takes one prompt. Pass a list of prompts to generate.")
+        ((processor, *others),), _ = self._prepare(batch[0], params, audio, options)
+        if others:
+            raise OptionError("stream gives one sample. Pass n > 1 to generate.")
+        return StreamCall(processor)
+
+    def _follow(self, requests: list[Request]) -> Group:
+        return [OutputProcessor(one, self.tokenizer, self.core.depths.deepest) for one in requests]
 
     def _run_to_completion(self, processors: list[OutputProcessor], progress: bool | None) -> None:
-        waiting, submitted = collections.deque(processors), list[OutputProcessor]()
+        self._check_seeds(processors, stacklevel=3)
+        blocking.finish(self._stepper, Call(processors, self._window), progress)
+        self._check_results(processors, stacklevel=3)
 
-        def submit_and_step() -> int:
-            """Returns how many are finished. They are submitted a few at a time, so other callers get their share."""
-            submitted[:] = [one for one in submitted if not one.completion]
-            while waiting and len(submitted) < 2 * self.max_batch:
-                submitted.append(waiting.popleft())
-                self._add(submitted[-1])
-            if submitted:
-                self._step()
-            return len(processors) - len(waiting) - sum(not one.completion for one in submitted)
-
-        if self._advice:
-            self._advice.check_seeds((one.request for one in processors), stacklevel=3)
-        finished, show = 0, False if progress is None and len(processors) == 1 else progress
+    def _stream_pieces(self, call: StreamCall) -> Iterator[Piece]:
         try:
-            with progress_bar(len(processors), " completions", show) as bar:
-                while finished < len(processors):
-                    before, finished = finished, self._lock.run(submit_and_step)
-                    bar.update(finished - before)
-        finally:
-            self._lock.run_soon(lambda: self._remove(processors))
-        self._warn_about_results(processors, stacklevel=4)
-
-    def _stream_pieces(self, processor: OutputProcessor) -> Iterator[Piece]:
-        def step_and_read() -> Piece | None:
-            if piece := processor.next_piece():  # Another caller's steps have produced it.
-                return piece
-            self._step()
-            return processor.next_piece()
-
-        try:
-            self._lock.run(lambda: self._add(processor))
-            while not (piece := self._lock.run(step_and_read)) or not piece.completion:
-                if piece:
-                    yield piece
-            self._warn_about_results([processor], stacklevel=3)
+            while not (piece := blocking.next_piece(self._stepper, call)).completion:
+                yield piece
+            self._check_results([call.processor], stacklevel=2)
             yield piece
         finally:
-            self._lock.run_soon(lambda: self._remove([processor]))
+            self._stepper.abandon(call)
 
-    def _add(self, processor: OutputProcessor) -> None:
-        self._active[processor] = None
-        self.core.add_request(processor.request)
-
-    def _step(self) -> None:
-        try:
-            self.core.step(idle_seconds=time.perf_counter() - self._stepped_at)
-        finally:  # A step that ends in Ctrl-C may have finished some requests too.
-            for processor in self._active:
-                processor.update()
-            self._remove([processor for processor in self._active if processor.completion])
-            self._stepped_at = time.perf_counter()
-
-    def _remove(self, processors: Iterable[OutputProcessor]) -> None:
-        """Removes finished or abandoned requests. The core knows nothing of stop strings, so it must abort."""
-        for processor in processors:
-            if processor in self._active:
-                self.core.abort(processor.request)
-                del self._active[processor]
-                processor.request.release()
-
-    def _warn_about_results(self, processors: list[OutputProcessor], stacklevel: int) -> None:
+    def _check_seeds(self, processors: list[OutputProcessor], stacklevel: int) -> None:
         if self._advice:
-            self._advice.check_acceptance([one.completion for one in processors], stacklevel)
-        limited = (one.completion for one in processors if one.request.is_limited_by_cache)
-        if any(completion and completion.finish_reason == "length" for completion in limited):
-            message = f"An output ended early because it filled the cache. Raise cache_tokens ({self.cache_tokens})."
-            warnings.warn(message, JaxspecWarning, stacklevel=stacklevel)
+            self._advice.check_seeds((one.request for one in processors), stacklevel + 1)
+
+    def _check_results(self, processors: list[OutputProcessor], stacklevel: int) -> None:
+        if self._advice:
+            self._advice.check_acceptance([one.completion for one in processors], stacklevel + 1)
+        check_cache_limit(((one.request, one.completion) for one in processors), self.cache_tokens, stacklevel + 1)
 
 
 Engine.__doc__ = f"{Engine.__doc__}{describe(EngineConfig)}"
@@ -269,6 +307,6 @@ def generate(
     return Engine(model, **engine_options).generate(prompt, each, audio=audio, progress=progress, **vars(chat_options))
 
 
-def _results(groups: list[list[OutputProcessor]]) -> list[Any]:
+def _results(groups: list[Group]) -> list[Any]:
     """Returns each prompt's completion or list of completions, with None for a sample that is not finished."""
     return [[one.completion for one in group] if len(group) > 1 else group[0].completion for group in groups]

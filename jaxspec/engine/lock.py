@@ -1,4 +1,4 @@
-"""Lets threads share an engine. The engine has no thread of its own: whichever caller holds the lock steps for all."""
+"""Lets threads share an engine. Whichever of them holds the lock steps for all."""
 
 import collections
 import threading
@@ -43,9 +43,13 @@ class FairLock:
 
         The garbage collector may close an abandoned stream at any point. If Ctrl-C interrupts `work`, it runs again.
         """
-        self._queued.append(work)
+        self.defer(work)
         if not getattr(self._thread, "is_inside", False):
             self.run(lambda: None)
+
+    def defer(self, work: Callable[[], None]) -> None:
+        """Leaves `work` to the thread that holds the lock, or else to the next that takes it. It never blocks."""
+        self._queued.append(work)
 
     def _run_queued(self) -> None:
         while self._queued:

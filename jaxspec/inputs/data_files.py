@@ -1,6 +1,7 @@
 """Finds data files and reads their values one at a time. A file holds JSON, a table or plain text."""
 
 import codecs
+import hashlib
 import json
 import os
 import re
@@ -18,6 +19,7 @@ JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv")
 SUFFIXES = (*TEXT_SUFFIXES, *JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet")
 UNSUPPORTED_SUFFIXES = (".arrow", ".gz", ".zst", ".zip", ".bz2", ".xz")
+STRAY_TEXT = re.compile(r'[ \t]*[^\s\ufeff{["]')  # This follows a JSON value on its line, and starts no record.
 FORMATS = "JSON Lines, JSON, CSV, Parquet or plain text"
 
 
@@ -55,8 +57,20 @@ def find(given: str | os.PathLike, excluded_folder: Path | None) -> list[Path]:
     return [path]
 
 
+def digest(paths: list[Path]) -> str:
+    """Returns a hash of the files' bytes."""
+    combined = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            combined.update(hashlib.file_digest(file, "sha256").digest())
+    return combined.hexdigest()
+
+
 def read(path: Path, lines_are_prompts: bool) -> Iterator[tuple[str, Any]]:
-    """Yields each value in the file, after its place: the line on which it begins, or its row in a Parquet file."""
+    """Yields each value in the file, after its place: the line on which it begins, or its row in a Parquet file.
+
+    A malformed line of JSON Lines or of a table gives a `PromptError` as its value, since the next can still be read.
+    """
     is_parquet = path.suffix.lower() == ".parquet"
     try:
         for number, value in tables.parquet_rows(path) if is_parquet else _read_text(path, lines_are_prompts):
@@ -109,7 +123,8 @@ def _json_values(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
     start = file.read(PIECE)
     # In JSON Lines, a line may itself be an array (of messages or token ids), so a leading "[" starts an array of
     # records only in other files.
-    in_array = path.suffix.lower() not in (".jsonl", ".ndjson") and start.lstrip().startswith("[")
+    has_lines = path.suffix.lower() in (".jsonl", ".ndjson")
+    in_array = not has_lines and start.lstrip().startswith("[")
     # Concatenated files have byte order marks in the middle too.
     separator = re.compile(r"[\s\ufeff,]*" if in_array else r"[\s\ufeff]*")
     text, at, decoder = start, start.index("[") + 1 if in_array else 0, json.JSONDecoder()
@@ -122,6 +137,8 @@ def _json_values(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
             continue
         try:
             value, end = decoder.raw_decode(text, at)
+            if has_lines and STRAY_TEXT.match(text, end):
+                raise json.JSONDecodeError("Extra data", text, end)
         except (ValueError, RecursionError) as error:
             # No JSON token spans lines, so reading more text can fix an error only if it is on the buffer's last line.
             may_be_incomplete = "\n" not in text[getattr(error, "pos", at) :] and len(text) - at < MAX_RECORD_CHARACTERS
@@ -132,6 +149,9 @@ def _json_values(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
                 return
             reason = getattr(error, "msg", error) if at < len(text) else "the array is never closed"
             hint = "" if path.suffix.lower() in JSON_SUFFIXES else " If the file is plain text, name it .txt."
-            raise PromptError(f"Line {line} of {path} is not valid JSON: {reason}.{hint}") from None
+            value = PromptError(f"Line {line} of {path} is not valid JSON: {reason}.{hint}")
+            if not has_lines or len(text) - at >= MAX_RECORD_CHARACTERS:
+                raise value from None
+            end = text.find("\n", at) + 1 or len(text)
         yield line, value
         line, at = line + text.count("\n", at, end), end

@@ -53,11 +53,10 @@ class Data:
         """Returns a hash of the files' bytes or of the list's records, or None for data that can be read only once."""
         if not self.can_be_reread:
             return None
+        if self._files:
+            return data_files.digest(self._files)
         digest = hashlib.sha256()
-        for path in self._files:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        for record in () if self._files else self:
+        for record in self:
             # Values that JSON lacks are left out, because their text may hold a memory address.
             digest.update(json.dumps([record.content, record.is_prompt, record.tools], default=lambda _: None).encode())
         return digest.hexdigest()
@@ -68,12 +67,12 @@ class Data:
     def _from_files(self) -> Iterator[Record]:
         for path in self._files:
             for location, value in data_files.read(path, self._lines_are_prompts):
-                yield _record(value, location)
+                yield read_record(value, location)
 
     def _from_iterable(self) -> Iterator[Record]:
         try:
             for index, value in enumerate(self._given):
-                yield _record(value, f"Record {index} of the data")
+                yield read_record(value, f"Record {index} of the data")
         except OSError as error:
             raise PromptError(f"The data could not be read: {error!r}") from error
 
@@ -99,9 +98,11 @@ def _text_of(content: str | list[Any] | None) -> str:
     return "".join(part["text"] for part in content)
 
 
-def _record(value: Any, location: str) -> Record:
+def read_record(value: Any, location: str) -> Record:
+    if isinstance(value, PromptError):  # The file's reader could not parse this line.
+        raise value
     try:
-        fields = _fields(validation.to_python(value))
+        fields = fields_of(validation.to_python(value))
         content, is_prompt = _interpret(fields)
         tools = _tools(fields.get("tools"), content)
         json.dumps([content, tools], ensure_ascii=False, default=str).encode()
@@ -112,15 +113,15 @@ def _record(value: Any, location: str) -> Record:
     return Record(content, is_prompt, location, tools)
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def fields_of(value: Any) -> dict[str, Any]:
     """Returns a record's fields, with each under its lower-case name too."""
     if not isinstance(value, Mapping):
         return {"prompt": value}
     return {field_name(key): one for key, one in value.items()} | dict(value)
 
 
-def _parsed(value: Any) -> Any:
-    """Returns a field that should be a list. Tables, and some JSON files too, hold such a field as JSON text."""
+def parsed(value: Any) -> Any:
+    """Returns a field that should be a list or a dict. Tables, and some JSON files too, hold it as JSON text."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):  # The caller's own check then shows the text.
             return json.loads(value)
@@ -128,7 +129,7 @@ def _parsed(value: Any) -> Any:
 
 
 def _tools(given: Any, content: Any) -> list[Any] | None:
-    if (tools := _parsed(given)) in (None, "", []):
+    if (tools := parsed(given)) in (None, "", []):
         return None
     if not isinstance(tools, list) or not all(isinstance(tool, Mapping) or callable(tool) for tool in tools):
         raise ValueError(f'has "tools" that are not a list of JSON schemas: {tools!r:.80}')
@@ -140,14 +141,14 @@ def _tools(given: Any, content: Any) -> list[Any] | None:
 def _interpret(fields: dict[str, Any]) -> tuple[Any, bool]:
     """Returns a record's content, and whether it is a prompt that the target should answer."""
     # This is MT-Bench's format. Only the first turn is used, because later turns depend on earlier answers.
-    if isinstance(turns := _parsed(fields.get("turns")), list) and turns:
+    if isinstance(turns := parsed(fields.get("turns")), list) and turns:
         fields = {"prompt": turns[0], **fields}
     kind = next((name for name in CONTENT_FIELDS if fields.get(name) is not None), None)
     if kind is None:
         if empty := [name for name in CONTENT_FIELDS if name in fields]:
             raise ValueError(f'has a "{empty[0]}" that is empty')
         raise ValueError(f"{NEEDS_CONTENT}, but has {', '.join(map(str, fields)) or 'nothing':.80}")
-    content = validation.to_python(fields[kind]) if kind in ("prompt", "text") else _parsed(fields[kind])
+    content = validation.to_python(fields[kind]) if kind in ("prompt", "text") else parsed(fields[kind])
     if not isinstance(content, str | list) or not (content.strip() if isinstance(content, str) else content):
         raise ValueError(f'has a "{kind}" that is empty, or holds no text, messages or token ids: {content!r:.80}')
     answers = (validation.to_python(fields.get(name)) for name in ANSWER_FIELDS if kind == "prompt")

@@ -16,8 +16,8 @@ BEFORE_HEADER = re.compile(rf'[{DELIMITERS}"\s]*|sep=.\n')  # This is an empty r
 PARQUET_BATCH_ROWS = 256
 
 
-def csv_rows(lines: Iterable[str], path: Path, max_cell_characters: int) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields each row with the number of the line on which it begins. An empty cell becomes None."""
+def csv_rows(lines: Iterable[str], path: Path, max_cell_characters: int) -> Iterator[tuple[int, Any]]:
+    """Yields each row, or the error of a bad line, with the line on which it begins. An empty cell becomes None."""
     csv.field_size_limit(max(csv.field_size_limit(), max_cell_characters))  # The default is less than a long prompt.
     numbered = itertools.dropwhile(lambda one: BEFORE_HEADER.fullmatch(one[1]), enumerate(lines, 1))
     header_line, header = next(numbered, (0, ""))
@@ -29,16 +29,21 @@ def csv_rows(lines: Iterable[str], path: Path, max_cell_characters: int) -> Iter
     rows = csv.reader((text for _, text in numbered), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     line = header_line + 1
     quoting = f"Put double quotes around a cell with {delimiter!r}, a quote or a line break, and double its own quotes."
-    try:
-        for cells in rows:
+    while True:
+        try:
+            if (cells := next(rows, None)) is None:
+                return
             # Files that were joined end to end repeat their header.
             if "".join(cells).strip() and [*map(field_name, cells)] != names:
                 if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
                     raise csv.Error(f"it has {len(cells)} cells, and the header has {len(names)}")
                 yield line, {name: cell or None for name, cell in zip(names, cells, strict=False)}
-            line = header_line + rows.line_num + 1
-    except csv.Error as error:
-        raise PromptError(f"Line {line} of {path} is not a valid row: {error}. {quoting}") from None
+        except csv.Error as error:
+            problem = PromptError(f"Line {line} of {path} is not a valid row: {error}. {quoting}")
+            if header_line + rows.line_num > line:  # A stray quote may have joined several rows.
+                raise problem from None
+            yield line, problem
+        line = header_line + rows.line_num + 1
 
 
 def _columns(header: str, location: str, delimiters: str) -> tuple[str, list[str]]:

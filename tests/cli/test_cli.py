@@ -25,7 +25,7 @@ def test_every_engine_and_sampling_option_has_a_flag(run, capsys):
         run("--help")
     usage = capsys.readouterr().out
     for name in (*ENGINE_OPTIONS, *(field.name for field in dataclasses.fields(SamplingParams))):
-        assert f"[--{name.replace('_', '-')}" in usage
+        assert (f"[--{name.replace('_', '-')}" in usage) == (name != "logits_processor")  # That option is a function.
 
 
 @pytest.mark.exhaustive

@@ -1,0 +1,45 @@
+"""Reads the rows of a data file as prompts to answer. A bad row is an error of its own, and the others stay usable."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from jaxspec.errors import PromptError, brief
+from jaxspec.inputs import data_files, records
+from jaxspec.inputs.fields import ANSWER_FIELDS
+
+
+class Row(NamedTuple):
+    location: str  # This says where the row came from, for error messages.
+    value: Any
+
+    def read(self) -> tuple[Any, dict[str, Any]]:
+        """Returns the row's text, token ids or messages, and the chat options that it sets. It raises if it is bad."""
+        if isinstance(self.value, PromptError):
+            raise self.value
+        fields = {name: one for name, one in records.fields_of(self.value).items() if name not in ANSWER_FIELDS}
+        record, keywords = (
+            records.read_record(fields, self.location),
+            records.parsed(fields.get("chat_template_kwargs")),
+        )
+        if keywords not in (None, "") and not isinstance(keywords, Mapping):
+            raise PromptError(f'{self.location} has "chat_template_kwargs" that are not an object: {brief(keywords)}.')
+        options = {"tools": record.tools, "chat_template_kwargs": keywords}
+        return record.content, {name: one for name, one in options.items() if one}
+
+
+class PromptRows:
+    """The rows of a file, or of the data files in a folder. Only one row is in memory at a time."""
+
+    def __init__(self, given: str | os.PathLike):
+        """Counts the rows, so a file whose rows cannot be told apart is refused before any of them runs."""
+        self.files = data_files.find(given, None)
+        self.count = sum(1 for _ in self)
+        if not self.count:
+            raise PromptError(f"There are no records in {given}.")
+
+    def __iter__(self) -> Iterator[Row]:
+        return (Row(*row) for path in self.files for row in data_files.read(path, lines_are_prompts=True))
+
+    def digest(self) -> str:
+        return data_files.digest(self.files)
