@@ -75,6 +75,8 @@ bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/precision_start_up.py
 	$(BIN)/python benchmarks/rollout.py
 	$(BIN)/python benchmarks/update_weights.py
+	$(BIN)/python benchmarks/structured.py
+	$(BIN)/python -m benchmarks.scoring
 
 # Where JAX, Flax, PyTorch and transformers are installed already, run the script itself: it needs no network.
 gpu-check: $(if $(shell nvidia-smi -L 2>/dev/null),.venv/.installed-cuda,.venv/.installed-dev $(CUDA_COMPILER))

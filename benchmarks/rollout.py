@@ -42,9 +42,9 @@ def speeds(args: argparse.Namespace, draft: str, depth: int) -> list[float]:
     for turn in range(args.rounds + 1):
         prompts, seeds = [*itertools.islice(all_prompts, args.batch)], turn * args.batch + np.arange(args.batch)
         outputs = []
-        for index, run in enumerate(contestants):
+        for index in np.roll(range(len(contestants)), turn):
             began, compiled = time.perf_counter(), time.perf_counter() - engine.core.runner.clock()
-            outputs.append(run(prompts, seeds))
+            outputs.append(contestants[index](prompts, seeds))
             compiling = time.perf_counter() - engine.core.runner.clock() - compiled
             seconds[index] += time.perf_counter() - began - compiling if turn else 0  # The first turn compiles rollout.
         assert outputs[0] == outputs[1] == outputs[2]

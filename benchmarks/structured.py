@@ -103,8 +103,9 @@ def main() -> None:
             request = f"Extract {', '.join(schema['properties'])} from this text. Answer with JSON only.\n\n{text}"
             chat = [{"role": "user", "content": request}]
             prompt = models.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-            for name, run in contestants.items():
-                result = run(prompt, schema)
+            names = [*contestants]
+            for name in names[turn % len(names) :] + names[: turn % len(names)]:
+                result = contestants[name](prompt, schema)
                 results[name] += [result] if turn else []  # The first turn is a warm-up.
 
     print("| Contestant | Tokens/s | Tokens an answer | Seconds an answer |\n" + "|---" * 4 + "|")

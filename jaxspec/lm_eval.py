@@ -8,7 +8,7 @@ import itertools
 import logging
 import os
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from jaxspec.errors import CheckpointError, JaxspecError, OptionError, brief
 from jaxspec.loaded_models import LoadedModels
 from jaxspec.sampling_params import UNFILTERED, SamplingParams
 from jaxspec.utils import validation
+from jaxspec.utils.progress import progress_bar
 
 try:
     import lm_eval.models  # noqa: F401  The harness's own backends are lost if another one is registered first.
@@ -34,6 +35,7 @@ except ImportError as error:
 logger = logging.getLogger("jaxspec")
 DEFAULT_DEVICE = "cuda:0"  # The harness's command line passes this unless it is told otherwise, even without a GPU.
 TASK_OPTIONS = ("temperature", "seed", *UNFILTERED)  # A task's generation_kwargs may set these sampling options.
+SLICE = 256  # The engine gets this many prompts at a time.
 
 
 @register_model("jaxspec")
@@ -122,9 +124,9 @@ class JaxspecLM(TemplateLM):
         contexts = sorted(groups)  # Contexts with the same few-shot examples then run while those are still cached.
         indices = [groups[context] for context in contexts]
         continuations = [[requests[index][2] for index in group] for group in indices]
-        scores = self.engine.score(contexts, continuations, progress=False if disable_tqdm else None)
+        scores = _in_slices(self.engine.score, contexts, continuations, disable_tqdm)
         results = {}
-        for index, score in zip(itertools.chain(*indices), itertools.chain(*scores), strict=True):
+        for index, score in zip(itertools.chain(*indices), itertools.chain.from_iterable(scores), strict=True):
             results[index] = score.logprob, score.is_greedy
             if key := requests[index][0]:
                 self.cache_hook.add_partial("loglikelihood", key, results[index])
@@ -148,7 +150,7 @@ class JaxspecLM(TemplateLM):
             if (room := self.max_length - (one.max_tokens or 0)) < 1:
                 raise OptionError(f"max_gen_toks ({one.max_tokens}) must be less than max_length ({self.max_length}).")
             prompts.append(_last(self.tok_encode(request.args[0]) or [self.prefix_token_id], room))
-        completions, texts = self.engine.generate(prompts, params, progress=False if disable_tqdm else None), []
+        completions, texts = _in_slices(self.engine.generate, prompts, params, disable_tqdm), []
         for request, one, completion in zip(requests, params, completions, strict=True):
             if completion.error:
                 raise JaxspecError(f"Document {request.doc_id} of {request.task_name} failed: {completion.error}")
@@ -172,6 +174,15 @@ class JaxspecLM(TemplateLM):
         # A special token is not part of the text that stop strings are found in.
         special = [token for token, one in self.tokenizer.added_tokens_decoder.items() if one.content in stops]
         return SamplingParams(max_tokens=max_tokens, stop=stops, stop_token_ids=special, **defaults | options)
+
+
+def _in_slices(run: Callable[..., list[Any]], prompts: list[Any], others: list[Any], is_quiet: bool) -> Iterator[Any]:
+    """Yields `run`'s result for each prompt. Slices bound the memory, and let the harness cache an interrupted run."""
+    with progress_bar(len(prompts), " prompts", False if is_quiet else None) as bar:
+        for start in range(0, len(prompts), SLICE):
+            results = run(prompts[start : start + SLICE], others[start : start + SLICE], progress=False)
+            bar.update(len(results))
+            yield from results
 
 
 def _last(tokens: list[int], count: int) -> list[int]:

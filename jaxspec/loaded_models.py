@@ -13,7 +13,7 @@ from jaxspec.convert import export, new_weights, weights
 from jaxspec.convert.checkpoints.checkpoint import Checkpoint
 from jaxspec.convert.checkpoints.opening import open_model
 from jaxspec.convert.files.source import Source
-from jaxspec.distributed.devices import Devices, to_host
+from jaxspec.distributed.devices import Devices, check_not_donated, has_deleted_arrays, to_host
 from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.none import NoDrafter
 from jaxspec.errors import CheckpointError, OptionError
@@ -94,7 +94,7 @@ class LoadedModels:
             given, drafter = given.target, self._copy_of_drafter(given.drafter)
         tuned = new_weights.as_checkpoint(given, self.checkpoint, loader.dtype, copies=not self.kernels.are_native)
         changes: dict[str, Any] = {"drafter": loader.refreshed(drafter, self.draft_info, tuned, self.checkpoint)}
-        if _has_deleted_arrays(changes["drafter"]):
+        if has_deleted_arrays(changes["drafter"]):
             raise CheckpointError("The drafter's arrays have been donated. Pass all of the updated models.")
         changes["target"] = loader.target(tuned)
         if any(_array_types(module) != _array_types(getattr(self, name)) for name, module in changes.items()):
@@ -109,8 +109,7 @@ class LoadedModels:
 
     def check_usable(self) -> None:
         """Raises unless an engine can run on these arrays."""
-        if _has_deleted_arrays(self):
-            raise OptionError("The engine's weights have been donated. Pass the updated models to update_weights.")
+        check_not_donated(self)
         if any(jax.typeof(array).sharding.mesh.explicit_axes for array in jax.tree.leaves(self)):
             raise OptionError(
                 "An engine cannot share weights that are on your own mesh. Build it from the checkpoint, and pass them "
@@ -122,7 +121,7 @@ class LoadedModels:
             raise OptionError(
                 "These models have another drafter than the engine, or other kernels. Pass models.target."
             )
-        if _has_deleted_arrays(drafter):
+        if has_deleted_arrays(drafter):
             return drafter
 
         def copy_like(old: Any, new: Any) -> jax.Array:
@@ -188,7 +187,3 @@ def load_models(model: str | os.PathLike, config: EngineConfig) -> LoadedModels:
 
 def _array_types(module: Any) -> list[tuple[tuple[int, ...], Any]]:
     return [(array.shape, array.dtype) for array in jax.tree.leaves(module)]
-
-
-def _has_deleted_arrays(tree: Any) -> bool:
-    return any(isinstance(array, jax.Array) and array.is_deleted() for array in jax.tree.leaves(tree))

@@ -26,7 +26,9 @@ def run(args: dict[str, Any]) -> int:
     params = settings.params
     if params.n > 1 or params.logprobs is not None or params.prompt_logprobs is not None:
         raise OptionError("chat prints the text of one answer. For --n or logprobs, use jaxspec generate.")
-    engine = settings.load_engine()
+    if settings.chat_options.get("continue_final_message"):
+        raise OptionError("chat answers each message, so it cannot take --continue-final-message.")
+    settings.check_options(engine := settings.load_engine())
     if not settings.uses_template(engine):
         raise PromptError("This model has no chat template. Use its instruction-tuned version, or jaxspec generate.")
     history: list[dict[str, Any]] = []
@@ -52,7 +54,7 @@ def run(args: dict[str, Any]) -> int:
         if completion.finish_reason == "error":
             has_failed = True
         else:
-            history = [*messages, {"role": "assistant", "content": completion.text}]
+            history = [*messages, {key: one for key, one in (completion.message or {}).items() if one is not None}]
     return int(has_failed)
 
 

@@ -55,7 +55,7 @@ def row_seed(seed: int, index: int) -> int:
 def _answer(engine: Engine, settings: Settings, rows: PromptRows, results: ResultsFile, bar: Any) -> None:
     # A seed makes a greedy checkpoint sample, so the temperature is settled before the rows get theirs.
     params = dataclasses.replace(settings.params, temperature=engine.loaded.defaults.apply(settings.params).temperature)
-    engine.input_processor.make_requests([0], params)  # An option that no row could use ends the job here.
+    settings.check_options(engine)
 
     def write(index: int, **fields: Any) -> None:
         results.write(index, {"seed": row_seed(results.job.seed, index), **fields})

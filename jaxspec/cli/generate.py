@@ -35,6 +35,8 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 def run(args: dict[str, Any]) -> int:
     settings, given = read_settings(args), args.keys() & {"prompt", "input", "output"}
     if given == {"prompt"}:
+        if "progress" in args:
+            raise OptionError("--progress is for --input. One prompt's answer is streamed instead.")
         return _answer_prompt(settings, args)
     if given != {"input", "output"}:
         raise OptionError("Give either a prompt, or both --input and --output.")

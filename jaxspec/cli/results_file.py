@@ -1,6 +1,5 @@
 """The output of `generate --input`: a line of JSON for each row, from which a killed job goes on."""
 
-import fcntl
 import json
 import os
 import stat
@@ -87,6 +86,8 @@ class ResultsFile:
 
 def _open_locked(path: Path) -> BinaryIO:
     """The system drops the lock when its process ends, so a killed job leaves none behind."""
+    import fcntl  # Only POSIX has it, and the other commands do not need it.
+
     try:
         if path.exists() and not stat.S_ISREG(path.stat().st_mode):
             raise OutputError(f"--output must be a regular file, which {path} is not.")

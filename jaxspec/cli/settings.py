@@ -30,6 +30,12 @@ class Settings(NamedTuple):
             raise OptionError("--system needs a chat template, and this model has none. Put the text in the prompt.")
         return engine
 
+    def check_options(self, engine: Engine) -> None:
+        """Raises now for an option that no prompt could use, such as a bad grammar or a file's name as the template."""
+        engine.input_processor.check_params(self.params)
+        if (template := self.chat_options.get("chat_template")) and self.uses_template(engine):
+            engine.input_processor.encode([{"role": "user", "content": "a"}], [], ChatOptions(chat_template=template))
+
     def uses_template(self, engine: Engine) -> bool:
         has_template = engine.tokenizer is not None and engine.tokenizer.chat_template
         return not self.raw and bool(has_template or self.chat_options.get("chat_template"))

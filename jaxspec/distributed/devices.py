@@ -64,6 +64,16 @@ def to_host(array: Any) -> np.ndarray:
     return np.asarray(array) if is_local else multihost_utils.process_allgather(array, tiled=True)
 
 
+def has_deleted_arrays(tree: Any) -> bool:
+    return any(isinstance(array, jax.Array) and array.is_deleted() for array in jax.tree.leaves(tree))
+
+
+def check_not_donated(weights: Any) -> None:
+    """An engine shares loaded weights with the user, whose training step may donate them."""
+    if has_deleted_arrays(weights):
+        raise OptionError("The engine's weights have been donated. Pass the updated models to update_weights.")
+
+
 def shard_spec(array: Any) -> jax.P:
     """Returns the partition spec of a sharded array. A scalar has no axis to shard, so it is replicated."""
     return jax.P(AXIS) if array.ndim else jax.P()

@@ -58,6 +58,7 @@ class Engine:
             if given := [name for name in LOADING_OPTIONS if name in options or (name == "draft" and args)]:
                 raise OptionError(f"These models are loaded already, so pass {given[0]} to jaxspec.load instead.")
             model.checkpoint.check_context(config.max_context)
+            model.check_usable()
         self._start(model if isinstance(model, LoadedModels) else load_models(model, config), config)
         self._advice = Advice(drafter_has_weights=bool(nnx.state(self.loaded.drafter)))
 
@@ -82,7 +83,7 @@ class Engine:
         self.tokenizer, self.kernels = loaded.tokenizer, dict(zip(OPERATIONS, loaded.kernels.names, strict=True))
         self.audio_token = loaded.placeholder.tag if loaded.placeholder else None
         self.audio_token_id = loaded.placeholder.token_id if loaded.placeholder else None
-        self.draft = loaded.draft_info.draft
+        self.draft = loaded.draft
         self.depth: int | str = "auto" if len(depths.candidates) > 1 else depths.deepest
         self.max_context, self.max_batch, self.cache_tokens = sizes.max_context, sizes.max_batch, sizes.cache_tokens
         self.partial_results: list[Any] | None = None
@@ -197,14 +198,14 @@ class Engine:
         return scoring.results([one.completion for one in processors])
 
     def warmup(self) -> None:
-        """Compiles every program now, except the audio encoder and those for more than 32 top logprobs."""
+        """Compiles every program now, except those for the audio encoder, a grammar, or over 32 top logprobs."""
         self._stepper.run(lambda: self.core.warmup(with_audio=self.audio_token is not None))
 
     def update_weights(self, weights: Any) -> None:
         """Replaces the target's weights with a copy of these, and forgets cached prefixes. It compiles nothing.
 
-        `weights` is a target module from `jaxspec.load`, or a mapping from the published tensor names to arrays. If
-        they are refused, the engine keeps its old weights. Unfinished requests go on with the new ones.
+        `weights` is the result of `jaxspec.load`, its target, or a mapping from the published tensor names to arrays.
+        If they are refused, the engine keeps its old weights. Unfinished requests go on with the new ones.
         """
 
         def load_and_replace() -> None:
@@ -234,7 +235,7 @@ class Engine:
         self.close()
 
     def run_requests(self, samples: Iterable[tuple[int, list[Request]]]) -> Iterator[tuple[int, Any]]:
-        """Is `as_completed` for tools that make each prompt's requests, and choose its index, themselves."""
+        """Does what `as_completed` does, for tools that make each prompt's requests and index themselves."""
         groups, first = ((index, self._follow(requests)) for index, requests in samples), list[OutputProcessor]()
         with contextlib.closing(blocking.as_completed(self._stepper, groups, self._window)) as finished:
             for index, group in finished:

@@ -27,9 +27,9 @@ REQUEST_OPTIONS = SAMPLING_OPTIONS + CHAT_OPTIONS
 
 class InputProcessor:
     def __init__(self, loaded: LoadedModels, cache_config: CacheConfig, seed: int | None):
-        self.loaded, self._cache_config, self._vocab_size = loaded, cache_config, loaded.target.vocab_size
+        self.loaded, self.cache_config, self._vocab_size = loaded, cache_config, loaded.target.vocab_size
         self._grammars = GrammarCompiler(loaded.tokenizer, self._vocab_size, loaded.defaults.eos_token_ids)
-        self._parsers = MessageParsers(loaded.tokenizer)
+        self._parsers = MessageParsers(loaded.tokenizer, self._grammars)
         # This gives seeds to the requests that have none. It draws the same ones on every host of an engine.
         self._seeds = random.Random(loaded.devices.entropy() if seed is None else seed % 2**64)
 
@@ -43,15 +43,19 @@ class InputProcessor:
             try:
                 if id(given) not in resolved:
                     resolved[id(given)] = resolve_params(given, self.loaded)
-                tokens, prompt_audio = self._encode(batch[index], clips[index], chat_options)
-                parser = self._parsers.for_prompt(batch[index], tokens, chat_options)
+                tokens, prompt_audio = self.encode(batch[index], clips[index], chat_options)
+                parser = self._parsers.for_prompt(batch[index], tokens, chat_options, given.structured_outputs)
                 groups.append(self._make_samples(tokens, prompt_audio, resolved[id(given)], given, parser))
             except (PromptError, OptionError) as error:
                 raise type(error)(f"Prompt {index}: {error}" if is_batch else str(error)) from None
         return groups
 
-    def _encode(self, prompt: Any, clips: list[Any], options: ChatOptions) -> tuple[list[int], PromptAudio | None]:
-        loaded, limit = self.loaded, self._cache_config.max_context
+    def check_params(self, given: SamplingParams) -> None:
+        """Raises if no prompt could run with these options."""
+        self._make_samples([0], None, resolve_params(given, self.loaded), given)
+
+    def encode(self, prompt: Any, clips: list[Any], options: ChatOptions) -> tuple[list[int], PromptAudio | None]:
+        loaded, limit = self.loaded, self.cache_config.max_context
         tokens, clips = prompts.encode(
             prompt, clips, loaded.tokenizer, self._vocab_size, loaded.placeholder, options=options, max_context=limit
         )
@@ -69,7 +73,7 @@ class InputProcessor:
         given: SamplingParams,
         parser: MessageParser | None = None,
     ) -> list[Request]:
-        wanted, room = self._wanted_length(len(tokens), params, given), self._cache_config.cache_tokens
+        wanted, room = self._wanted_length(len(tokens), params, given), self.cache_config.cache_tokens
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         eos = self.loaded.defaults.eos_token_ids
         grammar, banned = params.structured_outputs, bad_words.tokenize(params.bad_words or (), self.loaded.tokenizer)
@@ -86,7 +90,7 @@ class InputProcessor:
 
     def _wanted_length(self, prompt_length: int, params: SamplingParams, given: SamplingParams) -> int:
         """Returns the most tokens in the prompt and its output. The caller's own `max_tokens` must fit the cache."""
-        max_context, cache_tokens = self._cache_config.max_context, self._cache_config.cache_tokens
+        max_context, cache_tokens = self.cache_config.max_context, self.cache_config.cache_tokens
         if prompt_length >= max_context:
             raise too_long(prompt_length, max_context)
         wanted = min(prompt_length + (params.max_tokens or max_context), max_context)

@@ -5,14 +5,16 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxspec.errors import OptionError
 from jaxspec.inputs import chat_warnings, chats
 from jaxspec.inputs.chats import ChatOptions
 from jaxspec.inputs.text import Tokenizer
+from jaxspec.structured.compiler import THOUGHT_MARKERS, GrammarCompiler
 
 EMPTY_MESSAGE = {"role": "assistant", "content": "", "reasoning_content": None, "tool_calls": None}
 OTHER_REASONING_NAMES = ("thinking", "reasoning")  # Some response templates give reasoning_content these names.
@@ -29,11 +31,14 @@ class Output(NamedTuple):
 class MessageParsers:
     """Makes the `MessageParser` for each prompt of one model."""
 
-    def __init__(self, tokenizer: Tokenizer | None):
+    def __init__(self, tokenizer: Tokenizer | None, grammars: GrammarCompiler | None = None):
         self._tokenizer: Tokenizer = tokenizer
+        self._grammars = grammars
         self._loaded: tuple[Any, Any] = (None, None)  # These are the latest response template and its compiled form.
 
-    def for_prompt(self, prompt: Any, tokens: list[int], options: ChatOptions) -> "MessageParser | None":
+    def for_prompt(
+        self, prompt: Any, tokens: list[int], options: ChatOptions, grammar: Mapping[str, Any] | None = None
+    ) -> "MessageParser | None":
         if self._tokenizer is None:
             if options.response_template:
                 raise OptionError("response_template needs a tokenizer, and this model has none.")
@@ -46,6 +51,13 @@ class MessageParsers:
                 "Pass response_template to have them parsed."
             )
         parser = MessageParser(template, self._decoder if template else None, options.tools, tokens)
+        if grammar:
+            parser = dataclasses.replace(parser, split_thought=functools.partial(self._split_thought, tokens))
+            if options.tools and "grammar" not in grammar:
+                chat_warnings.warn(
+                    "The whole output must match structured_outputs, so the model cannot call its tools in its usual "
+                    'way. To constrain a call, describe it with {"grammar": ...}.'
+                )
         if is_chat and options.continue_final_message:
             field = "content" if options.continue_final_message is True else options.continue_final_message
             start = self._start_of_message(chats.final_message(prompt), field, tokens)
@@ -60,6 +72,16 @@ class MessageParsers:
         from transformers.utils.chat_parsing.token_ids import TokenIdDecoder
 
         return TokenIdDecoder(self._tokenizer) if self._tokenizer.is_fast else _PlainDecoder(self._tokenizer)
+
+    def _split_thought(self, prompt: list[int], output: Output) -> dict[str, str]:
+        """Returns the fields of a constrained output that has a thought. Its grammar has fixed where that ends."""
+        if not self._grammars or not (length := self._grammars.thought_length(prompt, output.token_ids)):
+            return {}
+        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        thought, answer = decode(output.token_ids[:length]), decode(output.token_ids[length:])
+        for marker in itertools.chain(*THOUGHT_MARKERS):
+            thought = thought.removeprefix(marker).removesuffix(marker)
+        return {"reasoning_content": thought.strip(), "content": answer.removesuffix(output.dropped).lstrip()}
 
     def _load(self, template: Any) -> Any:
         if not template:
@@ -91,12 +113,15 @@ class MessageParser:
     prompt: Sequence[int] = ()
     start: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The output continues this message.
     field: str = "content"  # The output continues this field of `start`.
+    split_thought: Callable[[Output], dict[str, str]] | None = None  # With a grammar, this needs no template.
 
     def parse(self, output: Output) -> dict[str, Any]:
         """Never raises: an output that does not fit the template becomes the content."""
         if self.template:
             with contextlib.suppress(Exception):  # A template's content parsers can raise anything.
                 return self._parse_tokens(output)
+        if self.split_thought and not self.start and (fields := self.split_thought(output)):
+            return EMPTY_MESSAGE | fields
         return EMPTY_MESSAGE | dict(self.start) | {self.field: self.start.get(self.field, "") + output.text}
 
     def _parse_tokens(self, output: Output) -> dict[str, Any]:

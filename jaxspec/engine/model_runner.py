@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxspec.config import CacheConfig
 from jaxspec.decoding import programs, step
-from jaxspec.distributed.devices import Devices
+from jaxspec.distributed.devices import Devices, check_not_donated
 from jaxspec.distributed.memory import Reservation
 from jaxspec.drafters.base import Proposal
 from jaxspec.engine import grammar_masks
@@ -145,7 +145,11 @@ class ModelRunner:
                 function = programs.jitted(program, self._structure, self._devices.mesh, **static)
                 compiled = self._compiled[key] = function.lower(self._weights, self._state, *args).compile()
             self.slowest_compile = max(self.slowest_compile, self._paused_seconds - paused_before)
-        self._state, results = compiled(self._weights, self._state, *args)
+        try:
+            self._state, results = compiled(self._weights, self._state, *args)
+        except (RuntimeError, ValueError):
+            check_not_donated(self._weights)
+            raise
         return results
 
     def synchronize(self) -> None:

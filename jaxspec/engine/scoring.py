@@ -51,8 +51,8 @@ class Scoring:
         return _naming(f"Prompt {index}: " if self._is_batch else "")
 
     def _make_requests(self, prompt: Any, clips: list[Any], options: ChatOptions, given: Any) -> list[Request]:
-        loaded, sizes, listed = self._inputs.loaded, self._inputs._cache_config, continuations.as_list(given)
-        tokens, audio = self._inputs._encode(prompt, clips, options)
+        loaded, sizes, listed = self._inputs.loaded, self._inputs.cache_config, continuations.as_list(given)
+        tokens, audio = self._inputs.encode(prompt, clips, options)
         requests = []
         for index, one in enumerate(listed):
             with _naming(f"Continuation {index}: "):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxspec.errors import PromptError, brief
 from jaxspec.inputs import data_files, records
-from jaxspec.inputs.fields import ANSWER_FIELDS
+from jaxspec.inputs.fields import ANSWER_FIELDS, field_name
 
 
 class Row(NamedTuple):
@@ -17,13 +17,19 @@ class Row(NamedTuple):
         """Returns the row's text, token ids or messages, and the chat options that it sets. It raises if it is bad."""
         if isinstance(self.value, PromptError):
             raise self.value
-        fields = {name: one for name, one in records.fields_of(self.value).items() if name not in ANSWER_FIELDS}
+        fields = {
+            name: one for name, one in records.fields_of(self.value).items() if field_name(name) not in ANSWER_FIELDS
+        }
         record, keywords = (
             records.read_record(fields, self.location),
             records.parsed(fields.get("chat_template_kwargs")),
         )
         if keywords not in (None, "") and not isinstance(keywords, Mapping):
             raise PromptError(f'{self.location} has "chat_template_kwargs" that are not an object: {brief(keywords)}.')
+        if fields.get("system") and not isinstance(record.content[0], dict):
+            raise PromptError(
+                f'{self.location} has "system" beside plain text or token ids, but only a chat can use it.'
+            )
         options = {"tools": record.tools, "chat_template_kwargs": keywords}
         return record.content, {name: one for name, one in options.items() if one}
 

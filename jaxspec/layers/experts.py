@@ -10,7 +10,7 @@ from jax import lax
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mlp import GatedMLP
-from jaxspec.layers.weights import Compute, Matrix, abstract_weight
+from jaxspec.layers.weights import Compute, Function, Matrix, abstract_weight
 from jaxspec.ops.rows import Activation
 
 
@@ -39,7 +39,7 @@ class Experts(nnx.Module):
         if not 1 <= per_token <= count:
             raise CheckpointError(f"A token cannot be routed to {per_token} of {count} experts.")
         self.count, self.per_token, self.shards = count, per_token, compute.shards
-        self.kernels, self.activation, self.is_gated = compute.kernels, activation, is_gated
+        self.kernels, self.activation, self.is_gated = compute.kernels, Function(activation), is_gated
         # Every shard holds a slice of every expert, so the work is even whichever experts are chosen.
         # A gated expert fuses two projections in `up_proj`, and the gate's rows come first.
         units, projections = self.shards.segment(inner, "units of an expert"), 2 if is_gated else 1
@@ -61,7 +61,9 @@ class Experts(nnx.Module):
         experts = jnp.where((tokens != 0).any(axis=1, keepdims=True), routing.experts, -1).ravel()
         rows = jnp.repeat(tokens, self.per_token, axis=0)
         up = self.kernels.expert_matmul(rows, self.up_proj.get_value(), experts, self.up_width)
-        inner = (self.kernels.gate(up, self.activation) if self.is_gated else self.activation(up)).astype(x.dtype)
+        inner = (self.kernels.gate(up, self.activation.call) if self.is_gated else self.activation.call(up)).astype(
+            x.dtype
+        )
         outputs = self.kernels.expert_matmul(inner, self.down_proj.get_value(), experts, hidden)
         output = (outputs.reshape(len(tokens), self.per_token, hidden) * routing.shares[..., None]).sum(axis=1)
         return self.shards.sum(output).reshape(x.shape).astype(x.dtype)

@@ -4,7 +4,7 @@ import jax
 from flax import nnx
 
 from jaxspec.layers.linear import Linear
-from jaxspec.layers.weights import Compute
+from jaxspec.layers.weights import Compute, Function
 from jaxspec.ops.rows import Activation
 
 
@@ -14,10 +14,10 @@ class GatedMLP(nnx.Module):
     def __init__(
         self, hidden: int, inner: int, compute: Compute, *, bias: bool = False, activation: Activation = jax.nn.silu
     ):
-        self.activation, self.kernels = activation, compute.kernels
+        self.activation, self.kernels = Function(activation), compute.kernels
         units = compute.shards.segment(inner, "MLP units")
         self.gate_up_proj = Linear(hidden, [units, units], compute, bias=bias)
         self.down_proj = Linear([units], hidden, compute, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(self.kernels.gate(self.gate_up_proj(x), self.activation))
+        return self.down_proj(self.kernels.gate(self.gate_up_proj(x), self.activation.call))

@@ -1,6 +1,7 @@
 """The types that layers declare their weights with, and the settings that all layers of a model share."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -32,6 +33,16 @@ class Compute:
     dtype: jnp.dtype  # Activations and the KV cache have this dtype. Weights keep their own.
     shards: Shards = UNSHARDED
     trimming: Trimming | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """Holds a function in a module. A deep copy of a jitted one, such as `jax.nn.silu`, would not equal it."""
+
+    call: Callable[..., jax.Array]
+
+    def __deepcopy__(self, memo: Any) -> "Function":
+        return self
 
 
 SHAPES_ONLY = Compute(XLA, jnp.dtype("float32"))  # This is for a module that is inspected but never run.

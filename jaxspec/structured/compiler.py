@@ -17,7 +17,7 @@ ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_sepa
 COMPACT: Any = {"whitespace_flexible": False, "item_separator": ",", "key_separator": ":"}
 # A reasoning model has one of these pairs of tokens, which open and close its thought.
 THOUGHT_MARKERS = (("<think>", "</think>"), ("<|channel>", "<channel|>"))
-Thought = Literal["none", "may start", "has started"]
+Thought = Literal["none", "may start", "has started", "must end"]
 MOST_CACHED = 32
 
 
@@ -31,7 +31,9 @@ class GrammarCompiler:
         if self._tokenizer is None or not self._eos_token_ids:
             lacking = "tokenizer files" if self._tokenizer is None else "EOS token to end an output with"
             raise OptionError(f"structured_outputs cannot be used, because this model has no {lacking}.")
-        thought = self._thought_after(prompt) if option.get("reasoning", True) else "none"
+        thought = self._thought_after(prompt)
+        if not option.get("reasoning", True):
+            thought = "must end" if thought == "has started" else "none"
         if option.get("reasoning") and not self._markers:
             raise OptionError(f"reasoning is set, but this model has no {THOUGHT_MARKERS[0][1]} token or its like.")
         key = json.dumps([option, thought])
@@ -40,6 +42,15 @@ class GrammarCompiler:
                 self._compiled.clear()
             matcher = self._compiled[key] = self._compile(option, thought)
         return Constraint(matcher, self._vocab_size, self._eos_token_ids)
+
+    def thought_length(self, prompt: Sequence[int], output: Sequence[int]) -> int:
+        """Returns how many of a constrained output's tokens come before the match, the closing marker included."""
+        if not self._markers:
+            return 0
+        start, end = self._markers
+        if end in output:
+            return output.index(end) + 1
+        return len(output) if start in output or self._thought_after(prompt) == "has started" else 0
 
     @functools.cached_property
     def _vocabulary(self) -> LLTokenizer:
@@ -76,8 +87,9 @@ class GrammarCompiler:
         # llguidance takes either Lark text, or JSON that lists grammars.
         answer, *others = json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
         start, end = self._markers
-        rest = rf"/(?s:.*)/ <[{end}]> /[ \n]{{0,2}}/"
-        lark = f"start: {rest} @answer" if thought == "has started" else f"start: (<[{start}]> {rest})? @answer"
+        text, closing = "/(?s:.*)/", rf"<[{end}]> /[ \n]{{0,2}}/"
+        before = {"may start": f"(<[{start}]> {text} {closing})?", "has started": f"{text} {closing}"}
+        lark = f"start: {before.get(thought, closing)} @answer"
         return json.dumps({"grammars": [{"lark_grammar": lark}, answer | {"name": "answer"}, *others]})
 
 

@@ -186,14 +186,14 @@ def test_a_rows_own_options_reach_the_engine(job, asked):
     pyarrow.parquet.write_table(pyarrow.table(columns), "in.parquet")
     job("--system", "Hm.", source="in.parquet")
     system = {"role": "system", "content": "Hm."}
-    assert [(prompt, options) for prompt, _, options in asked[1:]] == [([system, user("a")], own), (answered[:2], {})]
+    assert [(prompt, options) for prompt, _, options in asked] == [([system, user("a")], own), (answered[:2], {})]
     assert "which --system needs" in records()[2]["error"]
 
 
 def test_raw_rows_are_continued_and_cannot_have_tools(job, asked):
     write_rows([{"prompt": "a"}, {"prompt": "b", "tools": [{"name": "f"}]}])
     job("--raw")
-    assert ([prompt for prompt, _, _ in asked[1:]], "which tools needs" in records()[1]["error"]) == (["a"], True)
+    assert ([prompt for prompt, _, _ in asked], "which tools needs" in records()[1]["error"]) == (["a"], True)
 
 
 def test_memory_does_not_grow_with_the_rows(job, monkeypatch):
@@ -226,3 +226,18 @@ def test_a_killed_process_loses_and_repeats_nothing(target, engine):
     assert [index for index, _, _ in outcomes()] == list(range(600))
     for index, seed, tokens in outcomes()[::60]:
         assert tokens == engine().generate([index % 256], seed=seed, max_tokens=20).token_ids
+
+
+def test_an_answer_in_capitals_is_dropped_and_a_system_message_needs_a_chat(job):
+    write_rows([{"Prompt": [1], "Answer": [2]}, {"prompt": [1], "system": "Hm."}])
+    assert job()[0] == 1
+    answered, refused = records()
+    assert answered["prompt_token_ids"] == [1]
+    assert "only a chat can use it" in refused["error"]
+
+
+def test_a_template_that_no_row_could_use_ends_the_job_and_leaves_no_line(job):
+    write_rows([{"prompt": "a"}])
+    status, err = job("--chat-template", "template.jinja")
+    assert (status, OUTPUT.read_text() if OUTPUT.exists() else "") == (2, "")
+    assert "For a file, pass its text" in err

@@ -33,7 +33,7 @@ def examples(page):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Its context holds the examples' prompts, at a token for each byte."""
-    built = tiny.model(vocab_size=272, max_position_embeddings=256)
+    built = tiny.model(vocab_size=272, max_position_embeddings=256, eos_token_id=tiny.EOS)
     built.generation_config.max_new_tokens = 8
     folder = tiny.save(built, tmp_path_factory.mktemp("model"))
     # The template reads the examples' variables, so that they get no warning, but has no room to write them out.

@@ -57,9 +57,9 @@ def test_the_default_pool_holds_one_context_if_it_can_and_warns_if_it_ends_an_ou
         return jaxspec.Engine(target, draft, max_batch=2)
 
     monkeypatch.setattr(cache_planner, "_loaded_bytes", lambda models: 0)
-    assert [build(free).cache_tokens for free in (10**9, 760_000, 250_000)] == [256, 160, 128]
+    assert [build(free).cache_tokens for free in (10**9, 890_000, 294_000)] == [256, 160, 128]
     with pytest.warns(JaxspecWarning, match=r"cache_tokens \(48\)"):
-        assert len(build(110_000).generate([1]).token_ids) == 47
+        assert len(build(154_000).generate([1]).token_ids) == 47
 
 
 def test_engines_built_in_a_row_never_plan_on_the_same_bytes(long_context, card):

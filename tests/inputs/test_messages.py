@@ -60,7 +60,7 @@ def answer(engine, tokenizer, monkeypatch):
 
     def run(script, prompt=CHAT, **options):
         script = tokenizer.encode(script) if isinstance(script, str) else script
-        start = len(reciter.input_processor._encode(prompt, [], read_options(None, options, 1)[1])[0])
+        start = len(reciter.input_processor.encode(prompt, [], read_options(None, options, 1)[1])[0])
         monkeypatch.setattr(fake_runner, "next_token", lambda history: script[max(len(history) - start, 0)])
         return reciter.generate(prompt, max_tokens=len(script), **options)
 

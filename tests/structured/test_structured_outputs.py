@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 import jaxspec
 from jaxspec import SamplingParams
+from jaxspec.errors import JaxspecWarning
 from jaxspec.structured import compiler
 from tests.conftest import cases
 from tests.support import tiny
@@ -49,6 +50,14 @@ def plain(model):
 @pytest.fixture(scope="module")
 def speculative(model, draft):
     return build(model, draft)
+
+
+@pytest.fixture(scope="module")
+def thinker(model, draft, tmp_path_factory):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save_pretrained(folder := tiny.clone(model, tmp_path_factory.mktemp("thinker")))
+    return build(folder, draft, logits_processor=think_for_six_tokens)
 
 
 def test_each_kind_matches_in_a_mixed_batch_and_equals_plain_decoding(speculative, plain):
@@ -183,18 +192,24 @@ def test_a_matcher_that_fails_ends_only_its_request(model, draft, plain, monkeyp
         ("Q<think>\n</think>\n\n", {}, "yes|no"),
         ("<think></think></s>Q", {}, "<think>.{5}</think>\\s{0,2}(yes|no)"),
         ("Q", {"reasoning": False}, "yes|no"),
+        ("Q<think>\n", {"reasoning": False}, "</think>\\s{0,2}(yes|no)"),
     ],
 )
-def test_a_reasoning_model_may_think_first(model, draft, tmp_path, prompt, settings, expected):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    tokenizer.add_tokens(["<think>", "</think>"])
-    tokenizer.save_pretrained(folder := tiny.clone(model, tmp_path))
-    start, end = tokenizer.convert_tokens_to_ids(["<think>", "</think>"])
-    engine = build(folder, draft, logits_processor=think_for_six_tokens)
-    letters = tokenizer.encode("abcdyesno \n")
+def test_a_reasoning_model_may_think_first(thinker, prompt, settings, expected):
+    engine, (start, end) = thinker, thinker.tokenizer.convert_tokens_to_ids(["<think>", "</think>"])
+    letters = engine.tokenizer.encode("abcdyesno \n")
     options = {"allowed_token_ids": [*letters, start, end, tiny.EOS], "logit_bias": {start: 50}, "temperature": 0}
     out = engine.generate(prompt, structured_outputs={"choice": ["yes", "no"], **settings}, **options)
     assert re.fullmatch(expected, out.text, re.S), out.text
+    thought, _, answer = out.text.removeprefix("<think>").rpartition("</think>")
+    assert (out.message["reasoning_content"] or "", out.message["content"]) == (thought.strip(), answer.strip())
+
+
+def test_tools_beside_a_schema_get_a_warning(plain):
+    options = {"chat_template": "{{ tools | length }}{{ messages[0].content }}", "tools": [{"name": "f"}]}
+    with pytest.warns(JaxspecWarning) as caught:
+        plain.generate([{"role": "user", "content": "a"}], structured_outputs={"choice": ["a"]}, **options)
+    assert any("cannot call its tools" in str(one.message) for one in caught)
 
 
 def test_text_that_spells_an_added_token_is_written_as_text(speculative):
