@@ -29,7 +29,7 @@ from jaxspec.numerics.quantization import Int8, Weight
 from jaxspec.ops import pallas_backends
 from jaxspec.ops.kernels import XLA, Kernels, backends_for, choose_kernels
 from jaxspec.utils import validation
-from jaxspec.utils.jax_settings import default_jax_settings
+from jaxspec.utils.jax_settings import default_array_rules, default_jax_settings
 
 __all__ = ["expert_matmul", "local_argmax", "paged_attention", "write_pages"]
 
@@ -237,7 +237,7 @@ def _in_range(indices: jax.Array, size: int) -> jax.Array:
 
 def _run(function: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
     """Runs a function as one program, so that a call outside `jax.jit` compiles only once for each shape."""
-    with default_jax_settings():
+    with default_array_rules():
         return _jitted(function, tuple(options))(*arrays, **options)
 
 

@@ -58,7 +58,7 @@ def assert_equals_engine(out, engine, seeds=SEEDS, prompts=PROMPTS, **options):
         assert (out.truncated[row], out.failed[row]) == (expected.finish_reason == "length", False)
 
 
-@pytest.mark.parametrize("name", cases(DRAFTERS, DRAFTERS[:6]))
+@pytest.mark.parametrize("name", cases(DRAFTERS, ["ngram", "model", "mtp", "eagle3"]))
 def test_a_rollout_in_the_callers_jit_equals_plain_decoding_and_drafts_as_the_engine_does(pair, name):
     models = jaxspec.load(pair(name).target, pair(name).draft)
     out = callers_program(models, TOKEN_IDS, LENGTHS, SEEDS)

@@ -23,4 +23,4 @@ def pools_full_of_nan():
 
 def bfloat16_activations():
     """A GPU keeps activations and the cache in the weights' type, where a CPU keeps them in float32."""
-    return mock.patch("jaxspec.loader.Loader", lambda *args: Loader(*args[:-1], "gpu"))
+    return mock.patch("jaxspec.loaded_models.Loader", lambda *args: Loader(*args[:-1], "gpu"))
