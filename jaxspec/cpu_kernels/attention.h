@@ -1,7 +1,8 @@
 // Paged attention in float32. The reference is jaxspec/ops/attention.py.
 //
 // A page holds a head's values as [kPage, dim], but its keys as [dim, kPage]. Both matmuls then add up full SIMD
-// vectors, in an order that does not depend on the other queries.
+// vectors, in an order that does not depend on the other queries. A page of latent attention holds only keys, as
+// [kPage, dim], because they are the values too. Its scores are computed with the queries as the SIMD vectors.
 #pragma once
 
 #include <algorithm>
@@ -82,15 +83,16 @@ struct PageProduct {
 
 struct Attention {
   const float* queries;       // [batch, width, heads, dim]
-  const float* pages;         // [pages, 2, kv_heads, kPage * dim]
+  const float* pages;         // [pages, is_latent ? 1 : 2, kv_heads, kPage * dim]
   const int32_t* page_table;  // [batch, table_width]
   const int32_t *starts, *counts;  // [batch]
   const int32_t* anchors;          // [batch], or null
-  float* out;                      // [batch, width, heads, dim], zeroed
-  int64_t batch, width, heads, kv_heads, dim, table_width;
+  const float* sinks;              // [heads], or null
+  float* out;                      // [batch, width, heads, value_dim], zeroed
+  int64_t batch, width, heads, kv_heads, dim, value_dim, table_width;
   int64_t window;  // 0 means no sliding window.
   float scale;
-  bool causal;
+  bool causal, is_latent;
 
   // A task is up to kBlock queries that share a KV head, so each page is read once for all of them.
   static constexpr int kBlock = 4 * PageProduct::kMostQueries;
@@ -104,14 +106,14 @@ struct Attention {
 
  private:
   struct Query {
-    int64_t offset;      // This indexes `queries` and `out`.
+    int64_t index;       // This is the query's place in [batch, width, heads].
     int64_t begin, end;  // The query attends to the positions [begin, end).
   };
 
   // Returns the keys (half 0) or values (half 1) of the page that holds a position.
   const float* Find(int64_t row, int64_t kv_head, int half, int64_t position) const {
     const int64_t page = page_table[row * table_width + position / kPage];
-    return pages + ((page * 2 + half) * kv_heads + kv_head) * kPage * dim;
+    return pages + ((is_latent ? page : page * 2 + half) * kv_heads + kv_head) * kPage * dim;
   }
 
   void Attend(int64_t row, int64_t kv_head, int64_t first) const {
@@ -122,7 +124,7 @@ struct Attention {
     Query block[kBlock];
     for (int64_t i = 0; i < count; ++i) {
       const int64_t token = (first + i) / group, position = starts[row] + token;
-      block[i].offset = ((row * width + token) * heads + kv_head * group + (first + i) % group) * dim;
+      block[i].index = (row * width + token) * heads + kv_head * group + (first + i) % group;
       block[i].end = causal ? std::min(position + 1, length) : length;
       const int64_t measured_from = anchors ? std::min<int64_t>(position, anchors[row]) : position;
       block[i].begin = window ? std::clamp<int64_t>(measured_from + 1 - window, 0, block[i].end) : 0;
@@ -132,34 +134,50 @@ struct Attention {
     // A row of scores spans an odd number of pages, so that the rows do not map to the same CPU cache sets.
     const int64_t span = (CeilDiv(end - begin, kPage) | 1) * kPage;
     static thread_local std::vector<float> scratch;
-    scratch.assign(count * (2 * dim + span) + kPage, 0.0f);
+    const int64_t columns = CeilDiv(count, kLanes) * kLanes;
+    scratch.assign(count * (span + value_dim) + (is_latent ? columns : count) * dim + kPage, 0.0f);
     float* const weights = scratch.data() + -reinterpret_cast<uintptr_t>(scratch.data()) % 64 / sizeof(float);
-    float *const own = weights + count * span, *const sums = own + count * dim;  // Both are [count, dim].
-    for (int64_t i = 0; i < count; ++i) std::copy_n(queries + block[i].offset, dim, own + i * dim);
+    float* const sums = weights + count * span;   // [count, value_dim]
+    float* const own = sums + count * value_dim;  // [count, dim], or for latent attention [dim, columns]
+    for (int64_t i = 0; i < count; ++i) {
+      const float* query = queries + block[i].index * dim;
+      if (!is_latent) std::copy_n(query, dim, own + i * dim);
+      else for (int64_t d = 0; d < dim; ++d) own[d * columns + i] = query[d];
+    }
 
     for (int64_t at = begin; at < end; at += kPage) {
       const float* keys = Find(row, kv_head, 0, at);
       const float* next = at + kPage < end ? Find(row, kv_head, 0, at + kPage) : Find(row, kv_head, 1, begin);
-      PageProduct{own, keys, weights + at - begin, dim, kPage, span, dim, next - keys}.Run(count, kPage);
+      if (is_latent) ScoreLatents(keys, own, count, columns, weights + at - begin, span);
+      else PageProduct{own, keys, weights + at - begin, dim, kPage, span, dim, next - keys}.Run(count, kPage);
     }
     float totals[kBlock];
     for (int64_t i = 0; i < count; ++i) {
-      totals[i] = Exponentiate(weights + i * span, span, block[i].begin - begin, block[i].end - begin);
+      const float* sink = sinks ? sinks + block[i].index % heads : nullptr;
+      totals[i] = Exponentiate(weights + i * span, span, block[i].begin - begin, block[i].end - begin, sink);
     }
     for (int64_t at = begin; at < end; at += kPage) {
       const float* values = Find(row, kv_head, 1, at);
       const float* next = at + kPage < end ? Find(row, kv_head, 1, at + kPage) : values;
       // Values past the sequence's end are skipped. They may be NaN, which a weight of 0 would not cancel.
       const int64_t stored = std::min<int64_t>(kPage, end - at);
-      PageProduct{weights + at - begin, values, sums, span, dim, dim, stored, next - values}.Run(count, dim);
+      PageProduct{weights + at - begin, values, sums, span, dim, value_dim, stored, next - values}.Run(count, value_dim);
     }
     for (int64_t i = 0; i < count; ++i) {
-      for (int64_t d = 0; d < dim; ++d) out[block[i].offset + d] = sums[i * dim + d] / totals[i];
+      for (int64_t d = 0; d < value_dim; ++d) out[block[i].index * value_dim + d] = sums[i * value_dim + d] / totals[i];
     }
   }
 
-  // Turns scores [span] into unnormalised softmax weights, zero outside [begin, end), and returns their sum.
-  float Exponentiate(float* scores, int64_t span, int64_t begin, int64_t end) const {
+  // Writes scores [count, kPage], whose rows are `span` apart, for keys [kPage, dim] and queries [dim, columns].
+  void ScoreLatents(const float* keys, const float* own, int64_t count, int64_t columns, float* scores, int64_t span) const {
+    float transposed[kPage * (kBlock + kLanes)] = {};
+    PageProduct{keys, own, transposed, dim, columns, columns, dim, 0}.Run(kPage, columns);
+    for (int64_t i = 0; i < count * kPage; ++i) scores[i / kPage * span + i % kPage] = transposed[i % kPage * columns + i / kPage];
+  }
+
+  // Turns scores [span] into unnormalised softmax weights, zero outside [begin, end), and returns their sum, which
+  // includes the sink's weight.
+  float Exponentiate(float* scores, int64_t span, int64_t begin, int64_t end, const float* sink) const {
     constexpr float kHidden = -std::numeric_limits<float>::infinity();
     std::fill(scores, scores + begin, kHidden);
     std::fill(scores + end, scores + span, kHidden);
@@ -172,7 +190,7 @@ struct Attention {
       Store(scores + at, weights);
       totals += weights;
     }
-    return SumLanes(totals);
+    return SumLanes(totals) + (sink ? std::exp(*sink - top * scale) : 0);
   }
 };
 

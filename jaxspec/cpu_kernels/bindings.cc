@@ -134,14 +134,14 @@ ffi::Error TopTwoHandler(F32 logits, F32 temperatures, U32 keys, ffi::Result<S32
   return ffi::Error::Success();
 }
 
-ffi::Error AttentionHandler(F32 queries, F32 pages, S32 page_table, S32 starts, S32 counts, S32 anchors,
+ffi::Error AttentionHandler(F32 queries, F32 pages, S32 page_table, S32 starts, S32 counts, S32 anchors, F32 sinks,
                             ffi::Result<F32> out, float scale, int64_t window, bool causal) {
   const auto q = queries.dimensions(), kv = pages.dimensions();
   if (kv[3] != kPage) return ffi::Error::InvalidArgument("a page must hold 16 positions");
   std::fill_n(out->typed_data(), out->element_count(), 0.0f);
   Attention{queries.typed_data(), pages.typed_data(), page_table.typed_data(), starts.typed_data(), counts.typed_data(),
-            OrNull(anchors), out->typed_data(), q[0], q[1], q[2], kv[2], q[3], page_table.dimensions()[1], window,
-            scale, causal}
+            OrNull(anchors), OrNull(sinks), out->typed_data(), q[0], q[1], q[2], kv[2], q[3], out->dimensions()[3],
+            page_table.dimensions()[1], window, scale, causal, /*is_latent=*/kv[1] == 1}
       .Run(SharedThreads());
   return ffi::Error::Success();
 }
@@ -202,8 +202,8 @@ HANDLER(expert_matmul, ExpertMatmulHandler, .Arg<Matrix>().WEIGHTS.Arg<S32>().Re
 HANDLER(argmax, ArgmaxHandler, .Arg<Matrix>().WEIGHTS.Arg<F32>().Arg<U32>().Arg<S32>().Ret<S32>().Ret<F32>()
                                .Attr<int64_t>("outputs").Attr<int64_t>("vocab_size").Attr<float>("soft_cap"));
 HANDLER(top_two, TopTwoHandler, .Arg<F32>().Arg<F32>().Arg<U32>().Ret<S32>().Ret<F32>().Ret<F32>());
-HANDLER(attention, AttentionHandler, .Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Ret<F32>()
-                                     .Attr<float>("scale").Attr<int64_t>("window").Attr<bool>("causal"));
+HANDLER(attention, AttentionHandler, .Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>()
+                                     .Ret<F32>().Attr<float>("scale").Attr<int64_t>("window").Attr<bool>("causal"));
 HANDLER(write_pages, WritePagesHandler, .Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Ret<F32>());
 HANDLER(normalise, NormaliseHandler, .Arg<F32>().Arg<F32>().Ret<F32>().Attr<float>("epsilon"));
 HANDLER(gate, GateHandler, .Arg<F32>().Ret<F32>().Attr<bool>("gelu"));

@@ -145,10 +145,12 @@ def paged_attention(
     window: int | None = None,
     anchors: jax.Array | None = None,
     causal: bool = True,
+    sinks: jax.Array | None = None,
+    value_dim: int | None = None,
     instruction_set: str,
 ) -> jax.Array:
-    arrays = queries, pages, page_table, starts, counts, _optional(anchors, np.int32)
-    attend = _call("attention", instruction_set, queries.shape)
+    arrays = queries, pages, page_table, starts, counts, _optional(anchors, np.int32), _optional(sinks, np.float32)
+    attend = _call("attention", instruction_set, (*queries.shape[:3], value_dim or queries.shape[3]))
     return attend(*arrays, scale=np.float32(scale), window=np.int64(window or 0), causal=causal)
 
 

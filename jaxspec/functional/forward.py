@@ -27,6 +27,7 @@ WHOLE_SEQUENCES = Kernels(
     allocate=lambda shape, dtype: jnp.zeros(0),
     expert_matmul=differentiable.expert_matmul,  # type: ignore[arg-type]
     paged_attention=differentiable.attention,
+    write_latents=differentiable.keep_latents,
     norm_rope_write=functools.partial(norm_rope_write, write_pages=differentiable.keep_entries),
 )
 

@@ -13,7 +13,7 @@ from jaxspec.layers.kv_cache import AttentionMetadata, PagedKVCache
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.norm import Norm, RMSNorm
 from jaxspec.layers.rotary import Rotary
-from jaxspec.layers.weights import Compute
+from jaxspec.layers.weights import Compute, abstract_weight
 from jaxspec.ops.norm_rope_write import HeadLayout
 
 # A few of attention's inputs are tens of times larger than the rest, and magnify their weights' rounding errors, so
@@ -34,6 +34,7 @@ class AttentionConfig:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    sinks: bool = False  # If true, each head has a learned logit that joins its softmax.
     gated: bool = False  # If true, the projection follows each head's query with a gate for that head's output.
     # If true, a sliding-window layer uses ordinary pages and no ring buffer, so that prefix caching needs no snapshot.
     keeps_pages: bool = False
@@ -57,6 +58,8 @@ class Attention(nnx.Module):
         self.heads = compute.shards.segment(config.heads, "attention heads", config.head_dim)
         self.kv_heads = compute.shards.segment(config.kv_heads, "KV heads", config.head_dim, may_replicate=True)
         self.o_proj = Linear([self.heads], hidden, compute, bias=config.output_bias)
+        by_head = compute.shards.split(0, self.heads._replace(size=1))
+        self.sinks = nnx.Param(abstract_weight(config.heads), split=by_head) if config.sinks else None
 
     def projection(self, inputs: int, *outputs: Segment, largest_group: int = QKV_GROUP) -> Linear:
         linear = Linear(inputs, outputs, self.compute, bias=self.config.qkv_bias)
@@ -120,6 +123,7 @@ class Attention(nnx.Module):
             window=config.window,
             anchors=view.anchors,
             causal=config.causal,
+            sinks=None if self.sinks is None else self.sinks[...],
         )
         return attended.reshape(*queries.shape[:2], -1)
 

@@ -27,6 +27,18 @@ def write_pages(
     return pages.reshape(-1, dim).at[rows.ravel()].set(entries.reshape(-1, dim), mode="drop").reshape(pages.shape)
 
 
+def write_latents(pages: jax.Array, latents: jax.Array, page_ids: jax.Array, offsets: jax.Array) -> jax.Array:
+    """Stores the keys [batch, width, 1, dim] of latent attention, as `write_pages` does, for every backend.
+
+    The last number of a key is never part of its value, so a NaN there alone marks a key that is not finite.
+    """
+    *_, page_size, dim = pages.shape
+    marked = jnp.zeros(dim, latents.dtype).at[-1].set(jnp.nan)
+    entries = jnp.where(jnp.isfinite(latents).all(axis=-1, keepdims=True), latents, marked).reshape(-1, dim)
+    rows = (page_ids * page_size + offsets).ravel()
+    return pages.reshape(-1, dim).at[rows].set(entries, mode="drop").reshape(pages.shape)
+
+
 def paged_attention(
     queries: jax.Array,
     pages: jax.Array,
@@ -38,8 +50,10 @@ def paged_attention(
     window: int | None = None,
     anchors: jax.Array | None = None,
     causal: bool = True,
+    sinks: jax.Array | None = None,
+    value_dim: int | None = None,
 ) -> jax.Array:
-    """Returns the attention output, shaped like `queries`, with zeros for padding.
+    """Returns the attention output [batch, width, heads, value_dim or dim], with zeros for padding.
 
     It loops over blocks of keys with an online softmax, so that its cost follows the longest sequence and not the page
     table's width.
@@ -55,6 +69,9 @@ def paged_attention(
         window: A query at position p sees nothing before p - window + 1.
         anchors: [batch], where each window stops sliding. A later query sees as far back as one at the anchor.
         causal: If false, the new tokens all see one another.
+        sinks: float32 [heads], a logit that joins each head's softmax and has no value. It is not scaled.
+        value_dim: This selects latent attention, in which a value is the first `value_dim` numbers of its key. The
+            pages then hold only keys, as [pages, 1, 1, page_size, dim].
     """
     batch, width, heads, dim = queries.shape
     _, _, kv_heads, page_size, _ = pages.shape
@@ -74,7 +91,8 @@ def paged_attention(
     def add_block(block: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         row_max, row_sum, acc = carry
         ids = jnp.take(page_table, block * PAGES_PER_BLOCK + jnp.arange(PAGES_PER_BLOCK), axis=1, mode="clip")
-        keys, values = pages[ids].transpose(2, 0, 3, 1, 4, 5).reshape(2, batch, kv_heads, block_size, dim)
+        entries = pages[ids].transpose(2, 0, 3, 1, 4, 5).reshape(-1, batch, kv_heads, block_size, dim)
+        keys, values = entries[0], entries[-1, ..., :value_dim]
         key_positions = block * block_size + jnp.arange(block_size)
         values = jnp.where((key_positions < ends.max(1, keepdims=True))[:, None, :, None], values, 0)
         visible = (begins[..., None] <= key_positions) & (key_positions < ends[..., None])  # [batch, width, keys]
@@ -85,8 +103,9 @@ def paged_attention(
         return new_max, rescale * row_sum + weights.sum(-1, keepdims=True), rescale * acc + block_output
 
     zeros = jnp.zeros((batch, kv_heads, width, heads // kv_heads, 1))
-    initial = (zeros + jnp.finfo(jnp.float32).min, zeros, zeros + jnp.zeros(dim))
+    no_keys = (jnp.finfo(jnp.float32).min, 0) if sinks is None else (sinks.reshape(kv_heads, 1, -1, 1), 1)
+    initial = tuple(zeros + part for part in (*no_keys, jnp.zeros(value_dim or dim)))
     first_block = jnp.where(ends > 0, begins, ends.max()).min() // block_size
     _, row_sum, acc = lax.fori_loop(first_block, -(-ends.max() // block_size), add_block, initial)
     attended = acc / jnp.where(row_sum == 0, 1, row_sum)
-    return attended.transpose(0, 2, 1, 3, 4).reshape(queries.shape).astype(queries.dtype)
+    return attended.transpose(0, 2, 1, 3, 4).reshape(batch, width, heads, -1).astype(queries.dtype)

@@ -19,12 +19,18 @@ def keep_entries(pages: Any, keys: jax.Array, values: jax.Array, *places: Any) -
     return keys, values
 
 
+def keep_latents(pages: Any, latents: jax.Array, *places: Any) -> tuple[jax.Array, jax.Array]:
+    return latents, latents
+
+
 def attention(
     queries: jax.Array,
     entries: tuple[jax.Array, jax.Array],
     *paging: Any,
     scale: float,
-    window: int | None,
+    window: int | None = None,
+    sinks: jax.Array | None = None,
+    value_dim: int | None = None,
     **rest: Any,
 ) -> jax.Array:
     """Returns causal attention for queries [batch, length, heads, dim], and keys and values with fewer heads.
@@ -32,22 +38,26 @@ def attention(
     It runs a block of queries at a time, and the gradient computes a block's scores again, so memory is linear in the
     length.
     """
-    (batch, length, heads, dim), (keys, values) = queries.shape, entries
+    (batch, length, heads, dim), keys, values = queries.shape, entries[0], entries[1][..., :value_dim]
     contract = functools.partial(jnp.einsum, precision=exact_precision(keys.dtype), preferred_element_type=jnp.float32)
     size = -(-length // -(-length // QUERY_BLOCK))  # Equal blocks need the least padding.
+    group = heads // keys.shape[2]
 
     @jax.checkpoint
     def attend(block: tuple[jax.Array, jax.Array]) -> jax.Array:
         grouped, positions = block
         distances = positions[:, None, None] - jnp.arange(length)  # [size, 1, length]
         scores = contract("bwhgd,bkhd->bhwgk", grouped, keys) * scale
-        weights = jax.nn.softmax(jnp.where((distances >= 0) & (distances < (window or length)), scores, -jnp.inf))
+        scores = jnp.where((distances >= 0) & (distances < (window or length)), scores, -jnp.inf)
+        weights = jax.nn.softmax(scores)
+        if sinks is not None:  # The keys keep this share of the softmax.
+            weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1, keepdims=True) - sinks.reshape(-1, 1, group, 1))
         return contract("bhwgk,bkhd->bwhgd", weights.astype(values.dtype), values).astype(queries.dtype)
 
     padded = jnp.pad(queries, ((0, 0), (0, -length % size), (0, 0), (0, 0)))
-    blocks = padded.reshape(batch, -1, size, keys.shape[2], heads // keys.shape[2], dim).swapaxes(0, 1)
+    blocks = padded.reshape(batch, -1, size, keys.shape[2], group, dim).swapaxes(0, 1)
     positions = jnp.minimum(jnp.arange(padded.shape[1]), length - 1).reshape(-1, size)
-    return lax.map(attend, (blocks, positions)).swapaxes(0, 1).reshape(padded.shape)[:, :length]
+    return lax.map(attend, (blocks, positions)).swapaxes(0, 1).reshape(*padded.shape[:3], -1)[:, :length]
 
 
 def expert_matmul(x: jax.Array, stack: jax.Array, experts: jax.Array, outputs: int) -> jax.Array:

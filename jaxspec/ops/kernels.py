@@ -47,6 +47,7 @@ class Kernels:
     local_argmax: Callable[..., tuple[jax.Array, jax.Array]] = argmax.local_argmax
     top_two: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, ...]] = argmax.top_two
     write_pages: Callable[..., jax.Array] = attention.write_pages
+    write_latents: Callable[..., Any] = attention.write_latents
     norm_rope_write: Callable[..., tuple[jax.Array | None, jax.Array]] = norm_rope_write
     normalise: Callable[..., jax.Array] = rows.normalise
     gate: Callable[[jax.Array, rows.Activation], jax.Array] = rows.gate

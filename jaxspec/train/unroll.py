@@ -61,13 +61,19 @@ def unroll(
 
 
 def _attention(
-    queries: jax.Array, passes: Entries, *pages: Any, scale: float, window: int | None, **rest: Any
+    queries: jax.Array,
+    passes: Entries,
+    *pages: Any,
+    scale: float,
+    window: int | None = None,
+    value_dim: int | None = None,
+    **rest: Any,
 ) -> jax.Array:
     """Attends to the text up to the start of the query's round, and to that round's drafts so far.
 
     The sliding window ends at the start of the round, as it does at inference.
     """
-    (keys, values), *drafts = passes
+    (keys, values), *drafts = ((keys, values[..., :value_dim]) for keys, values in passes)
     (batch, width, _, dim), (rows, kv_heads) = queries.shape, keys.shape[1:3]
     grouped = scale * queries.reshape(batch, width, kv_heads, -1, dim)
     distances = jnp.arange(rows - width, rows)[:, None, None] - jnp.arange(rows)
@@ -80,7 +86,7 @@ def _attention(
     for score, (_, value) in zip(draft_scores, drafts, strict=True):
         weighted_sum += jnp.exp(score - max_score) * value[:, -width:, :, None].swapaxes(1, 2)
         total += jnp.exp(score - max_score)
-    return (weighted_sum / total).swapaxes(1, 2).reshape(queries.shape)
+    return (weighted_sum / total).swapaxes(1, 2).reshape(*queries.shape[:3], -1)
 
 
 def _append_pass(passes: Entries, keys: jax.Array, values: jax.Array) -> Entries:
@@ -102,6 +108,7 @@ TRAINING = Compute(
         matmul=_matmul,
         expert_matmul=_expert_matmul,
         paged_attention=_attention,
+        write_latents=lambda passes, latents: _append_pass(passes, latents, latents),
         norm_rope_write=functools.partial(norm_rope_write, write_pages=_append_pass),
     ),
     jnp.dtype("float32"),

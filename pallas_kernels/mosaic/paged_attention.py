@@ -49,6 +49,8 @@ def serves(queries: jax.Array, pages: jax.Array, *arrays: jax.Array, **options: 
     has_dtypes = queries.dtype == pages.dtype and pages.dtype in WGMMA_DTYPES
     return (
         has_dtypes
+        and options.get("sinks") is None
+        and "value_dim" not in options
         and dim in range(64, 513, 64)
         and page_size in (8, 16, 32, 64)
         and queries.shape[2] <= ROWS * kv_heads
@@ -67,6 +69,7 @@ def paged_attention(
     window: int | None = None,
     anchors: jax.Array | None = None,
     causal: bool = True,
+    sinks: None = None,
     interpret: bool = False,
 ) -> jax.Array:
     """See `jaxspec.ops.attention.paged_attention`."""

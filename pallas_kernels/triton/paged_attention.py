@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
 
 
 def serves(queries: jax.Array, *arrays: jax.Array, **options: Any) -> bool:
-    return queries.shape[-1] <= LARGEST_HEAD
+    return queries.shape[-1] <= LARGEST_HEAD and options.get("sinks") is None and "value_dim" not in options
 
 
 def choose_tiling(dim: int, dtype: jnp.dtype) -> Tiling:
@@ -57,6 +57,7 @@ def paged_attention(
     window: int | None = None,
     anchors: jax.Array | None = None,
     causal: bool = True,
+    sinks: None = None,
     interpret: bool = False,
 ) -> jax.Array:
     """See `jaxspec.ops.attention.paged_attention`."""

@@ -49,7 +49,7 @@ def rounded(array, dtype):
 
 def in_layout(backend, pages):
     """Returns the pages in the layout that the backend reads. The native kernels keep each page's keys transposed."""
-    if backend not in NATIVE:
+    if backend not in NATIVE or pages.shape[1] == 1:
         return pages
     return np.stack([pages[:, 0].swapaxes(2, 3).reshape(pages[:, 0].shape), pages[:, 1]], axis=1)
 
@@ -76,15 +76,16 @@ def attention_case(backend, seed, width, kv_heads, group, dim, dtype=None, start
     return rounded(queries, dtype or "f4"), rounded(pages, dtype or "f4"), table, starts, counts
 
 
-def dense_attention(queries, pages, table, starts, counts, scale, window, causal, anchors):
-    out, group = np.zeros(queries.shape), queries.shape[2] // pages.shape[2]
+def dense_attention(queries, pages, table, starts, counts, scale, window, causal, anchors, sinks=None, value_dim=None):
+    out, group = np.zeros(queries.shape)[..., :value_dim], queries.shape[2] // pages.shape[2]
     for row, (start, count) in enumerate(zip(starts, counts, strict=True)):
         for index in range(count):
             edge = start + index if anchors is None else min(start + index, anchors[row])
             seen = np.arange(max(edge + 1 - window, 0) if window else 0, start + (index + 1 if causal else count))
             entries = pages[table[row, seen // PAGE_SIZE], :, :, seen % PAGE_SIZE].astype(float).repeat(group, axis=2)
             scores = np.einsum("hd,khd->hk", queries[row, index].astype(float), entries[:, 0]) * scale
-            out[row, index] = np.einsum("hk,khd->hd", special.softmax(scores, axis=1), entries[:, 1])
+            weights = special.softmax(scores if sinks is None else np.c_[scores, sinks], axis=1)[:, : len(seen)]
+            out[row, index] = np.einsum("hk,khd->hd", weights, entries[:, -1, :, :value_dim])
     return out
 
 
@@ -129,6 +130,39 @@ def test_attention_matches_numpy_at_random_shapes(backend):
 def test_a_sliding_window_stops_moving_at_its_anchor(backend, causal):
     case = attention_case(backend, 3, 19, 2, 2, 16)
     check_attention(backend, case, window=8, causal=causal, anchors=case[3] + np.int32([-1, -20, 4]))
+
+
+@each("xla", *NATIVE)
+@pytest.mark.parametrize(("width", "window"), [(2, None), (70, 8)])
+def test_a_sink_joins_the_softmax_once(backend, width, window):
+    case = attention_case(backend, 4, width, 2, 3, 16, starts=(300, 0, 20))
+    check_attention(backend, case, window=window, sinks=np.float32([6, -2, 0.5, 200, 3, -200]))
+
+
+def latent_case(backend, width, heads, dim, **options):
+    queries, pages, *arrays = attention_case(backend, dim, width, 1, heads, dim, **options)
+    return queries, pages[:, :1], *arrays
+
+
+@each("xla", *NATIVE)
+@pytest.mark.parametrize(("width", "heads", "dim", "value_dim"), [(2, 20, 576, 512), (19, 3, 30, 22)])
+def test_latent_attention_takes_its_values_from_the_keys(backend, width, heads, dim, value_dim):
+    check_attention(backend, latent_case(backend, width, heads, dim, starts=(300, 0, 20)), value_dim=value_dim)
+
+
+@each("xla", *NATIVE)
+def test_a_latent_that_is_not_finite_reaches_only_the_queries_that_see_it(backend):
+    queries, pages, table, starts, counts = latent_case(backend, 5, 2, 128, starts=(254, 20))
+    column, offset = divmod(starts[0] + 3, PAGE_SIZE)
+    latents = np.ones((1, 2, 1, 128), pages.dtype)
+    latents[0, 0, 0, 7] = np.inf
+    places = np.int32([[table[0, column], len(pages)]]), np.int32([[offset, 0]])  # The second token is padding.
+    written = np.asarray(XLA.write_latents(jnp.asarray(pages), latents, *places))
+    out = attend(backend, queries, written, table, starts, counts, value_dim=64).astype(float)
+    assert np.isnan(out[0, 3:]).all()
+    before = attend(backend, queries, pages, table, starts, counts, value_dim=64).astype(float)
+    np.testing.assert_array_equal(np.r_[out[0, :3], out[1]], np.r_[before[0, :3], before[1]])
+    assert np.isfinite(before).all()
 
 
 HEAD_SIZES = [
