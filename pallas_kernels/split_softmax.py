@@ -114,9 +114,16 @@ class Partial(NamedTuple):
         left, right = self._shifted_to(shift), other._shifted_to(shift)
         return Partial(shift, left.total + right.total, left.weighted + right.weighted)
 
-    def result(self) -> jax.Array:
-        """Returns the attention output, which is zero for a row that saw no key."""
-        return self.weighted * per_row(1 / jnp.where(self.total == 0, 1, self.total), self.weighted)
+    def result(self, sinks: jax.Array | None) -> jax.Array:
+        """Returns the attention output, which is zero for a row that saw no key.
+
+        The sinks [rows] join here, after the last merge, so each counts once. One whose weight overflows gives zeros.
+        """
+        total = self.total
+        if sinks is not None:
+            # The maximum keeps a compiler from fusing the multiplication with the subtraction in only some kernels.
+            total += jnp.exp2(jnp.maximum(sinks * math.log2(math.e), LOWEST) - self.shift)
+        return self.weighted * per_row(1 / jnp.where(total == 0, 1, total), self.weighted)
 
     def _shifted_to(self, shift: jax.Array) -> "Partial":
         # This builds the power of two from its exponent bits, because `exp2` need not be exact. 2 ** -127 becomes 0.

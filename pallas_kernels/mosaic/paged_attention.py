@@ -49,7 +49,6 @@ def serves(queries: jax.Array, pages: jax.Array, *arrays: jax.Array, **options: 
     has_dtypes = queries.dtype == pages.dtype and pages.dtype in WGMMA_DTYPES
     return (
         has_dtypes
-        and options.get("sinks") is None
         and "value_dim" not in options
         and dim in range(64, 513, 64)
         and page_size in (8, 16, 32, 64)
@@ -69,7 +68,7 @@ def paged_attention(
     window: int | None = None,
     anchors: jax.Array | None = None,
     causal: bool = True,
-    sinks: None = None,
+    sinks: jax.Array | None = None,
     interpret: bool = False,
 ) -> jax.Array:
     """See `jaxspec.ops.attention.paged_attention`."""
@@ -97,7 +96,7 @@ def paged_attention(
         results=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in partial_shapes] if in_parallel else [output],
         scratch=[plgpu.SMEM((1, ROWS, dim), queries.dtype, transforms=WGMMA_OPERAND), barriers],
         interpret=interpret,
-    )(queries, pages, page_table, (starts, counts, anchors))
+    )(queries, pages, page_table, (starts, counts, anchors), sinks)
     if in_parallel:
         results = launch(
             functools.partial(_merge_kernel, plan),
@@ -105,7 +104,7 @@ def paged_attention(
             grid={"sequence": batch, "token": width, "head": heads},
             results=[output],
             interpret=interpret,
-        )(Partial(*results), (starts, counts, anchors))
+        )(Partial(*results), (starts, counts, anchors), sinks)
     return results[0]
 
 
@@ -160,7 +159,9 @@ class _Barriers(NamedTuple):
     values: Any
 
 
-def _attention_kernel(plan: _Plan, queries_ref: Ref, pages_ref: Ref, table_ref: Ref, lengths: Any, *refs: Any) -> None:
+def _attention_kernel(
+    plan: _Plan, queries_ref: Ref, pages_ref: Ref, table_ref: Ref, lengths: Any, sinks_ref: Ref | None, *refs: Any
+) -> None:
     """Writes the output or, if each split is a task of its own, the three fields of its `Partial`."""
     *result_refs, queries, barriers = refs
 
@@ -174,7 +175,9 @@ def _attention_kernel(plan: _Plan, queries_ref: Ref, pages_ref: Ref, table_ref: 
 
         if len(result_refs) == 1:
             load_queries()
-            _store_rows(plan, task, _merge_in_turn(attend, used_splits, plan.tiling.columns), *result_refs)
+            merged = _merge_in_turn(attend, used_splits, plan.tiling.columns)
+            sinks = None if sinks_ref is None else _load_sinks(plan, task, sinks_ref)
+            _store_rows(plan, task, merged.result(sinks), *result_refs)
             return
 
         @pl.when(task.split < used_splits)
@@ -189,10 +192,10 @@ def _attention_kernel(plan: _Plan, queries_ref: Ref, pages_ref: Ref, table_ref: 
                 shifts_ref[task[:-1]], totals_ref[task[:-1]] = partial.shift, partial.total
 
 
-def _merge_in_turn(attend: Callable[[jax.Array], Partial], splits: jax.Array, columns: int) -> jax.Array:
-    """Returns the output over all splits. The merged values stay in shared memory, as the registers are full."""
+def _merge_in_turn(attend: Callable[[jax.Array], Partial], splits: jax.Array, columns: int) -> Partial:
+    """Merges all splits. The merged values stay in shared memory, as the registers are full."""
 
-    def run(weighted: Ref) -> jax.Array:
+    def run(weighted: Ref) -> Partial:
         def add_split(split: jax.Array, rows: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             partial = attend(split)
             shift, total, weighted[...] = Partial(*rows, weighted[...]).merge(partial)
@@ -200,7 +203,7 @@ def _merge_in_turn(attend: Callable[[jax.Array], Partial], splits: jax.Array, co
 
         shift, total, weighted[...] = Partial.empty(ROWS, columns)
         shift, total = lax.fori_loop(0, splits, add_split, (shift, total))
-        return Partial(shift, total, weighted[...]).result()
+        return Partial(shift, total, weighted[...])
 
     return pl.run_scoped(run, plgpu.SMEM((ROWS, columns), jnp.float32, transforms=FLOAT32_TILES))
 
@@ -298,6 +301,14 @@ def _load_queries(plan: _Plan, task: _Task, queries_ref: Ref, queries: Ref, barr
     pl.run_scoped(gather, plgpu.SMEM((len(column_tiles), ROWS, columns), queries.dtype))
 
 
+def _load_sinks(plan: _Plan, task: _Task, sinks_ref: Ref) -> jax.Array:
+    """Returns each row's sink [ROWS]. Mosaic GPU cannot gather, so this selects among the group's scalars."""
+    row_heads, sinks = lax.rem(_iota(8, axis=0), plan.group), jnp.zeros((ROWS, 8), jnp.float32)
+    for head in range(plan.group):
+        sinks = jnp.where(row_heads == head, sinks_ref[task.kv_head * plan.group + head], sinks)
+    return sinks.max(axis=1)
+
+
 def _store_rows(plan: _Plan, task: _Task, rows: jax.Array, output_ref: Ref) -> None:
     """Scatters the tile's rows to an array that is shaped like the queries."""
     first_token = task.tile * plan.tokens
@@ -316,7 +327,7 @@ def _store_rows(plan: _Plan, task: _Task, rows: jax.Array, output_ref: Ref) -> N
     pl.run_scoped(scatter, plgpu.SMEM(rows.shape, output_ref.dtype))
 
 
-def _merge_kernel(plan: _Plan, partial_refs: Partial, lengths: Any, output_ref: Ref) -> None:
+def _merge_kernel(plan: _Plan, partial_refs: Partial, lengths: Any, sinks_ref: Ref | None, output_ref: Ref) -> None:
     """Merges the splits of one head of one token. A split past the token's last key was never written."""
     sequence, token, head = (lax.axis_index(axis) for axis in ("sequence", "token", "head"))
     tile, kv_head = lax.div(token, plan.tokens), lax.div(head, plan.group)
@@ -330,7 +341,8 @@ def _merge_kernel(plan: _Plan, partial_refs: Partial, lengths: Any, output_ref: 
 
     used_splits = count_used_splits(plan.mask(lengths, sequence).end(token), plan.splits)
     merged = lax.fori_loop(0, used_splits, add_split, Partial.empty(output_ref.shape[-1]))
-    output_ref[sequence, token, head] = merged.result().astype(output_ref.dtype)
+    sinks = None if sinks_ref is None else per_row(sinks_ref[head], merged.total)
+    output_ref[sequence, token, head] = merged.result(sinks).astype(output_ref.dtype)
 
 
 def _matmul(left: Ref, right: Ref) -> jax.Array:

@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
 
 
 def serves(queries: jax.Array, *arrays: jax.Array, **options: Any) -> bool:
-    return queries.shape[-1] <= LARGEST_HEAD and options.get("sinks") is None and "value_dim" not in options
+    return queries.shape[-1] <= LARGEST_HEAD and "value_dim" not in options
 
 
 def choose_tiling(dim: int, dtype: jnp.dtype) -> Tiling:
@@ -57,7 +57,7 @@ def paged_attention(
     window: int | None = None,
     anchors: jax.Array | None = None,
     causal: bool = True,
-    sinks: None = None,
+    sinks: jax.Array | None = None,
     interpret: bool = False,
 ) -> jax.Array:
     """See `jaxspec.ops.attention.paged_attention`."""
@@ -80,7 +80,7 @@ def paged_attention(
         warps=tiling.warps,
         stages=tiling.stages,
         interpret=interpret,
-    )(queries.reshape(-1, dim), pages.reshape(-1, dim), page_table, lengths)
+    )(queries.reshape(-1, dim), pages.reshape(-1, dim), page_table, lengths, sinks)
     if in_parallel:
         results = launch(
             functools.partial(_merge_kernel, plan),
@@ -90,7 +90,7 @@ def paged_attention(
             warps=4,
             stages=1,
             interpret=interpret,
-        )(Partial(*results), lengths)
+        )(Partial(*results), lengths, sinks)
     return results[0].reshape(queries.shape)
 
 
@@ -121,20 +121,22 @@ class _Tile:
         self.tokens = rows // plan.group
         token_rows = self.sequence * plan.width + jnp.minimum(self.tokens, plan.width - 1)
         self.query_rows = (token_rows * plan.kv_heads + self.kv_head) * plan.group + rows % plan.group
+        self.heads = self.kv_head * plan.group + rows % plan.group
         self.begin, self.end = self.mask.span(self.tokens.min(), self.tokens.max())
         self.used_splits = count_used_splits(self.end, plan.splits)
 
     def empty(self) -> Partial:
         return Partial.empty(self.size, self.plan.tiling.dim)
 
-    def store_merged(self, partial_of: Callable[[jax.Array], Partial], output_ref: Ref) -> None:
+    def store_merged(self, partial_of: Callable[[jax.Array], Partial], sinks_ref: Ref | None, output_ref: Ref) -> None:
         """Merges the splits in order, and stores the output of the rows that exist."""
         merged = lax.fori_loop(0, self.used_splits, lambda split, rest: rest.merge(partial_of(split)), self.empty())
         columns = jnp.arange(self.plan.tiling.dim)[None]
         exists = (self.tokens < self.plan.width)[:, None] & (columns < output_ref.shape[1])
         # The interpreter writes the old value back where the mask is false, so those rows must lie out of range.
         rows = jnp.where(self.tokens < self.plan.width, self.query_rows, output_ref.shape[0])
-        triton.store(output_ref.at[rows[:, None], columns], merged.result().astype(output_ref.dtype), mask=exists)
+        output = merged.result(None if sinks_ref is None else sinks_ref[self.heads])
+        triton.store(output_ref.at[rows[:, None], columns], output.astype(output_ref.dtype), mask=exists)
 
 
 def _attention_kernel(
@@ -143,6 +145,7 @@ def _attention_kernel(
     pages_ref: Ref,  # [pages * 2 * kv_heads * page_size, dim]
     table_ref: Ref,
     lengths: Any,
+    sinks_ref: Ref | None,
     *result_refs: Ref,
 ) -> None:
     """Writes the output or, if each split has a program of its own, the three fields of its `Partial`."""
@@ -169,7 +172,7 @@ def _attention_kernel(
         return lax.fori_loop(*split.blocks_between(tile.begin, tile.end), add_block, tile.empty())
 
     if len(result_refs) == 1:
-        tile.store_merged(attend, *result_refs)
+        tile.store_merged(attend, sinks_ref, *result_refs)
         return
 
     @pl.when(own_split < tile.used_splits)
@@ -178,11 +181,11 @@ def _attention_kernel(
             ref[tile.sequence, tile.kv_head, own_split, tile.rows] = field
 
 
-def _merge_kernel(plan: _Plan, partial_refs: Partial, lengths: Any, output_ref: Ref) -> None:
+def _merge_kernel(plan: _Plan, partial_refs: Partial, lengths: Any, sinks_ref: Ref | None, output_ref: Ref) -> None:
     """Merges the splits of one head of one token."""
     tile = _Tile(plan, lengths, pl.program_id(0), size=1)
 
     def load(split: jax.Array) -> Partial:
         return Partial(*(ref[tile.sequence, tile.kv_head, split, tile.rows] for ref in partial_refs))
 
-    tile.store_merged(load, output_ref)
+    tile.store_merged(load, sinks_ref, output_ref)

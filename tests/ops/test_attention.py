@@ -132,10 +132,11 @@ def test_a_sliding_window_stops_moving_at_its_anchor(backend, causal):
     check_attention(backend, case, window=8, causal=causal, anchors=case[3] + np.int32([-1, -20, 4]))
 
 
-@each("xla", *NATIVE)
+@each(*EVERY_BACKEND)
 @pytest.mark.parametrize(("width", "window"), [(2, None), (70, 8)])
 def test_a_sink_joins_the_softmax_once(backend, width, window):
-    case = attention_case(backend, 4, width, 2, 3, 16, starts=(300, 0, 20))
+    """The first sequence's queries see keys of two splits. The window does so only as it passes position 256."""
+    case = attention_case(backend, 4, width, 2, 3, 16, starts=(255 if window else 300, 0, 20))
     check_attention(backend, case, window=window, sinks=np.float32([6, -2, 0.5, 200, 3, -200]))
 
 

@@ -62,6 +62,22 @@ def test_attention_compiles_without_spills(tmp_path, card, dtype, dim, width, op
     assert set(build(card, attend, args, tmp_path).spilled_bytes.values()) == {0}
 
 
+def attention_spills(dump, card, queries, pages, sinks=None, **options):
+    """Returns the bytes that each Triton kernel spills. XLA has no entry, so a call that Triton declines gives none."""
+    per_row = array("int32", len(queries))
+    args = sinks, queries, pages, array("int32", len(queries), 40960 // PAGE_SIZE), per_row, per_row
+    attend = jax.jit(lambda sinks, *arrays: KERNELS.paged_attention(*arrays, scale=0.1, sinks=sinks, **options))
+    return set(build(card, attend, args, dump).spilled_bytes.values())
+
+
+@pytest.mark.parametrize("card", cases(CARDS, ["NVIDIA A100"]))
+@pytest.mark.parametrize("window", cases([128, None], [128]))
+@pytest.mark.parametrize("width", [5, 512], ids=["verify", "prompt"])
+def test_the_attention_of_gpt_oss_compiles_without_spills(tmp_path, card, window, width):
+    queries, pages = array("bfloat16", 2, width, 64, 64), array("bfloat16", 999, 2, 8, PAGE_SIZE, 64)
+    assert attention_spills(tmp_path, card, queries, pages, array("float32", 64), window=window) == {0}
+
+
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize(("rows", "hidden", "reduced"), [(1, 576, False), (5, 4096, True), (160, 4096, False)])

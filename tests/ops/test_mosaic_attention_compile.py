@@ -12,6 +12,7 @@ from benchmarks.gpu import audit
 from benchmarks.gpu.compiler import build
 from jaxspec.config import PAGE_SIZE
 from jaxspec.ops import pallas_backends
+from tests.conftest import cases
 from tests.ops.test_attention import FAMILIES
 
 pytestmark = [
@@ -31,6 +32,19 @@ def kernel_names(built):
     return sorted(name.rpartition("_")[0] for name in built.spilled_bytes)
 
 
+def build_attention(dump, queries, pages, sinks=None, **options):
+    """A bidirectional block has anchors, as DFlash's has."""
+    per_row = array("int32", len(queries))
+    args = queries, pages, array("int32", len(queries), 40960 // PAGE_SIZE), per_row, per_row
+    kernel = pallas_backends.load("mosaic", "paged_attention", interpret=False)
+    assert kernel.serves(*args, scale=0.1, sinks=sinks, **options)
+
+    def attend(sinks, *args):
+        return kernel.run(*args, scale=0.1, anchors=args[-2] if "causal" in options else None, sinks=sinks, **options)
+
+    return build("NVIDIA H100", jax.jit(attend), (sinks, *args), dump)
+
+
 @pytest.mark.parametrize("dim", HEADS)
 @pytest.mark.parametrize(
     ("batch", "width", "options", "has_partials"),
@@ -45,19 +59,20 @@ def kernel_names(built):
 def test_attention_compiles_without_spills_and_a_prompt_chunk_stores_no_partials(
     tmp_path, dim, batch, width, options, has_partials
 ):
-    (heads, kv_heads), per_row = HEADS[dim], array("int32", batch)
+    heads, kv_heads = HEADS[dim]
     queries, pages = array("bfloat16", batch, width, heads, dim), array("bfloat16", 999, 2, kv_heads, PAGE_SIZE, dim)
-    args = queries, pages, array("int32", batch, 40960 // PAGE_SIZE), per_row, per_row
-    kernel = pallas_backends.load("mosaic", "paged_attention", interpret=False)
-    assert kernel.serves(*args, scale=0.1, **options)
-
-    def attend(*args):
-        return kernel.run(*args, scale=0.1, anchors=args[-2] if "causal" in options else None, **options)
-
-    built = build("NVIDIA H100", jax.jit(attend), args, tmp_path)
+    built = build_attention(tmp_path, queries, pages, **options)
     assert kernel_names(built) == ["merge_splits"] * has_partials + ["paged_attention"]
     assert set(built.spilled_bytes.values()) == {0}
     assert (built.compiled.memory_analysis().temp_size_in_bytes > 2 * queries.size) == has_partials
+
+
+@pytest.mark.parametrize("window", cases([128, None], [128]))
+@pytest.mark.parametrize(("batch", "width"), [(32, 5), (1, 512)], ids=["verify", "prompt"])
+def test_the_attention_of_gpt_oss_compiles_without_spills(tmp_path, batch, width, window):
+    queries, pages = array("bfloat16", batch, width, 64, 64), array("bfloat16", 999, 2, 8, PAGE_SIZE, 64)
+    built = build_attention(tmp_path, queries, pages, array("float32", 64), window=window)
+    assert set(built.spilled_bytes.values()) == {0}
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [("float32", 128), ("bfloat16", 96), ("bfloat16", 1024)])
