@@ -17,7 +17,7 @@ from jaxspec.convert.checkpoints.checkpoint import Checkpoint
 from jaxspec.convert.checkpoints.drafts import DraftCheckpoint
 from jaxspec.convert.files import generation, store, tokenizer
 from jaxspec.convert.files.manifest import Manifest
-from jaxspec.convert.files.quantised import parts
+from jaxspec.convert.files.quantised import mxfp4, parts
 from jaxspec.convert.files.tensors import TYPE_NAMES, TYPES, Header, Quantised, Tensors
 from jaxspec.convert.names import Plan
 from jaxspec.layers.weights import TokenIds
@@ -73,7 +73,9 @@ class Contents:
             name: next(reason for pattern, reason in SKIP_REASONS.items() if re.fullmatch(pattern, name))
             for name in unused
         }
-        files = {"config.json": as_json(config_to_write(checkpoint.portable_fields, dtype))}
+        # MXFP4 stays declared in the config, so a release that cannot read it refuses the folder by that name.
+        declared = mxfp4.CONFIG_FIELDS if any(header.is_mxfp4 for header in headers.values()) else {}
+        files = {"config.json": as_json(config_to_write(checkpoint.portable_fields, dtype) | declared)}
         if isinstance(checkpoint, Checkpoint):
             checkpoint.generation_defaults  # noqa: B018 - Fail now if they or the tokenizer cannot be read.
             files |= tokenizer.read_files(checkpoint.tokenizer_sources)
@@ -94,7 +96,7 @@ class Contents:
         folder.mkdir(exist_ok=True)
         listing = store.write(folder, parts.split_headers(self.headers), on_written)
         tokenizer.write_files(self.files, folder)
-        quantised = {name: (one.quantised.bits, one.dtype) for name, one in self.headers.items() if one.quantised}
+        quantised = {name: (one.integer_bits, one.dtype) for name, one in self.headers.items() if one.integer_bits}
         Manifest(self.origin, listing, default_draft, quantised, self.quantize, self.fingerprint()).write(folder)
 
 

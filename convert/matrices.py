@@ -40,7 +40,7 @@ def round_matrix(value: np.ndarray, rounding: Rounding, kernels: Kernels) -> Int
 
 
 def can_keep(headers: Sequence[Header], rounding: Rounding) -> bool:
-    """Returns whether a matrix's stored parts are all integers of one width, which `rounding` would not narrow."""
+    """Returns whether a matrix's stored parts are all quantised to one width, which `rounding` would not narrow."""
     widths = {header.quantised.bits if header.quantised else 16 for header in headers}
     return len(widths) == 1 and min(widths) <= rounding.bits
 
@@ -93,7 +93,7 @@ def _common_width(variable: nnx.Variable) -> int:
     """Returns the greatest number that divides the inputs and every boundary between the shards' inputs."""
     split = split_of(variable)
     if split and split.axis == len(variable.shape) - 1:
-        return math.gcd(*(segment.each * segment.size for segment in split.segments))
+        return math.gcd(variable.shape[-1], *(segment.each * segment.size for segment in split.segments))
     return variable.shape[-1]
 
 

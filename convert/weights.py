@@ -111,7 +111,8 @@ def _read_matrix(
 ) -> matrices.HostMatrix:
     variable, headers = located.variable, [tensors.headers[name] for name in located.sources]
     rounding = located.rounding(precision.bits or 8)
-    if precision.keeps_integers and is_stored_by_rows(located, plan) and matrices.can_keep(headers, rounding):
+    has_rows = is_stored_by_rows(located, plan) or headers[0].is_mxfp4  # Only MXFP4's widened form is transposed.
+    if precision.keeps_integers and has_rows and matrices.can_keep(headers, rounding):
         joined = matrices.join_integers([one.quantised.read() for one in headers if one.quantised], variable)
         if joined is not None:
             return joined

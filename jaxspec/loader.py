@@ -21,6 +21,7 @@ from jaxspec.convert.checkpoints.opening import (
     open_self_draft,
     resolve_draft,
 )
+from jaxspec.convert.files.quantised.schemes import MXFP4
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Tensors
 from jaxspec.convert.names import Plan
@@ -37,6 +38,7 @@ from jaxspec.errors import OptionError
 from jaxspec.layers.experts import Experts
 from jaxspec.layers.weights import SHAPES_ONLY, Compute, Matrix, Trimming, replace, split_of
 from jaxspec.models.base import Target
+from jaxspec.numerics.groups import MXFP4_GROUP
 from jaxspec.numerics.quantization import AS_STORED, EXACT_TERMS, TARGET_BITS, Precision
 from jaxspec.ops.kernels import Kernels
 from jaxspec.utils.progress import status_message
@@ -77,7 +79,8 @@ class Loader:
             raise OptionError(f"For {checkpoint.name}, {error}. Set tensor_parallel to one of {fitting}.") from None
         widened = 8 * (self.dtype or jnp.dtype("bfloat16")).itemsize
         narrowest = min(TARGET_BITS.get(self.quantize, widened), checkpoint.stated_bits or widened)
-        self._check_room(checkpoint.name, weight_bytes(model, narrowest))
+        has_mxfp4 = checkpoint._scheme is not None and checkpoint._scheme.method == MXFP4
+        self._check_room(checkpoint.name, self._bytes(model, narrowest, has_mxfp4))
 
     def target(self, checkpoint: Checkpoint) -> Target:
         plan = checkpoint.plan(self._compute(checkpoint))
@@ -158,7 +161,8 @@ class Loader:
         return self._load(plan, copy.tensors, Precision(4, FAST_TERMS, keeps_integers=True))
 
     def _trimming(self, target: Checkpoint) -> Trimming:
-        target_bytes = weight_bytes(target.plan(self._compute(target)).module, self._target_bits(target))
+        model = target.plan(self._compute(target)).module
+        target_bytes = self._bytes(model, self._target_bits(target), target.tensors.has_mxfp4)
         return Trimming(TRIMMED_SIZE, target.config.vocab_size, LEAST_TRIMMED_SHARE * target_bytes)
 
     def _target_bits(self, target: Checkpoint) -> int:
@@ -198,11 +202,16 @@ class Loader:
     def _stored_bits(self, tensors: Tensors) -> int:
         return tensors.quantised_bits or 8 * (self.dtype or tensors.main_dtype).itemsize
 
+    def _bytes(self, module: Any, matrix_bits: int, has_mxfp4: bool) -> int:
+        """MXFP4 is for the experts alone. Each 32 of its weights have a scale, which is a word for the CPU kernels."""
+        mxfp4_bits = 4 + (32 if self.kernels.are_native else 8) / MXFP4_GROUP
+        return weight_bytes(module, matrix_bits, mxfp4_bits if has_mxfp4 else None)
+
     def _load(
         self, plan: Plan, tensors: Tensors, precision: Precision = AS_STORED, part: nnx.Module | None = None
     ) -> Any:
-        module = part or plan.module
-        self._check_room(tensors.name, weight_bytes(module, min(precision.bits or 32, self._stored_bits(tensors))))
+        module, bits = part or plan.module, min(precision.bits or 32, self._stored_bits(tensors))
+        self._check_room(tensors.name, self._bytes(module, bits, tensors.has_mxfp4))
         with status_message(f"Loading {type(module).__name__}"):
             return weights.load_weights(
                 plan, tensors, self.kernels, self.dtype, self.devices, precision=precision, part=part
@@ -217,13 +226,17 @@ class Loader:
         )
 
 
-def weight_bytes(module: Any, matrix_bits: int) -> int:
-    """Returns the bytes that a module's weights will take on each device once they are loaded, without any scales."""
+def weight_bytes(module: Any, matrix_bits: int, expert_bits: float | None = None) -> int:
+    """Returns the bytes that a module's weights will take on each device once they are loaded, without any scales.
+
+    If `expert_bits` is given, it takes the place of `matrix_bits` for the stacks of experts.
+    """
     total = 0
     for _, weight in nnx.iter_graph(module):
         if isinstance(weight, nnx.Variable):
             shape = split.shard_shape(weight.shape) if (split := split_of(weight)) else weight.shape
-            total += math.prod(shape) * (matrix_bits if isinstance(weight, Matrix) else 32) // 8
+            bits = expert_bits if expert_bits and len(shape) == 3 else matrix_bits
+            total += int(math.prod(shape) * (bits if isinstance(weight, Matrix) else 32)) // 8
     return total
 
 

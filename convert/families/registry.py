@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxspec.convert.families import gemma4, llama, mimo, nemotron_h, qwen3_5
+from jaxspec.convert.families import gemma4, gpt_oss, llama, mimo, nemotron_h, qwen3_5
 from jaxspec.convert.files.upstream import transformers
 from jaxspec.convert.names import Plan, WeightMapping
 from jaxspec.errors import OptionError, brief
@@ -14,6 +14,7 @@ from jaxspec.layers.weights import Compute
 from jaxspec.models.base import Target
 from jaxspec.models.decoder import Decoder
 from jaxspec.models.gemma4 import Gemma4
+from jaxspec.models.gpt_oss import build as build_gpt_oss
 from jaxspec.models.llama import build as build_llama
 from jaxspec.models.nemotron_h import build as build_nemotron_h
 from jaxspec.models.qwen2 import build as build_qwen2
@@ -58,6 +59,7 @@ FAMILIES = {
     **_multimodal("qwen3_5_moe", "Qwen3_5Moe", *QWEN3_5),
     "mimo": Family("MiMoForCausalLM", build_qwen2, mimo.names, mimo.plan_head, config_type="qwen2"),
     **_multimodal("gemma4", "Gemma4", Gemma4, gemma4.names),
+    "gpt_oss": Family("GptOssForCausalLM", build_gpt_oss, gpt_oss.names),
     "nemotron_h": Family(
         "NemotronHForCausalLM",
         build_nemotron_h,

@@ -3,7 +3,7 @@
 import re
 
 from jaxspec.convert.files import manifest, store, weight_files
-from jaxspec.convert.files.quantised import floats, integers, parts, schemes
+from jaxspec.convert.files.quantised import floats, integers, mxfp4, parts, schemes
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Tensors
 
@@ -25,4 +25,5 @@ def read_tensors(source: Source, name: str | None = None) -> Tensors:
             tensors.dropped[stored] = "it serves quantised activations or a quantised KV cache, which are not used here"
         floats.replace_headers(tensors, scheme)
         integers.replace_headers(tensors, scheme)
+        mxfp4.replace_headers(tensors, scheme)
     return tensors

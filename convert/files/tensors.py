@@ -21,12 +21,14 @@ TYPE_NAMES = {dtype.name: name for name, dtype in TYPES.items()}
 
 
 class Quantised(NamedTuple):
-    """Reads a matrix of integers without widening it."""
+    """Reads a matrix of integers, or of MXFP4, without widening it."""
 
     read: Callable[[], Grouped]
     bits: int
     group: int
     may_have_order: bool = False
+    # If this is true, the header is [experts, inputs, outputs], as the float tensor is. `read` never transposes.
+    is_mxfp4: bool = False
 
 
 class Header(NamedTuple):
@@ -42,7 +44,19 @@ class Header(NamedTuple):
 
     @classmethod
     def of_quantised(cls, quantised: Quantised, shape: tuple[int, ...], dtype: str) -> "Header":
-        return cls(lambda: quantised.read().widen(), shape, dtype, quantised)
+        def read() -> np.ndarray:
+            return quantised.read().widen().mT if quantised.is_mxfp4 else quantised.read().widen()
+
+        return cls(read, shape, dtype, quantised)
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.quantised is not None and self.quantised.is_mxfp4
+
+    @property
+    def integer_bits(self) -> int | None:
+        """Returns the bits of a matrix of integers, and None for any other tensor."""
+        return self.quantised.bits if self.quantised and not self.is_mxfp4 else None
 
 
 class Tensors:
@@ -62,7 +76,11 @@ class Tensors:
     @property
     def quantised_bits(self) -> int | None:
         """Returns the bits of the narrowest matrix of integers, or None if there is none."""
-        return min((one.quantised.bits for one in self.headers.values() if one.quantised), default=None)
+        return min((one.integer_bits for one in self.headers.values() if one.integer_bits), default=None)
+
+    @property
+    def has_mxfp4(self) -> bool:
+        return any(one.is_mxfp4 for one in self.headers.values())
 
     def dtype(self, name: str) -> np.dtype:
         stored = self.headers[name].dtype

@@ -10,6 +10,19 @@
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxspec {
+
+// These are what the shape of grouped weights does not say. Other weights ignore them.
+struct GroupFormat {
+  int64_t terms;
+  bool is_fp4;
+};
+
+}  // namespace jaxspec
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxspec::GroupFormat, xla::ffi::StructMember<int64_t>("terms"),
+                                      xla::ffi::StructMember<bool>("is_fp4"));
+
+namespace jaxspec {
 namespace {
 
 namespace ffi = xla::ffi;
@@ -37,7 +50,7 @@ size_t PackedRank(const ffi::AnyBuffer& weights) { return weights.element_type()
 
 // Checks the shape of the packed weights, then calls `run` with them as a Packed or a Grouped of their type.
 template <typename Run>
-ffi::Error WithWeights(ffi::AnyBuffer weights, F32 scales, int64_t terms, int64_t outputs, int64_t inputs, Run run) {
+ffi::Error WithWeights(ffi::AnyBuffer weights, F32 scales, GroupFormat format, int64_t outputs, int64_t inputs, Run run) {
   const auto misfit = [] {
     return ffi::Error::InvalidArgument("the weights were not packed for this call by this build of the kernels");
   };
@@ -47,9 +60,10 @@ ffi::Error WithWeights(ffi::AnyBuffer weights, F32 scales, int64_t terms, int64_
   if (weights.element_type() == ffi::U32) {
     const int64_t group = inputs / std::max<int64_t>(shape[1], 1), group_bits = 32 * (shape[2] - 1);
     const auto* words = static_cast<const uint32_t*>(weights.untyped_data());
-    if (group * shape[1] != inputs || group % 8 || group > kLargestGroup || terms < 1) return misfit();
-    if (group_bits == 4 * group) run(Grouped<4>{words, outputs, group, terms});
-    else if (group_bits == 8 * group) run(Grouped<8>{words, outputs, group, terms});
+    const int64_t largest = format.is_fp4 ? kLargestFp4Group : kLargestGroup;
+    if (group * shape[1] != inputs || group % 8 || group > largest || format.terms < 1) return misfit();
+    if (group_bits == 4 * group) run(Grouped<4>{words, outputs, group, format.terms, format.is_fp4});
+    else if (group_bits == 8 * group && !format.is_fp4) run(Grouped<8>{words, outputs, group, format.terms});
     else return misfit();
     return ffi::Error::Success();
   }
@@ -78,24 +92,24 @@ ffi::Error AllocateHandler(ffi::Result<ffi::AnyBuffer> array) {
   return ffi::Error::Success();
 }
 
-ffi::Error TakeRowsHandler(ffi::AnyBuffer weights, F32 scales, int64_t terms, S32 rows, ffi::Result<F32> out) {
+ffi::Error TakeRowsHandler(ffi::AnyBuffer weights, F32 scales, GroupFormat format, S32 rows, ffi::Result<F32> out) {
   const int64_t inputs = out->dimensions().back();
   const int64_t outputs = OrNull(scales) ? scales.element_count() : weights.dimensions()[0] * kPanel;
-  return WithWeights(weights, scales, terms, outputs, inputs, [&](auto packed) {
+  return WithWeights(weights, scales, format, outputs, inputs, [&](auto packed) {
     for (size_t i = 0; i < rows.element_count(); ++i) {
       TakeRow(packed, std::clamp<int64_t>(rows.typed_data()[i], 0, outputs - 1), inputs, out->typed_data() + i * inputs);
     }
   });
 }
 
-ffi::Error MatmulHandler(Matrix x, ffi::AnyBuffer weights, F32 scales, int64_t terms, ffi::Result<F32> out) {
+ffi::Error MatmulHandler(Matrix x, ffi::AnyBuffer weights, F32 scales, GroupFormat format, ffi::Result<F32> out) {
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1];
-  return WithWeights(weights, scales, terms, out->dimensions().back(), inputs, [&](auto packed) {
+  return WithWeights(weights, scales, format, out->dimensions().back(), inputs, [&](auto packed) {
     Matmul(SharedThreads(), ProductOf(SharedThreads(), {x.typed_data(), rows, inputs}, packed), out->typed_data());
   });
 }
 
-ffi::Error ExpertMatmulHandler(Matrix x, ffi::AnyBuffer stack, F32 scales, int64_t terms, S32 experts,
+ffi::Error ExpertMatmulHandler(Matrix x, ffi::AnyBuffer stack, F32 scales, GroupFormat format, S32 experts,
                                ffi::Result<F32> out) {
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1], outputs = out->dimensions().back();
   const auto shape = stack.dimensions();
@@ -104,17 +118,17 @@ ffi::Error ExpertMatmulHandler(Matrix x, ffi::AnyBuffer stack, F32 scales, int64
       std::any_of(chosen, chosen + rows, [&](int32_t expert) { return expert >= shape[0]; })) {
     return ffi::Error::InvalidArgument("the stack does not hold the matrices that this call names");
   }
-  return WithWeights(stack, scales, terms, outputs, inputs, [&](auto packed) {
+  return WithWeights(stack, scales, format, outputs, inputs, [&](auto packed) {
     Matmul(SharedThreads(), ProductOf(SharedThreads(), {x.typed_data(), rows, inputs, chosen}, packed), out->typed_data());
   });
 }
 
-ffi::Error ArgmaxHandler(Matrix x, ffi::AnyBuffer weights, F32 scales, int64_t terms, F32 temperatures, U32 keys,
+ffi::Error ArgmaxHandler(Matrix x, ffi::AnyBuffer weights, F32 scales, GroupFormat format, F32 temperatures, U32 keys,
                          S32 token_ids, ffi::Result<S32> ids, ffi::Result<F32> scores, int64_t outputs,
                          int64_t vocab_size, float soft_cap) {
   const int64_t rows = x.dimensions()[0], inputs = x.dimensions()[1];
   const ArgmaxOptions options{temperatures.typed_data(), keys.typed_data(), OrNull(token_ids), vocab_size, soft_cap};
-  return WithWeights(weights, scales, terms, outputs, inputs, [&](auto packed) {
+  return WithWeights(weights, scales, format, outputs, inputs, [&](auto packed) {
     Argmax(SharedThreads(), ProductOf(SharedThreads(), {x.typed_data(), rows, inputs}, packed), options, ids->typed_data(),
            scores->typed_data());
   });
@@ -193,7 +207,7 @@ ffi::Error RotateHandler(F32 x, F32 cos, F32 sin, ffi::Result<F32> out) {
 #pragma GCC visibility push(default)
 
 #define HANDLER(name, function, signature) XLA_FFI_DEFINE_HANDLER_SYMBOL(name, function, ffi::Ffi::Bind() signature)
-#define WEIGHTS Arg<ffi::AnyBuffer>().Arg<F32>().Attr<int64_t>("terms")
+#define WEIGHTS Arg<ffi::AnyBuffer>().Arg<F32>().Attr<GroupFormat>("format")
 
 HANDLER(allocate, AllocateHandler, .Ret<ffi::AnyBuffer>());
 HANDLER(take_rows, TakeRowsHandler, .WEIGHTS.Arg<S32>().Ret<F32>());

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.cpu_kernels import library
-from jaxspec.numerics.groups import LARGEST_GROUP, Grouped, round_scales, static
+from jaxspec.numerics.groups import LARGEST_GROUP, Grouped, powers_of_two, round_scales, static
 from jaxspec.numerics.quantization import Weight, values_and_scales
+
+FP4_ZERO = np.uint8(12)  # The kernels turn an FP4 code into twice its value plus this zero point.
 
 
 @jax.tree_util.register_dataclass
@@ -25,6 +27,7 @@ class GroupPanels:
     order: Any
     inputs: int = static()
     terms: int = static()
+    is_fp4: bool = static()
 
 
 Packed = Weight | GroupPanels
@@ -64,11 +67,13 @@ def unpack(packed: np.ndarray, outputs: int, *, instruction_set: str) -> np.ndar
 
 def pack_groups(weight: Grouped, terms: int, *, instruction_set: str) -> GroupPanels:
     weight = weight.regrouped(LARGEST_GROUP)
-    headers = round_scales(weight.scales).view(np.uint32) | weight.zeros
+    scales, zeros = (powers_of_two(weight.scales) / 2, FP4_ZERO) if weight.is_mxfp4 else (weight.scales, weight.zeros)
+    headers = round_scales(scales).view(np.uint32) | zeros
     codes = np.ascontiguousarray(weight.codes).view(np.uint32).reshape(*headers.shape, -1)
     words = np.concatenate([headers[..., None], codes], axis=-1)
     panels = pack(words.reshape(*words.shape[:-2], -1), instruction_set=instruction_set)
-    return GroupPanels(panels.reshape(*panels.shape[:-2], *words.shape[-2:], -1), weight.order, weight.shape[-1], terms)
+    panels = panels.reshape(*panels.shape[:-2], *words.shape[-2:], -1)
+    return GroupPanels(panels, weight.order, weight.shape[-1], terms, weight.is_mxfp4)
 
 
 def search_groups(weights: np.ndarray, *, instruction_set: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -80,22 +85,22 @@ def search_groups(weights: np.ndarray, *, instruction_set: str) -> tuple[np.ndar
 
 def take_rows(packed: Packed, rows: jax.Array, *, instruction_set: str) -> jax.Array:
     """Looks up rows. This is native because inside a loop, XLA upcasts a whole 16-bit matrix before it gathers."""
-    operands, terms = _operands(packed)
+    operands, group_format = _operands(packed)
     inputs = packed.inputs if isinstance(packed, GroupPanels) else operands[0].shape[1]
-    vectors = _call("take_rows", instruction_set, (*rows.shape, inputs))(*operands, rows, terms=terms)
+    vectors = _call("take_rows", instruction_set, (*rows.shape, inputs))(*operands, rows, format=group_format)
     order = getattr(packed, "order", None)
     return vectors if order is None else vectors[..., jnp.argsort(order)]
 
 
 def matmul(x: jax.Array, packed: Packed, outputs: int, *, instruction_set: str) -> jax.Array:
-    operands, terms = _operands(packed)
-    return _call("matmul", instruction_set, (len(x), outputs))(_ordered(x, packed), *operands, terms=terms)
+    operands, group_format = _operands(packed)
+    return _call("matmul", instruction_set, (len(x), outputs))(_ordered(x, packed), *operands, format=group_format)
 
 
 def expert_matmul(x: jax.Array, packed: Packed, experts: jax.Array, outputs: int, *, instruction_set: str) -> jax.Array:
-    operands, terms = _operands(packed)
+    operands, group_format = _operands(packed)
     multiply = _call("expert_matmul", instruction_set, (len(x), outputs))
-    return multiply(_ordered(x, packed), *operands, experts, terms=terms)
+    return multiply(_ordered(x, packed), *operands, experts, format=group_format)
 
 
 def local_argmax(
@@ -110,14 +115,14 @@ def local_argmax(
     instruction_set: str,
 ) -> tuple[jax.Array, jax.Array]:
     results = [jax.ShapeDtypeStruct(x.shape[:1], dtype) for dtype in (jnp.int32, jnp.float32)]
-    operands, terms = _operands(packed)
+    operands, group_format = _operands(packed)
     ids, scores = jax.ffi.ffi_call(library.handler_name("argmax", instruction_set), results)(
         _ordered(x, packed),
         *operands,
         temperatures,
         keys,
         _optional(token_ids, np.int32),
-        terms=terms,
+        format=group_format,
         outputs=np.int64(vocab_size if token_ids is None else len(token_ids)),
         vocab_size=np.int64(vocab_size),
         soft_cap=np.float32(soft_cap or 0),
@@ -177,12 +182,12 @@ def _call(handler: str, instruction_set: str, shape: tuple[int, ...], **options:
     return jax.ffi.ffi_call(library.handler_name(handler, instruction_set), result, **options)
 
 
-def _operands(packed: Packed) -> tuple[tuple[Any, Any], np.int64]:
-    """Returns the two arrays and the number of activation terms, which is how a handler takes any weight."""
+def _operands(packed: Packed) -> tuple[tuple[Any, Any], dict[str, Any]]:
+    """Returns the two arrays and the `GroupFormat` of bindings.cc, which is how a handler takes any weight."""
     if isinstance(packed, GroupPanels):
-        return (packed.words, _optional(None, np.float32)), np.int64(packed.terms)
+        return (packed.words, _optional(None, np.float32)), {"terms": np.int64(packed.terms), "is_fp4": packed.is_fp4}
     values, scales = values_and_scales(packed)
-    return (values, _optional(scales, np.float32)), np.int64(0)
+    return (values, _optional(scales, np.float32)), {"terms": np.int64(0), "is_fp4": False}
 
 
 def _ordered(x: jax.Array, packed: Packed) -> jax.Array:

@@ -11,7 +11,7 @@
 
 namespace jaxspec {
 
-constexpr int kLargestGroup = 64;
+constexpr int kLargestGroup = 64, kLargestFp4Group = 32;
 
 // The words are [panels, groups, 1 + words of codes, kPanel]. A group's first word holds the top 24 bits of its float32
 // scale, and its zero point in the lowest byte.
@@ -20,6 +20,7 @@ struct Grouped {
   const uint32_t* words;
   int64_t outputs, group;
   int64_t terms;  // An activation is a sum of this many int8 terms. Each rounds what the terms before it left over.
+  bool is_fp4 = false;  // If this is true, the codes pass through Fp4AsIntegers, and the scale and zero point suit that.
 
   int64_t GroupWords() const { return (1 + group * kBits / 32) * kPanel; }
 };
@@ -30,7 +31,8 @@ void TakeRow(const Grouped<kBits>& weights, int64_t row, int64_t inputs, float* 
   for (int64_t first = 0; first < inputs; first += weights.group, words += weights.GroupWords()) {
     const uint32_t scale_bits = words[0] & ~0xffu;
     for (int bit = 0; bit < weights.group * kBits; bit += kBits) {
-      const int code = words[(1 + bit / 32) * kPanel] >> bit % 32 & ((1 << kBits) - 1);
+      const uint32_t stored = words[(1 + bit / 32) * kPanel] >> bit % 32 & ((1 << kBits) - 1);
+      const int code = weights.is_fp4 ? Fp4AsIntegers(Words{stored})[0] & 0xff : stored;
       *out++ = Load<float>(&scale_bits) * (code - static_cast<int>(words[0] & 0xff));
     }
   }
@@ -72,7 +74,7 @@ ALWAYS_INLINE void RoundGroup(float (&x)[kLargestGroup], RoundedGroup& to) {
 }
 
 // Adds the products of one group of one panel to the rows' sums, which are sizeof(RowSums) apart.
-template <int kBits, int kRows>
+template <int kBits, bool kIsFp4, int kRows>
 ALWAYS_INLINE void AddGroup(const RoundedGroup* x, const uint32_t* weights, int words, int64_t ahead, float* out) {
   using Sum = Dot<kBits>;
   constexpr int kParts = 8 / kBits;
@@ -91,7 +93,8 @@ ALWAYS_INLINE void AddGroup(const RoundedGroup* x, const uint32_t* weights, int 
 #pragma GCC unroll 2
     for (int part = 0; part < kParts; ++part) {
       asm volatile("" ::: "memory");  // Loading the words again leaves two more registers for the sums.
-      const Words codes[2] = {Load<Words>(from) >> 4 * part & kMask, Load<Words>(from + kLanes) >> 4 * part & kMask};
+      Words codes[2] = {Load<Words>(from) >> 4 * part & kMask, Load<Words>(from + kLanes) >> 4 * part & kMask};
+      if (kIsFp4) codes[0] = Fp4AsIntegers(codes[0]), codes[1] = Fp4AsIntegers(codes[1]);
 #pragma GCC unroll 16
       for (int row = 0; row < kRows; ++row) {
         const uint32_t four = Load<uint32_t>(x[row].values + 4 * (kParts * word + part));
@@ -116,16 +119,16 @@ ALWAYS_INLINE void AddGroup(const RoundedGroup* x, const uint32_t* weights, int 
 }
 
 // Does the same for several panels, which are `stride` words apart.
-template <int kBits, int kRows>
+template <int kBits, bool kIsFp4, int kRows>
 void AddPanels(const RoundedGroup* x, const uint32_t* weights, int64_t panels, int64_t stride, int words, int64_t ahead,
                float* out) {
   for (int64_t panel = 0; panel < panels; ++panel) {
-    AddGroup<kBits, kRows>(x, weights + panel * stride, words, ahead, out + panel * kPanel);
+    AddGroup<kBits, kIsFp4, kRows>(x, weights + panel * stride, words, ahead, out + panel * kPanel);
   }
 }
 
-template <int kBits, size_t... kRows>
-constexpr auto AddPanelsByRows(std::index_sequence<kRows...>) { return std::array{&AddPanels<kBits, kRows + 1>...}; }
+template <int kBits, bool kIsFp4, size_t... kRows>
+constexpr auto AddPanelsByRows(std::index_sequence<kRows...>) { return std::array{&AddPanels<kBits, kIsFp4, kRows + 1>...}; }
 
 // Holds each tile's rows as [groups, terms, rows]. A tile's float32 sums stay in memory, and all its rows use a group
 // of weights before the next is read. So the weights keep streaming, even when the rows do not fit in registers.
@@ -155,7 +158,9 @@ struct GroupedProduct {
   }
 
   void Run(const Tile& tile, RowSums* sums) const {
-    static constexpr auto kAdd = AddPanelsByRows<kBits>(std::make_index_sequence<kDotRows>());
+    static constexpr auto kAddIntegers = AddPanelsByRows<kBits, false>(std::make_index_sequence<kDotRows>());
+    static constexpr auto kAddFp4 = AddPanelsByRows<4, true>(std::make_index_sequence<kDotRows>());
+    const auto& add = weights.is_fp4 ? kAddFp4 : kAddIntegers;
     const int64_t group_words = weights.GroupWords(), panel_words = groups * group_words;
     const int64_t words = group_words / kPanel - 1, ahead = kPrefetchBytes / 4 / tile.panels;
     const int64_t upper = tile.rows > kDotRows ? tile.rows / 2 : tile.rows, lower = tile.rows - upper;
@@ -165,8 +170,8 @@ struct GroupedProduct {
     for (int64_t group = 0; group < groups; ++group) {
       for (int64_t term = 0; term < weights.terms; ++term, x += tile.rows) {
         const uint32_t* from = first + group * group_words;
-        kAdd[upper - 1](x, from, tile.panels, panel_words, words, ahead, sums[0]);
-        if (lower) kAdd[lower - 1](x + upper, from, tile.panels, panel_words, words, ahead, sums[upper]);
+        add[upper - 1](x, from, tile.panels, panel_words, words, ahead, sums[0]);
+        if (lower) add[lower - 1](x + upper, from, tile.panels, panel_words, words, ahead, sums[upper]);
       }
     }
   }

@@ -8,6 +8,28 @@
 
 namespace jaxspec {
 
+// Twice an FP4 number is an integer from -12 to 12. With this zero point added, it serves as an unsigned code.
+constexpr int kFp4Zero = 12;
+
+// Turns an FP4 code in each byte into such an integer code.
+ALWAYS_INLINE Words Fp4AsIntegers(Words codes) {
+#if defined(__AVX2__) || defined(__aarch64__)
+  static constexpr uint8_t kTable[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+#endif
+#if defined(__AVX512F__)
+  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(Load<__m128i>(kTable)), (__m512i)codes);
+#elif defined(__AVX2__)
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(Load<__m128i>(kTable)), (__m256i)codes);
+#elif defined(__aarch64__)
+  return (Words)vqtbl1q_u8(vld1q_u8(kTable), (uint8x16_t)codes);
+#else
+  typedef int8_t Codes __attribute__((vector_size(4 * kLanes)));
+  const Codes low = (Codes)codes & 7, negative = (Codes)codes > 7;  // A comparison gives -1 where it holds.
+  const Codes doubled = low + ((low - 4) & (low > 4)) + ((low == 7) & 2);
+  return (Words)((doubled ^ negative) - negative + kFp4Zero);
+#endif
+}
+
 #if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
 
 constexpr int kDotRows = 12;  // The sums of this many rows fit in registers.
@@ -37,7 +59,7 @@ constexpr int kDotRows = kRegisters == 32 ? 10 : 6;
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t WrappingShorts __attribute__((vector_size(4 * kLanes)));
 
-// Returns the sums of neighbouring products. The codes must be below 16.
+// Returns the sums of neighbouring products. The codes must be below 128.
 ALWAYS_INLINE WrappingShorts MultiplyPairs(Words codes, uint32_t x) {
 #if defined(__AVX512F__)
   return (WrappingShorts)_mm512_maddubs_epi16((__m512i)codes, _mm512_set1_epi32(x));
@@ -73,7 +95,7 @@ template <int kBits>
 struct Dot;
 
 // The sums of a whole group stay in int16. They may wrap on the way, but with the codes centred by the start value,
-// each ends within 32 * 8 * 127.
+// each ends within 32 * 8 * 127. FP4's codes reach twice as far from the centre, but its groups are half as large.
 template <>
 struct Dot<4> {
   using Sums = WrappingShorts;

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxspec.distributed.sharding import Segment
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mlp import GatedMLP
@@ -41,13 +42,11 @@ class Experts(nnx.Module):
         self.count, self.per_token, self.shards = count, per_token, compute.shards
         self.kernels, self.activation, self.is_gated = compute.kernels, Function(activation), is_gated
         # Every shard holds a slice of every expert, so the work is even whichever experts are chosen.
-        # A gated expert fuses two projections in `up_proj`, and the gate's rows come first.
-        units, projections = self.shards.segment(inner, "units of an expert"), 2 if is_gated else 1
-        self.up_width = projections * units.each
-        self.up_proj = Matrix(
-            abstract_weight(count, projections * inner, hidden), split=self.shards.split(1, *[units] * projections)
-        )
-        self.down_proj = Matrix(abstract_weight(count, hidden, inner), split=self.shards.split(2, units))
+        up_outputs, down_inputs = self._segments(inner)
+        self.up_width = sum(segment.each * segment.size for segment in up_outputs)
+        up_shape = count, (2 if is_gated else 1) * inner, hidden
+        self.up_proj = Matrix(abstract_weight(*up_shape), split=self.shards.split(1, *up_outputs))
+        self.down_proj = Matrix(abstract_weight(count, hidden, inner), split=self.shards.split(2, down_inputs))
 
     def route(self, logits: jax.Array, *, renormalise: bool = True) -> Routing:
         """Returns each token's top experts and their weights, given the router's logits [..., count]."""
@@ -61,12 +60,24 @@ class Experts(nnx.Module):
         experts = jnp.where((tokens != 0).any(axis=1, keepdims=True), routing.experts, -1).ravel()
         rows = jnp.repeat(tokens, self.per_token, axis=0)
         up = self.kernels.expert_matmul(rows, self.up_proj.get_value(), experts, self.up_width)
-        inner = (self.kernels.gate(up, self.activation.call) if self.is_gated else self.activation.call(up)).astype(
-            x.dtype
-        )
-        outputs = self.kernels.expert_matmul(inner, self.down_proj.get_value(), experts, hidden)
+        outputs = self._project_down(self._activate(up, experts).astype(x.dtype), experts, hidden)
         output = (outputs.reshape(len(tokens), self.per_token, hidden) * routing.shares[..., None]).sum(axis=1)
         return self.shards.sum(output).reshape(x.shape).astype(x.dtype)
+
+    # A family whose experts differ overrides the methods below. `experts` [rows] is -1 for a row of padding.
+
+    def _segments(self, inner: int) -> tuple[list[Segment], Segment]:
+        """Returns how the outputs of `up_proj` and the inputs of `down_proj` are sharded. A gate's rows come first."""
+        units = self.shards.segment(inner, "units of an expert")
+        return [units] * (2 if self.is_gated else 1), units
+
+    def _activate(self, up: jax.Array, experts: jax.Array) -> jax.Array:
+        """Returns this shard's inner units [rows, units], given float32 up [rows, up_width]."""
+        return self.kernels.gate(up, self.activation.call) if self.is_gated else self.activation.call(up)
+
+    def _project_down(self, inner: jax.Array, experts: jax.Array, hidden: int) -> jax.Array:
+        """Returns this shard's term of the experts' outputs, as float32 [rows, hidden]."""
+        return self.kernels.expert_matmul(inner, self.down_proj.get_value(), experts, hidden)
 
 
 class SparseMLP(nnx.Module):

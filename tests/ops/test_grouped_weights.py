@@ -13,6 +13,7 @@ from jaxspec.ops.kernels import XLA
 from tests.ops.test_kernels import NATIVE, SEEDS, each
 
 GROUPS, BITS = st.sampled_from([8, 16, 24, 32, 64, 128]), st.sampled_from([4, 8])
+FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 
 
 def grouped(codes, scales, zeros, bits):
@@ -27,6 +28,13 @@ def random_weight(rng, shape, group, bits):
     scales = (rng.normal(size=shape) / 2**bits).astype("f2")
     codes = rng.integers(0, 2**bits, (*shape[:-1], shape[-1] * group))
     return grouped(codes, scales, rng.integers(0, 2**bits, shape), bits)
+
+
+def random_mxfp4(rng, shape):
+    """Returns a weight and its values, given the shape of its scales."""
+    codes, exponents = rng.integers(0, 16, (*shape[:-1], 32 * shape[-1])), rng.integers(120, 126, shape)
+    values = FP4[codes] * 2.0 ** (exponents.repeat(32, -1) - 127)
+    return Grouped((codes[..., ::2] + 16 * codes[..., 1::2]).astype("u1"), exponents.astype("u1"), None), values
 
 
 def pack(kernels, weight, terms=1):
@@ -49,8 +57,18 @@ def off_the_grid(rng, rows, inputs, group):
 @given(SEEDS, st.integers(1, 60), st.integers(1, 200), st.integers(1, 4), GROUPS, BITS)
 def test_each_operation_matches_numpy(kernels, seed, rows, outputs, groups, group, bits):
     rng = np.random.default_rng(seed)
-    stack, values = random_weight(rng, (3, outputs, groups), group, bits)
-    x, rounded = off_the_grid(rng, rows, groups * group, group)
+    assert_operations_match(kernels, rng, rows, *random_weight(rng, (3, outputs, groups), group, bits))
+
+
+@each(XLA, *NATIVE)
+def test_each_operation_matches_numpy_in_mxfp4(kernels):
+    rng = np.random.default_rng(0)
+    assert_operations_match(kernels, rng, 53, *random_mxfp4(rng, (3, 75, 3)))
+
+
+def assert_operations_match(kernels, rng, rows, stack, values):
+    _, outputs, inputs = values.shape
+    x, rounded = off_the_grid(rng, rows, inputs, stack.group)
     seen, experts = rounded if kernels.are_native else x, rng.integers(-1, 3, rows, np.int32)
     ids, greedy = rng.integers(0, outputs, (2, 3), np.int32), (np.zeros(rows, "f4"), np.zeros((rows, 2), "u4"))
 
@@ -78,6 +96,13 @@ def test_the_largest_sums_do_not_overflow(kernels, bits):
     weight, values = grouped(codes, np.ones((4, 1)), zeros, bits)
     x = np.repeat(np.float32([[127], [-127]]), 64, 1)
     np.testing.assert_array_equal(kernels.matmul(x, pack(kernels, weight), 4), x @ values.T)
+
+
+@each(*NATIVE)
+def test_the_largest_sums_of_each_fp4_code_do_not_overflow(kernels):
+    weight = Grouped(np.repeat(17 * np.arange(16, dtype="u1")[:, None], 16, 1), np.full((16, 1), 127, "u1"), None)
+    x = np.repeat(np.float32([[127], [-127]]), 32, 1)
+    np.testing.assert_array_equal(kernels.matmul(x, pack(kernels, weight), 16), np.outer(x.sum(1), FP4))
 
 
 @each(*NATIVE)

@@ -93,6 +93,25 @@ def test_a_4_bit_product_compiles_without_spills_or_a_widened_copy(tmp_path, nam
     assert built.compiled.memory_analysis().temp_size_in_bytes < 2 * codes.size  # A widened copy takes twice this.
 
 
+# These are gpt-oss-120b's stacks. Each case has a card, its backends, the rows, the outputs and the inputs.
+MXFP4 = {
+    "a step": ("NVIDIA H100", ("mosaic",), 20, 5760, 2880),
+    "a prompt chunk": ("NVIDIA H100", ("mosaic",), 2048, 2880, 2880),
+    "one of four shards": ("NVIDIA H100", ("mosaic",), 20, 2880, 768),
+    "a card without the kernel": ("NVIDIA A100", (), 2048, 5760, 2880),
+}
+
+
+@pytest.mark.parametrize("name", cases(MXFP4, ["a step"]))
+def test_mxfp4_experts_compile_without_spills_or_a_widened_stack(tmp_path, name):
+    card, backends, rows, outputs, inputs = MXFP4[name]
+    stack = Grouped(array("uint8", 128, outputs, inputs // 2), array("uint8", 128, outputs, inputs // 32), None)
+    multiply = jax.jit(functools.partial(pallas_kernels(False, backends).expert_matmul, outputs=outputs))
+    built = build(card, multiply, (array("bfloat16", rows, inputs), stack, array("int32", rows)), tmp_path)
+    assert list(built.spilled_bytes.values()) == [0] * len(backends)
+    assert built.compiled.memory_analysis().temp_size_in_bytes < stack.codes.size  # A widened one takes 4 times this.
+
+
 def test_a_kernel_that_was_compiled_before_is_reported_again(tmp_path_factory):
     first, second = (build_argmax(tmp_path_factory.mktemp("dump"), "bfloat16", 1, 512, 64) for _ in range(2))
     assert list(first.spilled_bytes.values()) == list(second.spilled_bytes.values()) == [0]

@@ -27,6 +27,7 @@ def text_config(fields):
 def reference(folder):
     """Returns the text model of a target folder, in float32. It is shared between callers, so do not change it."""
     fields = read_config(folder)
+    is_mxfp4 = fields.get("quantization_config", {}).get("quant_method") == "mxfp4"
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         config=text_config(fields),
@@ -35,10 +36,11 @@ def reference(folder):
         attn_implementation="eager",
         experts_implementation="eager",
         output_loading_info=True,
+        quantization_config=transformers.Mxfp4Config(dequantize=True) if is_mxfp4 else None,
     )
     assert not report["missing_keys"], report
     assert all(name.startswith(NOT_TEXT) for name in report["unexpected_keys"]), report
-    return model.eval()
+    return model.float().eval()  # MXFP4 is always unpacked to bfloat16, which holds it exactly.
 
 
 @torch.no_grad()

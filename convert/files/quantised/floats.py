@@ -7,10 +7,9 @@ import numpy as np
 from jaxspec.convert.files.quantised.scales import Scales, take, take_scales
 from jaxspec.convert.files.quantised.schemes import NVFP4_BLOCK, WHOLE_MATRIX, Scheme
 from jaxspec.convert.files.tensors import Header, Tensors
-from jaxspec.numerics.groups import unpack_nibbles
+from jaxspec.numerics.groups import fp4_values, unpack_nibbles
 
-FP4_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-FP4_VALUES = np.concatenate([FP4_MAGNITUDES, -FP4_MAGNITUDES])  # A code's top bit is the sign.
+FP4_VALUES = fp4_values(np.arange(16))
 
 
 def replace_headers(tensors: Tensors, scheme: Scheme) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from jaxspec.convert.files.quantised import mxfp4
 from jaxspec.convert.files.quantised.scales import take
 from jaxspec.convert.files.tensors import Header, Quantised, Tensors
 from jaxspec.errors import CheckpointError
@@ -12,11 +13,14 @@ from jaxspec.numerics.groups import Grouped
 
 
 def split_headers(headers: Mapping[str, Header]) -> dict[str, Header]:
-    """Returns the headers to write. A quantised matrix becomes NAME.codes, NAME.scales, NAME.zeros and NAME.order."""
+    """Returns the headers to write. A matrix of integers becomes NAME.codes, NAME.scales, NAME.zeros and NAME.order."""
     read_once, split = functools.lru_cache(1)(lambda quantised: quantised.read()), {}
     for name, header in headers.items():
         if not (quantised := header.quantised):
             split[name] = header
+            continue
+        if quantised.is_mxfp4:
+            split |= mxfp4.published_headers(name, header.shape, functools.partial(read_once, quantised))
             continue
         for part, shape_and_dtype in _layout(header.shape, quantised.bits, quantised.group).items():
             if part != "order" or quantised.may_have_order:

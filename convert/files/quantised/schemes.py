@@ -18,6 +18,7 @@ CONFIG_FIELDS = "quantization_config", "quantization", "compression_config"  # M
 NESTED_CONFIGS = "text_config", "llm_config"
 Block = tuple[int | None, int | None]  # These rows and columns share a scale. None stands for all of them.
 WHOLE_MATRIX, EACH_ROW, NVFP4_BLOCK = (None, None), (1, None), (1, 16)
+MXFP4 = "mxfp4"
 COMPRESSED_FORMATS = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized"
 
 
@@ -48,6 +49,8 @@ def read_scheme(source: Source, fields: dict[str, Any] | None = None) -> Scheme 
     try:
         if method.lower() not in READERS:
             raise ValueError(f"The supported methods are {', '.join(READERS)}")
+        if method.lower() == MXFP4 and fields.get("model_type") != "gpt_oss":
+            raise ValueError("That method is supported only for the experts of gpt_oss")
         scheme = READERS[method.lower()](settings)
     except ValueError as error:
         raise CheckpointError(
@@ -136,6 +139,7 @@ READERS: dict[str, Callable[[dict[str, Any]], Scheme]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "modelopt": _modelopt,
+    MXFP4: lambda settings: Scheme(MXFP4, []),
 }
 
 
