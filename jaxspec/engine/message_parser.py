@@ -10,6 +10,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jaxspec.engine.harmony import RESPONSE_TEMPLATE, Harmony
 from jaxspec.errors import OptionError
 from jaxspec.inputs import chat_warnings, chats
 from jaxspec.inputs.chats import ChatOptions
@@ -44,6 +45,10 @@ class MessageParsers:
                 raise OptionError("response_template needs a tokenizer, and this model has none.")
             return None
         given = options.response_template or getattr(self._tokenizer, "response_template", None)
+        if self._harmony:
+            given = given or RESPONSE_TEMPLATE
+            if grammar:
+                self._harmony.check_grammar(grammar, tokens)
         template, is_chat = self._load(given), chats.is_chat(prompt)
         if options.tools and is_chat and not given:
             chat_warnings.warn(
@@ -65,6 +70,10 @@ class MessageParsers:
             return dataclasses.replace(parser, template=template, start=start, field=field)
         # Without a generation prompt, the prompt's last assistant turn is an earlier one.
         return dataclasses.replace(parser, prompt=[]) if is_chat and options.add_generation_prompt is False else parser
+
+    @functools.cached_property
+    def _harmony(self) -> Harmony | None:
+        return Harmony.of(self._tokenizer)
 
     @functools.cached_property
     def _decoder(self) -> Any:
