@@ -57,6 +57,19 @@ def dflash(fields: Fields, mask: int, taps: list[int]) -> Fields:
     return fields | {"architectures": ["DFlashDraftModel"], "block_size": 16, "dflash_config": settings}
 
 
+def dspark(fields: Fields, mask: int, taps: list[int]) -> Fields:
+    own = {"architectures": ["Qwen3DSparkModel"], "block_size": 7, "mask_token_id": mask, "target_layer_ids": taps}
+    own |= {"markov_rank": 256, "markov_head_type": "vanilla"}
+    return fields | own | {"enable_confidence_head": True, "confidence_head_with_markov": True}
+
+
+def dflash2(fields: Fields, mask: int, taps: list[int]) -> Fields:
+    settings = {"block_size": 8, "mask_token_id": mask, "target_layer_ids": taps}
+    settings |= {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+    window = {"layer_types": [SLIDING] * fields["num_hidden_layers"], "sliding_window": 2048, "is_causal": False}
+    return fields | window | {"architectures": ["DFlash2DraftModel"], "dflash_config": settings}
+
+
 def eagle3(fields: Fields) -> Fields:
     own = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "draft_vocab_size": 32000}
     return fields | own | {"num_hidden_layers": 1}
@@ -81,8 +94,11 @@ ASSISTANT = gemma4(
 )
 DRAFTS = {
     "Qwen3-8B DFlash": dflash(qwen3(5, 4096, 12288, 32, 8, 128), 151669, [1, 9, 17, 25, 33]),
+    "Qwen3-8B DSpark": dspark(qwen3(5, 4096, 12288, 32, 8, 128), 151669, [1, 9, 17, 25, 33]),
     "Qwen3-8B EAGLE-3": eagle3(TARGETS["Qwen3-8B"]),
     "Qwen3.5-27B DFlash": dflash(qwen3(5, 5120, 17408, 32, 8, 128, vocab_size=248320), 248070, [1, 16, 31, 46, 61]),
+    # This is the draft for Qwen3.8-27B, whose width, depth and vocabulary are those of Qwen3.5-27B.
+    "Qwen3.5-27B DFlash 2": dflash2(qwen3(5, 5120, 17408, 32, 8, 128, vocab_size=248320), 248070, [5, 19, 33, 47, 61]),
     "Gemma 4 E2B assistant": ASSISTANT | {"backbone_hidden_size": 1536, "use_ordered_embeddings": True},
 }
 
@@ -98,8 +114,11 @@ def plans(target: Fields, draft: Fields | str | None, compute: Compute) -> tuple
 
 
 def _weightless(folder: Path, fields: Fields) -> Source:
-    """Writes a checkpoint that has no weights, only the tensor names from which an MTP head is detected."""
+    """Writes a checkpoint that has no weights, only the tensor names from which optional parts are detected."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(fields))
-    save_file({name: np.zeros(1) for name in ("mtp.", "model.mtp_layers.")}, folder / "model.safetensors")
+    tensors = {name: np.zeros(1) for name in ("mtp.", "model.mtp_layers.")}
+    if "markov_rank" in fields:  # DSpark stores its own embedding and LM head.
+        tensors = {f"{name}.weight": np.zeros((fields["vocab_size"], 0)) for name in ("embed_tokens", "lm_head")}
+    save_file(tensors, folder / "model.safetensors")
     return Source(folder, None, "model")

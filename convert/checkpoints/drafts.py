@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 from jaxspec.convert import weights
-from jaxspec.convert.drafters import dflash, eagle3, gemma4_assistant, trained_head
+from jaxspec.convert.drafters import dflash, dflash2, dspark, eagle3, gemma4_assistant, trained_head
 from jaxspec.convert.drafters.pairing import OtherTargetError, Pairing
 from jaxspec.convert.files.quantised import schemes
 from jaxspec.convert.files.source import Source
@@ -13,8 +13,9 @@ from jaxspec.errors import CheckpointError, JaxspecWarning
 from jaxspec.layers.weights import SHAPES_ONLY, Compute
 from jaxspec.utils.validation import is_integer
 
-# Each format is a module with NAME, recognises(fields) and plan(pairing, compute).
-FORMATS = (trained_head, dflash, eagle3, gemma4_assistant)
+# Each format is a module with NAME, recognises(fields) and plan(pairing, compute). The first that recognises a config
+# reads it, so DFlash follows its variants.
+FORMATS = (trained_head, dspark, dflash2, dflash, eagle3, gemma4_assistant)
 
 
 def find_format(source: Source) -> Any:
@@ -22,7 +23,9 @@ def find_format(source: Source) -> Any:
     found = next((one for one in FORMATS if one.recognises(source.config)), None)
     if found is None and "speculators_model_type" in source.config:
         method = source.config["speculators_model_type"]
-        raise CheckpointError(f"{source.name} is a speculators {method!r} draft. Only eagle3 and dflash are supported.")
+        raise CheckpointError(
+            f"{source.name} is a speculators {method!r} draft. Only eagle3, dflash, dflash2 and dspark are supported."
+        )
     return found
 
 

@@ -5,10 +5,10 @@ from typing import Any
 from jaxspec.convert.drafters.pairing import DRAFT_NAMES, Pairing
 from jaxspec.convert.names import Plan
 from jaxspec.drafters.dflash import DFlash, DFlashConfig
+from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.weights import Compute
 from jaxspec.models.configs import FULL, SLIDING, layer_types
-from jaxspec.utils.validation import is_integer
 
 NAME = "DFlash draft"
 MASK_FILE = "mask_embedding.pt"
@@ -22,20 +22,37 @@ def recognises(fields: dict) -> bool:
 
 def plan(pairing: Pairing, compute: Compute) -> Plan:
     fields = pairing.settings("dflash_config", "")
+    if not pairing.is_speculators and fields.get("architectures") and not _has_dflash_class(fields):
+        pairing.refuse(fields, architectures=None)
+    is_original = not pairing.is_speculators
+    # The authors' Gemma drafts expect Gemma's own scale, unless they state another. speculators trains without it.
+    is_scaled = is_original and _scale(fields, "input_embedding_scale") == 1
+    backbone = read_backbone(pairing, fields, compute, has_default_taps=is_original, keeps_targets_scale=is_scaled)
+    return Plan(DFlash(*backbone, compute), DRAFT_NAMES)
+
+
+def read_backbone(
+    pairing: Pairing,
+    fields: dict[str, Any],
+    compute: Compute,
+    *,
+    has_default_taps: bool,
+    keeps_targets_scale: bool = False,
+) -> tuple[DFlashConfig, Vocabulary]:
+    """Reads what all block drafts share. A borrowed embedding is unscaled, unless `keeps_targets_scale`."""
     layers = pairing.layer_config(("qwen3", "llama"))  # Both model types are built as Qwen3 layers.
     _refuse_variants(pairing, fields, layers.hidden_size)
     default_taps = _default_taps(layers.num_hidden_layers, pairing.target.num_hidden_layers)
-    taps = pairing.taps([] if pairing.is_speculators else default_taps)
+    taps = pairing.taps(default_taps if has_default_taps else [])
     vocabulary = pairing.vocabulary(layers.hidden_size, DRAFT_NAMES, compute)
     embedding_scale = _scale(fields, "input_embedding_scale")
-    # The authors' Gemma drafts expect Gemma's own scale. A stated scale replaces it, and speculators trains without it.
-    if embedding_scale != 1 or pairing.is_speculators:
+    if not keeps_targets_scale:
         embedding_scale /= pairing.borrowed_scale(vocabulary)
     config = DFlashConfig(
         layers,
         taps,
-        block_size=_integer(fields, "block_size", range(2, 1025)),
-        mask_token=_integer(fields, "mask_token_id", range(layers.vocab_size)),
+        block_size=pairing.integer(fields, "block_size", range(2, 1025)),
+        mask_token=pairing.integer(fields, "mask_token_id", range(layers.vocab_size)),
         causal_kinds=_causal_kinds(pairing, fields, layers),
         anchored_window=pairing.is_speculators,
         from_anchor=pairing.switch(fields, "sample_from_anchor"),
@@ -43,7 +60,7 @@ def plan(pairing: Pairing, compute: Compute) -> Plan:
         logit_scale=_scale(fields, "output_multiplier"),
         soft_cap=_scale(fields, "final_logit_softcapping") if fields.get("final_logit_softcapping") else None,
     )
-    return Plan(DFlash(config, vocabulary, compute), DRAFT_NAMES)
+    return config, vocabulary
 
 
 def _has_dflash_class(fields: dict[str, Any]) -> bool:
@@ -51,8 +68,6 @@ def _has_dflash_class(fields: dict[str, Any]) -> bool:
 
 
 def _refuse_variants(pairing: Pairing, fields: dict[str, Any], hidden: int) -> None:
-    if not pairing.is_speculators and fields.get("architectures") and not _has_dflash_class(fields):
-        pairing.refuse(fields, architectures=None)
     pairing.refuse(fields, use_swa=False, swa_window_size=None, attention_sink_bias=False, attention_value_scale=1)
     pairing.refuse(fields, is_neox_style=True, logit_scale=1, target_hidden_size=hidden)
     pairing.refuse(fields, add_swa_attention_sink_bias=False, use_aux_hidden_state=True)
@@ -66,12 +81,6 @@ def _default_taps(count: int, target_layers: int) -> list[int]:
     if count == 1:
         return [target_layers // 2 + 1]
     return [round(1 + index * (target_layers - 4) / (count - 1)) + 1 for index in range(count)]
-
-
-def _integer(fields: dict[str, Any], name: str, allowed: range) -> int:
-    if not is_integer(fields.get(name)) or fields[name] not in allowed:
-        raise CheckpointError(f"{name} must be from {allowed.start} to {allowed.stop - 1}, not {fields.get(name)!r}.")
-    return fields[name]
 
 
 def _scale(fields: dict[str, Any], name: str) -> float:

@@ -23,16 +23,16 @@ from jaxspec.models import configs
 from jaxspec.utils.validation import is_integer
 
 
-def _offsets_to_token_ids(offsets: np.ndarray, tensors: Tensors) -> np.ndarray:
+def offsets_to_token_ids(offsets: np.ndarray, tensors: Tensors) -> np.ndarray:
     return offsets + np.arange(len(offsets))
 
 
-# DFlash and EAGLE-3 share these names. `t2d` is ignored because it is the inverse of `d2t`, and `verifier_*` because
-# they are the target's weights, kept for training.
+# Block drafts and EAGLE-3 share these names. `t2d` is ignored because it is the inverse of `d2t`, and `verifier_*`
+# because they are the target's weights, kept for training.
 DRAFT_NAMES = WeightMapping(
     {**COMMON_RENAMES, r"^vocabulary\.lm_head\.token_ids": "d2t", r"^vocabulary\.": ""},
     (r"(model\.)?t2d", r"verifier_.*", ROPE_BUFFERS),
-    {"vocabulary.lm_head.token_ids": _offsets_to_token_ids},
+    {"vocabulary.lm_head.token_ids": offsets_to_token_ids},
 )
 
 # These config fields list the target layers that a draft reads, in order of precedence. Each maps to what must be added
@@ -110,6 +110,11 @@ class Pairing:
             raise CheckpointError(f"{name} must be true or false, not {fields[name]!r}.")
         return bool(fields.get(name))
 
+    def integer(self, fields: Mapping[str, Any], name: str, allowed: range) -> int:
+        if not is_integer(value := fields.get(name)) or value not in allowed:
+            raise CheckpointError(f"{name} must be from {allowed.start} to {allowed.stop - 1}, not {value!r}.")
+        return fields[name]
+
     def note_disputed_default(self, fields: Mapping[str, Any], name: str) -> None:
         """Adds a note if a speculators draft omits a switch whose default is false there, but true in vLLM."""
         if self.is_speculators and name not in fields:
@@ -164,7 +169,8 @@ class Pairing:
         if overruled := [field for field in stated if stated[field] != taps]:
             self.notes.append(f"names other layers in {overruled[0]} than in {next(iter(stated))}. The latter is used.")
         if not taps:
-            raise CheckpointError("it lacks aux_hidden_state_layer_ids, the target layers that it reads.")
+            field = "aux_hidden_state_layer_ids" if self.is_speculators else "target_layer_ids"
+            raise CheckpointError(f"it lacks {field}, the target layers that it reads.")
         # The last layer's output is refused too, because trainers disagree on whether it is normalised.
         if not all(0 <= tap < layers for tap in taps):
             raise OtherTargetError(f"it reads the inputs of layers {taps}, but the target has {layers} layers")

@@ -1,10 +1,11 @@
 """DFlash: one forward pass turns the newest token and a run of mask tokens into a whole block of drafts.
 
 The block attends to itself and to the context, which is all earlier tokens. The context's keys and values are projected
-directly from the target's hidden states.
+directly from the target's hidden states. DSpark and DFlash 2 build on this backbone.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from jaxspec.layers.kv_cache import AttentionMetadata, PagedKVCache
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.norm import Norm
+from jaxspec.layers.vocab_embedding import VocabEmbedding
 from jaxspec.layers.weights import Compute, replace
 from jaxspec.models import configs, qwen3
 from jaxspec.ops.norm_rope_write import HeadLayout
@@ -65,7 +67,9 @@ class DFlash(Drafter):
     lookahead = 0
     may_be_overruled = observes_packed_chunks = True
 
-    def __init__(self, config: DFlashConfig, vocabulary: Vocabulary, compute: Compute):
+    def __init__(
+        self, config: DFlashConfig, vocabulary: Vocabulary, compute: Compute, block: Callable[..., Block] = Block
+    ):
         configs.require_silu(config.layers)
         hidden, norm = config.layers.hidden_size, configs.norm(config.layers, compute)
         self.taps, self.block_size, self.mask_token = config.taps, config.block_size, config.mask_token
@@ -78,7 +82,7 @@ class DFlash(Drafter):
         def layer(kind: str) -> Block:
             attention = qwen3.attention(config.layers, kind, causal=kind in config.causal_kinds)
             mlp = GatedMLP(hidden, config.layers.intermediate_size, compute)
-            return Block(hidden, norm, ContextAttention(hidden, attention, norm, compute), mlp)
+            return block(hidden, norm, ContextAttention(hidden, attention, norm, compute), mlp)
 
         self.layers: Any = nnx.List([layer(kind) for kind in configs.layer_types(config.layers)])
         self.norm = norm(hidden)
@@ -90,15 +94,33 @@ class DFlash(Drafter):
         newest, wanted, kv_caches = context.rows.length - 1, context.wanted(depth), list(state)
         view = context.view(newest, jnp.where(wanted > 0, self.block_size, 0))
         view = view._replace(anchors=newest - 1 if self.anchored_window else None)
-        tokens = jnp.where(jnp.arange(self.block_size) == 0, context.rows.read(newest, 1), self.mask_token)
+        tokens = jnp.where(jnp.arange(self.block_size) == 0, self.anchor(context), self.mask_token)
         x = view.zero_padding(self.vocabulary.embed(context.target, tokens) * self.embedding_scale)
         for index, layer in enumerate(self.layers):  # `observe` later overwrites the keys and values written here.
             x, kv_caches[index], _ = layer(x, kv_caches[index], view)
-        hidden = self.norm(lax.slice_in_dim(x, self.first_draft_offset, self.first_draft_offset + depth, axis=1))
-        head = replace(self.vocabulary.head(context.target), soft_cap=self.soft_cap)
+        return self.choose(context, self.norm(x), depth), kv_caches
+
+    def choose(self, context: Context, block: jax.Array, depth: int) -> Proposal:
+        """Chooses the drafts from the block's normalised hidden states [batch, block_size, hidden]."""
+        hidden, no_drafts = self.draft_rows(block, depth) * self.logit_scale, context.rows.tokens[:, :0]
         # All drafts are sampled at once, so the penalties for one cannot count the drafts before it.
-        choice = context.sampler.choose(head, hidden * self.logit_scale, tokens[:, :0])
-        return Proposal(choice.tokens, wanted), kv_caches
+        return Proposal(context.sampler.choose(self._head(context), hidden, no_drafts).tokens, context.wanted(depth))
+
+    def anchor(self, context: Context) -> jax.Array:
+        """Returns the block's first token [batch, 1], which is each row's newest."""
+        return context.rows.read(context.rows.length - 1, 1)
+
+    def draft_rows(self, block: jax.Array, depth: int) -> jax.Array:
+        """Returns the hidden states [batch, depth, hidden] that predict the drafts."""
+        return lax.slice_in_dim(block, self.first_draft_offset, self.first_draft_offset + depth, axis=1)
+
+    def local_logits(self, context: Context, hidden: jax.Array) -> jax.Array:
+        """Returns this shard's logits [batch, depth, vocab] for `draft_rows`, scaled and capped."""
+        head = context.sampler.trim(self._head(context))
+        return head.local_logits(hidden * self.logit_scale, context.sampler.vocab_size)
+
+    def _head(self, context: Context) -> VocabEmbedding:
+        return replace(self.vocabulary.head(context.target), soft_cap=self.soft_cap)
 
     def observe(self, state: list[PagedKVCache], context: Context, verified: Verified) -> list[PagedKVCache]:
         view = verified.view

@@ -46,7 +46,10 @@ class Mixed(Drafter):
         firsts = state.first_drafts.at[context.slots].set(jnp.stack([own.tokens[:, 0], lookup[:, 0]], 1), mode="drop")
         matches = state.match_kind.at[context.slots].set(kinds[:, 0], mode="drop")
         state = state._replace(head=head, first_drafts=firsts, match_kind=matches)
-        return Proposal(jnp.where(state.lookup_lead[kinds[:, :1]] > 0, lookup, own.tokens), own.counts), state
+        prefers_lookup = state.lookup_lead[kinds[:, 0]] > 0
+        # A head that is unsure may have cut its own drafts, which says nothing about the lookup's.
+        counts = jnp.where(prefers_lookup, context.wanted(depth), own.counts)
+        return Proposal(jnp.where(prefers_lookup[:, None], lookup, own.tokens), counts), state
 
     def observe(self, state: MixedState, context: Context, verified: Verified) -> MixedState:
         head, table = self.head.observe(state.head, context, verified), state.table.record(context.rows, verified)

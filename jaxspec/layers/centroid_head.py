@@ -7,9 +7,9 @@ from jax import lax
 
 from jaxspec.distributed.sharding import UNSHARDED
 from jaxspec.errors import CheckpointError
+from jaxspec.layers import candidates
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.weights import Compute, Matrix, TokenIds, abstract_weight
-from jaxspec.numerics import noise
 
 
 class CentroidHead(nnx.Module):
@@ -30,24 +30,15 @@ class CentroidHead(nnx.Module):
         self.token_ids = TokenIds.abstract_weight(size, size)  # This holds the token id of each row of the weight.
 
     def local_logits(self, hidden: jax.Array, vocab_size: int) -> jax.Array:
-        ids, logits = self._candidates(hidden)
-        dense = jnp.full((len(ids), vocab_size), -jnp.inf).at[jnp.arange(len(ids))[:, None], ids].set(logits)
-        return dense.reshape(*hidden.shape[:-1], vocab_size)
+        return candidates.dense_logits(*self._candidates(hidden), vocab_size)
 
     def argmax(
         self, hidden: jax.Array, vocab_size: int, temperatures: jax.Array, keys: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        ids, logits = (part.reshape(*hidden.shape[:-1], -1) for part in self._candidates(hidden))
-        scores = logits + temperatures[..., None] * noise.gumbel(keys[..., :1], keys[..., 1:], ids)
-        best = scores.max(axis=-1)
-        # XLA may compute the scores twice and round them differently, so that none equals `best`.
-        # The argmax therefore always counts as a candidate.
-        is_argmax = jnp.arange(scores.shape[-1]) == scores.argmax(axis=-1, keepdims=True)
-        winners = jnp.where(is_argmax | (scores == best[..., None]), ids, vocab_size).min(axis=-1)
-        return jnp.where(best > -jnp.inf, winners, 0), best
+        return candidates.noisy_argmax(*self._candidates(hidden), vocab_size, temperatures, keys)
 
     def _candidates(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the token ids in each row's top clusters and their logits, each [rows, chosen * cluster_size]."""
+        """Returns the token ids in each row's top clusters and their logits, each [..., chosen * cluster_size]."""
         rows = hidden.reshape(-1, hidden.shape[-1])
         clusters = lax.top_k(self.centroids(rows), self.chosen)[1].ravel()
         repeated = jnp.repeat(rows, self.chosen, axis=0)
@@ -55,4 +46,4 @@ class CentroidHead(nnx.Module):
         if self.soft_cap:
             logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
         ids = self.token_ids[...].reshape(-1, self.cluster_size)[clusters]
-        return ids.reshape(len(rows), -1), logits.reshape(len(rows), -1)
+        return ids.reshape(*hidden.shape[:-1], -1), logits.reshape(*hidden.shape[:-1], -1)

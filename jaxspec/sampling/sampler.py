@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxspec.distributed.sharding import Shards
+from jaxspec.layers import candidates
 from jaxspec.layers.trimmed_head import RECENT_TOKENS, TrimmedHead
 from jaxspec.layers.vocab_embedding import Head, VocabEmbedding
 from jaxspec.numerics import noise
@@ -46,18 +47,13 @@ class Logprobs(NamedTuple):
 
         The logits are divided by temperatures [batch], if given. As in vLLM, those of a greedy row are left alone.
         """
-        shards, top_k = head.shards, head.compute.kernels.top_k
+        shards = head.shards
         shifted = logits - shards.max(logits.max(axis=-1, keepdims=True))
         if temperatures is not None:
             shifted /= _per_row(jnp.where(temperatures > 0, temperatures, 1))
         logprobs = shifted - jnp.log(shards.sum(jnp.exp(shifted).sum(axis=-1, keepdims=True)))
         chosen = shards.max(jnp.take_along_axis(logprobs, tokens[..., None], axis=-1)[..., 0])
-        top_values, top_ids = top_k(logprobs.reshape(tokens.size, -1), top)
-        if shards.count > 1:
-            values, ids = (jnp.concatenate(list(shards.gather(part)), axis=1) for part in (top_values, top_ids))
-            top_values, indices = top_k(values, top)
-            top_ids = jnp.take_along_axis(ids, indices, axis=1)
-        return cls(chosen, top_ids.reshape(*tokens.shape, top), top_values.reshape(*tokens.shape, top))
+        return cls(chosen, *candidates.largest(logprobs, top, shards, head.compute.kernels))
 
 
 class Sampler:
@@ -82,17 +78,21 @@ class Sampler:
         other._stores_logits = True
         return other
 
+    def trim(self, head: Head) -> Head:
+        """Returns the head as this batch uses it: a drafter's may score only the lowest ids."""
+        if not head.trimmed_size:
+            return head
+        rows = self.rows
+        is_real = ~rows.finished[:, None] & (jnp.arange(RECENT_TOKENS) < rows.length[:, None])
+        return TrimmedHead(head, rows.read(jnp.maximum(rows.length - RECENT_TOKENS, 0), RECENT_TOKENS), is_real)
+
     def choose(self, head: Head, hidden: jax.Array, drafts: jax.Array, first: jax.Array | int = 0) -> SamplerOutput:
         """Applies the LM head to hidden [batch, width, hidden], and samples a token at each position.
 
         Entry i gives the token that follows the row's tokens and the first `first + i` of drafts [batch, depth]. That
         position selects the noise, and those drafts count towards the penalties.
         """
-        rows = self.rows
-        if head.trimmed_size:
-            starts = jnp.maximum(rows.length - RECENT_TOKENS, 0)
-            is_real = ~rows.finished[:, None] & (jnp.arange(RECENT_TOKENS) < rows.length[:, None])
-            head = TrimmedHead(head, rows.read(starts, RECENT_TOKENS), is_real)
+        rows, head = self.rows, self.trim(head)
         drafts_seen = first + jnp.arange(hidden.shape[1])
         positions = rows.length[:, None] + drafts_seen
         temperatures, keys = rows.temperature[:, None], noise.position_keys(rows.key, positions)

@@ -13,7 +13,8 @@ from jaxspec.drafters.ngram import NGram
 from jaxspec.errors import JaxspecWarning
 from jaxspec.loader import Loader
 from jaxspec.ops.kernels import XLA
-from tests.oracles import dflash, eagle3, gemma4, qwen
+from tests.conftest import cases
+from tests.oracles import dflash, dflash2, eagle3, gemma4, qwen
 from tests.support import tiny
 from tests.support.checkpoints import assert_same_engine, fake_hub
 
@@ -28,6 +29,7 @@ EVERY_FORMAT = [
     "eagle3, original",
     EAGLE3,
     SPECULATORS_DFLASH,
+    *cases(["speculators dspark-rnn-from-row-1", "speculators dflash2-anchor"], []),
 ]
 
 
@@ -140,6 +142,7 @@ def test_a_draft_made_for_another_target_is_refused(pair, tmp_path, assert_refus
 
 
 SETTINGS = {"mask_token_id": 3, "target_layer_ids": [0, 1]}
+DFLASH2 = SETTINGS | dflash2.SETTINGS | {"block_size": 8}
 
 
 @pytest.mark.parametrize(
@@ -165,7 +168,24 @@ SETTINGS = {"mask_token_id": 3, "target_layer_ids": [0, 1]}
         ("dflash", {"architectures": ["DSparkDraftModel"]}, "DSparkDraftModel"),
         ("dflash", {"quantization_config": {"quant_method": "hqq"}}, "hqq.*quantization_config"),
         (SPECULATORS_DFLASH, {"transformer_layer_config": ...}, "lacks 'transformer_layer_config'"),
-        (SPECULATORS_DFLASH, {"speculators_model_type": "dspark"}, "'dspark'"),
+        (SPECULATORS_DFLASH, {"speculators_model_type": "dflash2", "conv_group_size": 8}, "reduced vocabulary"),
+        ("dspark", {"architectures": ["Gemma4DSparkModel"]}, "Gemma4DSparkModel.* Only Qwen3DSparkModel"),
+        ("dspark", {"dflash_config": {"markov_rank": 32}}, "dflash_config"),
+        ("dspark", {"spec_config": {"markov_rank": 32}}, "spec_config"),
+        ("dspark", {"model_type": "deepseek_v4"}, "its layers are 'deepseek_v4'"),
+        ("dspark", {"markov_head_type": "lstm"}, "markov_head_type must be one of vanilla, gated, rnn, not 'lstm'"),
+        ("dspark", {"markov_head_type": "gated"}, "lacks markov_head.gate_proj.bias"),
+        ("dspark", {"markov_rank": ...}, "markov_rank must be from 0"),
+        ("dspark", {"markov_rank": 0}, "confidence_head_with_markov needs a markov_rank"),
+        ("dspark", {"enable_confidence_head": False}, "holds confidence_head.proj.bias"),
+        ("dspark", {"target_layer_ids": ...}, "lacks target_layer_ids"),
+        ("dspark", {"layer_types": ["sliding_attention"] * 2, "sliding_window": 8}, "sliding-window layers"),
+        ("dflash2", {"dflash_config": DFLASH2 | {"conv_group_size": 5}}, r"conv_group_size \(5\) must divide"),
+        ("dflash2", {"dflash_config": DFLASH2 | {"conv_kernel_size": 9}}, "conv_kernel_size must be from 1 to 8"),
+        ("dflash2", {"dflash_config": DFLASH2 | {"selector_top_k": None}}, "selector_top_k must be from 1 to 270"),
+        ("dflash2", {"dflash_config": DFLASH2 | {"use_swa": True}}, "use_swa"),
+        ("dflash2", {"layer_types": ["sliding_attention"] * 2, "sliding_window": 7}, "below the block_size"),
+        ("dflash2", {"architectures": ["DFlashDraftModel"]}, "holds candidate_selector"),
         (EAGLE3, {"speculators_model_type": "peagle"}, "'peagle'"),
         ("eagle3, original", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
         ("eagle3, original", {"model_type": "deepseek_v3"}, "deepseek_v3"),
@@ -207,6 +227,12 @@ def first_attention(drafter):
             lambda d: first_attention(d).causal,
         ),
         (
+            "speculators dspark-vanilla",
+            {"sample_from_anchor": ...},
+            "sample_from_anchor. It is taken as false",
+            lambda d: d.max_depth == 3,
+        ),
+        (
             "dflash",
             {"dflash_config": SETTINGS | {"layer_ids": [0, 1]}},
             "other layers in dflash_config.layer_ids than in dflash_config.target_layer_ids",
@@ -226,6 +252,12 @@ def test_a_warning_says_what_was_taken_from_an_ambiguous_config(copied, name, fi
 
 def test_an_absent_switch_that_changes_nothing_gives_no_warning(copied):
     target, draft, _ = copied(SPECULATORS_DFLASH)
+    tiny.edit_json(draft / "config.json", sliding_window_non_causal=...)
+    assert not first_attention(load(target, draft)).causal
+
+
+def test_a_speculators_dflash2_is_not_causal_by_default(copied):
+    target, draft, _ = copied("speculators dflash2-sliding")
     tiny.edit_json(draft / "config.json", sliding_window_non_causal=...)
     assert not first_attention(load(target, draft)).causal
 
@@ -286,7 +318,7 @@ def test_the_dflash_block_size_limits_the_depth(pair, tmp_path, assert_refused):
     assert jaxspec.Engine(anchored.target, anchored.draft, depth=4).depth == 4
 
 
-@pytest.mark.parametrize("name", ["assistant", "dflash", EAGLE3])
+@pytest.mark.parametrize("name", ["assistant", "dflash", "dspark", "dflash2", EAGLE3])
 def test_a_draft_is_refused_as_the_model(pair, assert_refused, name):
     assert_refused(pair(name).draft, "cannot run alone. Pass it as the draft")
 

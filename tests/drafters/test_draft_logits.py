@@ -21,7 +21,8 @@ from tests.support.steering import check_draft_logits, steering
 
 WITH_ORACLE = [name for name in pairs.PAIRS if name not in ("ngram", "self", "eagle3")]
 ONE_OF_EACH = ["model", "mtp", "assistant", "dflash", "speculators eagle3-qwen3", "speech"]
-RUN_IN_CI = ONE_OF_EACH[:5]
+SEQUENTIAL = ["dspark, rnn", "dflash2"]
+RUN_IN_CI = ONE_OF_EACH[:5] + SEQUENTIAL
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +62,12 @@ VARIANTS = {
         pairs.original_dflash, family="gemma4", dflash_config=SCALED, final_logit_softcapping=1.5
     ),
     "dflash, gemma4, speculators": speculators_dflash_on_gemma4,
+    "dspark, from row 1, reads the embedding": functools.partial(
+        pairs.original_dspark, markov_head_type="rnn", sample_from_anchor=False, target_layer_ids=[-1, 1]
+    ),
+    "dflash2, gemma4, from row 0, as save_pretrained names it": functools.partial(
+        pairs.original_dflash2, family="gemma4", suffix=".weight", sample_from_anchor=True
+    ),
     "eagle3, qwen2, no head": functools.partial(qwen2_eagle3, eagle_config={"layer_ids": [0, 1, 2]}),
 }
 
@@ -83,7 +90,7 @@ def test_the_eagle3_oracle_gives_the_stored_logits_of_speculators(pair):
 @pytest.mark.parametrize(
     "options", [{"chunk_tokens": 20}, {"kernels": "xla"}, {"kernels": "pallas-interpret"}], ids=str
 )
-@pytest.mark.parametrize("name", [*ONE_OF_EACH, "mtp, mimo, three steps", "speculators dflash-sliding"])
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, *SEQUENTIAL, "mtp, mimo, three steps", "speculators dflash-sliding"])
 def test_draft_logits_match_with_other_chunk_sizes_and_kernels(pair, name, options):
     check_draft_logits(pair(name), **options)
 
@@ -118,7 +125,7 @@ def test_draft_logits_match_after_a_reused_prefix(pair, name):
 
 
 SHARDED = [*WITH_PREFIX_CACHING, "mtp, moe", "mtp, nemotron, latent, two long steps", "assistant, 26b, untied"]
-SHARDED += ["assistant, 31b, no centroids"]
+SHARDED += ["assistant, 31b, no centroids", *SEQUENTIAL, "speculators dspark-vanilla"]
 
 
 @pytest.mark.parametrize("name", cases(SHARDED, ["model"]))

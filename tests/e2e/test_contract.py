@@ -31,6 +31,8 @@ DRAFTERS = {
     "mtp": (0, 32),
     "assistant": (32, 32),
     "dflash": (32, 80),
+    "dspark": (32, 80),
+    "dflash2": (32, 80),
     "eagle3": (16, 80),
     "speech": (0, 32),
     "mtp, mimo, three steps": (16, 80),
@@ -71,7 +73,7 @@ class DrafterEngines:
         return engine
 
 
-@pytest.fixture(scope="module", params=DRAFTERS)
+@pytest.fixture(scope="module", params=cases(DRAFTERS, DRAFTERS.keys() - {"dspark", "dflash2"}))
 def drafter(request, pair):
     yield DrafterEngines(request.param, pair(request.param))
     programs.jitted.cache_clear()

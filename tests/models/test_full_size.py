@@ -89,6 +89,15 @@ def test_dflash_has_the_same_parameter_count_as_transformers(target):
     assert plan.module.max_depth == 15
 
 
+@pytest.mark.parametrize(
+    ("target", "method", "published"),
+    [("Qwen3-8B", "DSpark", 2_371_081_729), ("Qwen3.5-27B", "DFlash 2", 1_924_404_480)],
+)
+def test_dspark_and_dflash2_have_their_published_parameter_counts(target, method, published):
+    _, plan = drafter(target, method)
+    assert (plan_size(plan), plan.module.max_depth) == (published, 7)
+
+
 def test_eagle3_has_the_parameter_count_of_its_parts():
     """transformers has no EAGLE-3, so its parts are added to a one-layer Llama."""
     fields, plan = drafter("Qwen3-8B", "EAGLE-3")

@@ -14,9 +14,10 @@ RENAMED = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.outp
 
 def _taps(fields):
     """Returns the target layers whose outputs the draft reads."""
-    if (listed := fields["dflash_config"].get("target_layer_ids")) is not None:
+    settings = fields | fields.get("dflash_config", {})
+    if (listed := settings.get("target_layer_ids")) is not None:
         return listed
-    if (inputs := fields["dflash_config"].get("layer_ids")) is not None:
+    if (inputs := settings.get("layer_ids")) is not None:
         return [index - 1 for index in inputs]
     depth, count = fields["num_target_layers"], fields["num_hidden_layers"]
     return [depth // 2] if count == 1 else [round(1 + j * (depth - 4) / (count - 1)) for j in range(count)]
@@ -31,7 +32,7 @@ def build(fields):
         **{name: fields[name] for name in copied},
         layer_types=fields.get("layer_types") or ["full_attention"] * fields["num_hidden_layers"],
         rope_parameters={"rope_type": "default", "rope_theta": fields.get("rope_theta")} | rope,
-        target_layer_ids=_taps(fields),
+        target_layer_ids=[*range(len(_taps(fields)))],  # The model uses only their number.
         attn_implementation="eager",
     )
     return transformers.MuseGlimmerAssistantModel(config).eval()
@@ -88,22 +89,24 @@ def save_dflash(folder, target_folder, block_size=5, seed=1, **changes):
 
 
 @functools.cache
-def _draft(folder):
+def load(folder):
+    """Returns a draft's settings and its backbone. The tensors that DSpark and DFlash 2 add are left out."""
     fields = read_config(folder)
-    model = build(fields)
-    model.load_state_dict({RENAMED.get(name, name): tensor for name, tensor in read_tensors(folder).items()})
-    return fields, model
+    model, tensors = build(fields), {RENAMED.get(name, name): one for name, one in read_tensors(folder).items()}
+    model.load_state_dict({name: tensors[name] for name in model.state_dict()})
+    return fields | fields.get("dflash_config", {}), model
 
 
 @torch.no_grad()
-def dflash_logits(folder, target_folder, tokens):
-    """Returns the logits [block_size - 1, vocab] of the positions after the last token.
+def block_states(folder, target_folder, tokens, default_scale=None):
+    """Returns the normalised hidden states [block_size, hidden] of the block that starts with the last token.
 
-    The target has processed tokens[:-1]. In a sliding layer, a query at p sees the keys from p - window + 1 to p.
+    The target has processed tokens[:-1]. In a sliding layer, a query sees the keys less than a window away, and those
+    after it only if `is_causal` is false. The embeddings have the target's own scale if no other is given.
     """
-    (fields, draft), target = _draft(folder), reference(target_folder)
-    settings, taps = fields | fields["dflash_config"], _taps(fields)
-    assert all(0 <= tap < target.config.num_hidden_layers - 1 for tap in taps), "the last state is normalised"
+    (settings, draft), target = load(folder), reference(target_folder)
+    taps = _taps(settings)
+    assert all(-1 <= tap < target.config.num_hidden_layers - 1 for tap in taps), "the last state is normalised"
     states = target.model(torch.tensor([list(tokens[:-1])]), use_cache=False, output_hidden_states=True).hidden_states
     block = [tokens[-1], *[settings["mask_token_id"]] * (settings["block_size"] - 1)]
 
@@ -111,17 +114,32 @@ def dflash_logits(folder, target_folder, tokens):
     masks = {"full_attention": None}
     if "sliding_attention" in draft.config.layer_types:
         distance = keys[-len(block) :, None] - keys
-        visible = (distance >= 0) & (distance < fields["sliding_window"])
+        visible = ((distance >= 0) | (settings.get("is_causal") is False)) & (
+            distance.abs() < settings["sliding_window"]
+        )
         masks["sliding_attention"] = torch.where(visible, 0.0, -torch.inf)[None, None]
-    embedding, scale = target.get_input_embeddings(), settings.get("input_embedding_scale")
+    embedding, scale = target.get_input_embeddings(), settings.get("input_embedding_scale", default_scale)
+    # Calling the module applies Gemma's scale, and reading its weight does not.
+    embedded = embedding.weight[None, block] * scale if scale else embedding(torch.tensor([block]))
+    own = read_tensors(folder).get("embed_tokens.weight")
     output = draft(
-        # Calling the module applies Gemma's scale, and reading its weight does not.
-        noise_embeds=embedding.weight[None, block] * scale if scale else embedding(torch.tensor([block])),
+        noise_embeds=embedded if own is None else own[None, block],
         context_hidden_states=torch.cat([states[tap + 1] for tap in taps], dim=-1),
         attention_mask=masks,
         position_ids=keys[None],
         use_cache=False,
     )
-    logits = target.lm_head(output.last_hidden_state[0, 1:]) * settings.get("output_multiplier", 1)
-    cap = settings.get("final_logit_softcapping")
-    return (cap * torch.tanh(logits / cap) if cap else logits).numpy()
+    return output.last_hidden_state[0]
+
+
+def scaled(logits, settings):
+    logits, cap = logits * settings.get("output_multiplier", 1), settings.get("final_logit_softcapping")
+    return cap * torch.tanh(logits / cap) if cap else logits
+
+
+@torch.no_grad()
+def dflash_logits(folder, target_folder, tokens):
+    """Returns the logits [block_size - 1, vocab] of the positions after the last token."""
+    return scaled(
+        reference(target_folder).lm_head(block_states(folder, target_folder, tokens)[1:]), load(folder)[0]
+    ).numpy()

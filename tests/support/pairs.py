@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 import jaxspec
-from tests.oracles import dflash, gemma4, nemotron_h, qwen, trained_head
+from tests.oracles import dflash, dflash2, dspark, gemma4, nemotron_h, qwen, trained_head
 from tests.oracles.targets import target_logits
 from tests.support import tiny
 
@@ -130,7 +130,7 @@ def assistant(folder, size, sliding_window=8, **options):
     return Pair(target, draft, lambda tokens, drafts: gemma4.assistant_logits(draft, target, tokens, drafts)[-1])
 
 
-def original_dflash(folder, family, layers=3, block_size=8, **options):
+def tapped_target(folder, family, layers=3):
     target = folder / "target"
     if family == "qwen3_5":
         qwen.save_qwen3_5(target, steps=0)
@@ -138,8 +138,23 @@ def original_dflash(folder, family, layers=3, block_size=8, **options):
         gemma4.save_gemma4(target, "31b")
     else:
         tiny.save(tiny.model(family, num_hidden_layers=layers), target)
+    return target
+
+
+def original_dflash(folder, family, layers=3, block_size=8, **options):
+    target = tapped_target(folder, family, layers)
     draft = dflash.save_dflash(folder / "draft", target, block_size, **options)
     return Pair(target, draft, lambda tokens, drafts: dflash.dflash_logits(draft, target, tokens)[len(drafts)])
+
+
+def original_dspark(folder, family="qwen3", **options):
+    draft = dspark.save_dspark(folder / "draft", target := tapped_target(folder, family), **options)
+    return Pair(target, draft, lambda tokens, drafts: dspark.dspark_outputs(draft, target, tokens, drafts)[0])
+
+
+def original_dflash2(folder, family="qwen3", **options):
+    draft = dflash2.save_dflash2(folder / "draft", target := tapped_target(folder, family), **options)
+    return Pair(target, draft, partial(dflash2.dflash2_logits, draft, target))
 
 
 def stored(case, draft=None):
@@ -149,7 +164,8 @@ def stored(case, draft=None):
 
     def oracle(tokens, drafts):
         known = expected["logits"][len(drafts), len(tokens) - 1]
-        if np.isnan(known).any() or (case.startswith("eagle3") and script[: len(tokens + drafts)] != tokens + drafts):
+        reads_drafts = not case.startswith("dflash-")
+        if np.isnan(known).any() or (reads_drafts and script[: len(tokens + drafts)] != tokens + drafts):
             return None
         logits = np.full(96, -np.inf)
         logits[expected["token_ids"]] = known
@@ -216,6 +232,23 @@ PAIRS = {
     ),
     "dflash, qwen3.5, long block": partial(original_dflash, family="qwen3_5", block_size=20),
     "dflash, sliding": partial(original_dflash, family="qwen3", layer_types=[SLIDING, FULL]),
+    "dspark": original_dspark,
+    "dspark, gated": partial(original_dspark, markov_head_type="gated", confidence_head_with_markov=False),
+    "dspark, rnn": partial(original_dspark, markov_head_type="rnn"),
+    "dspark, no heads": partial(
+        original_dspark,
+        markov_rank=0,
+        markov_head_type=...,
+        enable_confidence_head=False,
+        confidence_head_with_markov=...,
+    ),
+    "dflash2": original_dflash2,
+    "dflash2, qwen3.5, sliding, capped": partial(
+        original_dflash2,
+        family="qwen3_5",
+        layer_types=[SLIDING] * 2,
+        settings={"conv_kernel_size": 2, "output_multiplier": 0.6, "final_logit_softcapping": 2.0},
+    ),
     "eagle3": eagle3,
     "eagle3, original": partial(original_eagle3, case="eagle3-plain"),
     "eagle3, original, plain name": partial(original_eagle3, case="eagle3-llama", architectures=["LlamaForCausalLM"]),

@@ -10,6 +10,7 @@ from flax import nnx
 
 from jaxspec.bench.diagnosis.result import Cause, CauseName
 from jaxspec.drafters.base import Drafter
+from jaxspec.drafters.dflash import DFlash
 from jaxspec.drafters.ngram import NGram
 from jaxspec.engine.engine import Engine
 from jaxspec.errors import PromptError
@@ -153,6 +154,16 @@ def _with_shifted_taps(case: Case) -> Iterator[Trial]:
             yield Trial(advice, drafter, case.prompts)
 
 
+def _from_the_other_first_row(case: Case) -> Iterator[Trial]:
+    if isinstance(case.drafter, DFlash):
+        offset = 1 - case.drafter.first_draft_offset
+        advice = (
+            f"The draft does better if row {offset} of its block gives the first token. Set sample_from_anchor to "
+            f"{'false' if offset else 'true'} in its config.json."
+        )
+        yield Trial(advice, replace(case.drafter, first_draft_offset=offset), case.prompts)
+
+
 def _within_the_drafts_context(case: Case) -> Iterator[Trial]:
     if not (limit := case.engine.loaded.draft_info.max_context):
         return
@@ -168,5 +179,6 @@ TRIALS: dict[CauseName, Callable[[Case], Iterator[Trial]]] = {
     "chat template": _with_chat_template,
     "rope base": _with_other_rope_bases,
     "feature layers": _with_shifted_taps,
+    "first row": _from_the_other_first_row,
     "context limit": _within_the_drafts_context,
 }

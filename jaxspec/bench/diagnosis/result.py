@@ -12,7 +12,7 @@ from jaxspec.outputs.plots import Bars, Plottable, acceptance_bars
 
 # Causes are looked for below this acceptance. A drafter whose feature layers are off by one can still reach 0.6.
 POOR_ACCEPTANCE = 0.7
-CauseName = Literal["chat template", "other target", "rope base", "feature layers", "context limit"]
+CauseName = Literal["chat template", "other target", "rope base", "feature layers", "first row", "context limit"]
 
 
 @dataclasses.dataclass(frozen=True)
