@@ -16,6 +16,7 @@ FUSED_PROJECTIONS = {
     "kv_proj": ("k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
     "in_proj_qkvzba": ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+    "in_proj_qkvz_ba": ("in_proj_qkvz", "in_proj_ba"),
 }
 # Most weight mappings share these renames.
 COMMON_RENAMES = {r"\.mixer\.": ".self_attn.", r"\.experts\.up_proj": ".experts.gate_up_proj"}
@@ -61,6 +62,25 @@ class WeightMapping:
 
     def ignores(self, name: str) -> bool:
         return any(re.fullmatch(pattern, name) for pattern in self.ignored)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RenamedMapping(WeightMapping):
+    """Renames the tensors that `base` names, so that the patterns do not depend on which weights jaxspec fuses."""
+
+    base: WeightMapping
+
+    def rename(self, path: str) -> str:
+        return super().rename(self.base.rename(path))
+
+    def tensors_for(self, path: str, shape: tuple[int, ...], stored: Collection[str]) -> list[str]:
+        def renamed(base_stored: list[str]) -> list[str]:
+            names = self.base.tensors_for(path, shape, base_stored)
+            return list(dict.fromkeys(WeightMapping.rename(self, name) for name in names))
+
+        # `base` cannot tell from renamed tensors whether experts are stored one by one, so both layouts are tried.
+        one_by_one = renamed([f"{self.base.rename(path).rpartition('.')[0]}.0."])
+        return one_by_one if any(name in stored for name in one_by_one) else renamed([])
 
 
 class Plan(NamedTuple):

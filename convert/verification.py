@@ -75,7 +75,11 @@ def _run_jaxspec(checkpoint: Checkpoint, tokens: np.ndarray) -> list[np.ndarray]
         view = AttentionMetadata(zero, 1 + jnp.arange(pages)[None], zero, zero + len(tokens))
         cache = model.init_cache(CacheConfig(pages, 1, len(tokens), len(tokens)))
         features, _, _ = model(jnp.asarray(tokens)[None], cache, view, tuple(range(len(model.layers))))
-        return [*features.taps, features.hidden, model.head.local_logits(features.hidden, model.vocab_size)]
+        return [
+            *features.taps,
+            features.hidden / model.logit_scale,
+            model.head.local_logits(features.hidden, model.vocab_size),
+        ]
 
     return [np.asarray(states[0]) for states in jax.jit(run)(arrays)]
 

@@ -141,9 +141,10 @@ def load(model: str | os.PathLike, draft: Any = "auto", **options: Any) -> Loade
     """Loads a target, its drafter and its tokenizer, for `forward`, `rollout` and `Engine`.
 
     `model`, `draft` and the keywords `dtype`, `quantize`, `tensor_parallel`, `kernels` and `revision` are `Engine`'s.
-    To take gradients on a CPU, pass `kernels="xla"`.
+    To take gradients on a CPU, pass `kernels="xla"`. `max_context` is the longest context that the models must serve,
+    which chooses between the two scalings of a model with LongRoPE.
     """
-    validation.known_names(options, LOADING_OPTIONS)
+    validation.known_names(options, (*LOADING_OPTIONS, "max_context"))
     compile_cache.enable()
     return load_models(model, EngineConfig(draft, **options))
 
@@ -173,6 +174,7 @@ def load_models(model: str | os.PathLike, config: EngineConfig) -> LoadedModels:
         quantize = checkpoint.manifest.quantize or quantize
     loader = Loader(weights.parse_dtype(config.dtype), quantize, kernels, devices, devices.local[0].platform)
     checkpoint.generation_defaults  # noqa: B018 - Fail now if they or the tokenizer cannot be read.
+    checkpoint.choose_context(config.max_context)
     checkpoint.check_context(config.max_context)
     loader.check_fit(checkpoint)
     drafter, draft_info = loader.drafter(None if config.depth == 0 else config.draft, checkpoint, config.depth)

@@ -37,6 +37,8 @@ BIAS_FLAGS = {
     "use_bias": "mixer.out_proj.bias",
     "use_conv_bias": "mixer.conv1d.bias",
 }
+# The tensors or the engine's context may change these fields after the config is read.
+CHANGING_FIELDS = *BIAS_FLAGS, "tie_word_embeddings", "vocab_size", "uses_long_factor"
 
 
 class Checkpoint:
@@ -54,7 +56,7 @@ class Checkpoint:
         self._built: dict[Hashable, Any] = {}
         try:
             reconciled, notes = rope.reconcile(schemes.without_settings(self._fields))
-            self._full_config = read_config(reconciled, self._family.config_type)
+            self._full_config = read_config(_edited(reconciled, self._family), self._family.config_type)
             self.config = _text_config(self._full_config)
             self.max_context = self.abstract_model(SHAPES_ONLY).max_context
             configs.require_causal(self.config)
@@ -125,9 +127,22 @@ class Checkpoint:
                 digest.update(self.tensors.read(name)[:4].astype(FLOAT_TYPES["BF16"]).tobytes())
         return digest.hexdigest()[:16]
 
+    def choose_context(self, max_context: int | None) -> None:
+        """Switches a model with LongRoPE to its long factors, if the short ones cannot serve this context.
+
+        transformers switches when a sequence grows past the short context. A prompt chunk or a block of drafts can
+        span that point, so the choice is made once here, as in vLLM. Call this before any plan is made.
+        """
+        if (short := configs.short_context(self.config)) and (max_context or 0) > short:
+            self.config.uses_long_factor = True
+            self.max_context = configs.context_limit(self.config)
+
     def check_context(self, max_context: int | None) -> None:
-        if (max_context or 0) > self.max_context:
-            raise OptionError(f"max_context is {max_context}, but the model's limit is {self.max_context}.")
+        if (max_context or 0) <= self.max_context:
+            return
+        is_short = self.max_context < self.config.max_position_embeddings
+        hint = " To use LongRoPE's long factors, pass max_context to jaxspec.load too." if is_short else ""
+        raise OptionError(f"max_context is {max_context}, but the model's limit is {self.max_context}.{hint}")
 
     def with_tensors(self, tensors: Tensors) -> Self:
         """Returns this checkpoint with other tensors, which may be in any layout that its family is published in."""
@@ -188,8 +203,7 @@ class Checkpoint:
 
     def _build(self, config: Any, compute: Compute) -> Any:
         """Building a model is several times slower than copying one, and each update of the weights needs a few."""
-        # These are the fields that the tensors may overrule.
-        key = compute, *(getattr(config, name, None) for name in (*BIAS_FLAGS, "tie_word_embeddings", "vocab_size"))
+        key = compute, *(getattr(config, name, None) for name in CHANGING_FIELDS)
         if key not in self._built:
             self._built[key] = nnx.split(self._family.build(config, compute))
         return nnx.merge(*self._built[key], copy=True)
@@ -202,7 +216,7 @@ class Checkpoint:
         return other
 
     def _standalone_name(self, name: str) -> str:
-        return name.replace("model.language_model.", "model.")
+        return name.replace("model.language_model.", "model.").removeprefix("language_model.")
 
     def _weight_mapping(self) -> WeightMapping:
         return self._family.names(self.config, self.tensors.headers)
@@ -214,7 +228,7 @@ class Checkpoint:
     def _config_and_mapping(self) -> tuple[Any, WeightMapping]:
         """Returns the config and the weight mapping. Where a config flag contradicts the tensors, the tensors win."""
         config, names, stored = self._config_to_build(), self._weight_mapping(), self.tensors.headers
-        for flag, path in BIAS_FLAGS.items():
+        for flag, path in {**BIAS_FLAGS, **self._family.bias_flags}.items():
             biases = [f"layers.{index}.{path}" for index in range(config.num_hidden_layers)]
             layers = [bias for bias in biases if names.rename(bias.replace(".bias", ".weight")) in stored]
             if hasattr(config, flag) and layers:
@@ -243,6 +257,11 @@ def _find_family(fields: dict[str, Any], name: str) -> Family:
     if not isinstance(architectures, list) or not accepted & {str(name).lower() for name in architectures}:
         raise CheckpointError(f"{name} is a {architectures}. Of its family, only {family.architecture} is supported.")
     return family
+
+
+def _edited(fields: dict[str, Any], family: Family) -> dict[str, Any]:
+    text = fields.get("text_config")
+    return fields | {"text_config": family.edit_fields(text)} if isinstance(text, dict) else family.edit_fields(fields)
 
 
 def _unused_window(config: Any) -> list[str]:

@@ -30,6 +30,7 @@ def open_draft(source: Source, target: Checkpoint) -> Checkpoint | DraftCheckpoi
         if find_format(source):
             return DraftCheckpoint(source, target)
     model = open_model(source)
+    model.choose_context(target.max_context)
     check_same_tokens(target.tokenizer, model.tokenizer, target.name, model.name)
     return model
 

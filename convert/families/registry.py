@@ -1,26 +1,53 @@
 """Lists the supported model families by the `model_type` of their config, and lets a user add one."""
 
-import dataclasses
+import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxspec.convert.families import gemma4, gpt_oss, llama, mimo, nemotron_h, qwen3_5
+from jaxspec.convert.families import (
+    deepseek_v3,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    llama,
+    mimo,
+    mistral,
+    nemotron_h,
+    olmo,
+    phi3,
+    qwen3_5,
+    qwen3_next,
+)
 from jaxspec.convert.files.upstream import transformers
-from jaxspec.convert.names import Plan, WeightMapping
+from jaxspec.convert.names import Plan, RenamedMapping, WeightMapping
 from jaxspec.errors import OptionError, brief
 from jaxspec.layers.weights import Compute
 from jaxspec.models.base import Target
 from jaxspec.models.decoder import Decoder
+from jaxspec.models.deepseek_v3 import build as build_deepseek_v3
+from jaxspec.models.deepseek_v3 import layer as deepseek_v3_layer
+from jaxspec.models.gemma3 import build as build_gemma3
 from jaxspec.models.gemma4 import Gemma4
 from jaxspec.models.gpt_oss import build as build_gpt_oss
+from jaxspec.models.glm4_moe import build as build_glm4_moe
+from jaxspec.models.glm4_moe import layer as glm4_moe_layer
+from jaxspec.models.granite import build as build_granite
+from jaxspec.models.granite import build_hybrid as build_granite_hybrid
 from jaxspec.models.llama import build as build_llama
+from jaxspec.models.mistral import build as build_mistral
+from jaxspec.models.mixtral import build as build_mixtral
 from jaxspec.models.nemotron_h import build as build_nemotron_h
+from jaxspec.models.olmo import build as build_olmo
+from jaxspec.models.phi3 import build as build_phi3
 from jaxspec.models.qwen2 import build as build_qwen2
 from jaxspec.models.qwen3 import build as build_qwen3
 from jaxspec.models.qwen3_5 import build as build_qwen3_5
 from jaxspec.models.qwen3_moe import build as build_qwen3_moe
+from jaxspec.models.qwen3_next import build as build_qwen3_next
+from jaxspec.models.smollm3 import build as build_smollm3
 
 
 class Family(NamedTuple):
@@ -38,26 +65,53 @@ class Family(NamedTuple):
     # If transformers has no config class for this family, the class of the model type `config_type` reads its config.
     config_type: str | None = None
     aliases: tuple[str, ...] = ()  # These other names are also accepted in `architectures`.
+    # This rewrites the text model's fields in config.json, where transformers would read them wrongly.
+    edit_fields: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    bias_flags: Mapping[
+        str, str
+    ] = {}  # This maps a flag to a bias that it adds to a layer, if that differs from Llama.
 
 
-def _multimodal(model_type: str, class_stem: str, *functions: Any) -> dict[str, Family]:
+def _multimodal(model_type: str, class_stem: str, *functions: Any, **fields: Any) -> dict[str, Family]:
     """Returns the entries of a multimodal family and its text model. Trainers save either with the other's class."""
     whole, text = f"{class_stem}ForConditionalGeneration", f"{class_stem}ForCausalLM"
     return {
-        model_type: Family(whole, *functions)._replace(aliases=(text,)),
-        f"{model_type}_text": Family(text, *functions)._replace(aliases=(whole,)),
+        model_type: Family(whole, *functions, **fields)._replace(aliases=(text,)),
+        f"{model_type}_text": Family(text, *functions, **fields)._replace(aliases=(whole,)),
     }
 
 
 QWEN3_5 = build_qwen3_5, qwen3_5.names, qwen3_5.plan_head
+DEEPSEEK_V3 = build_deepseek_v3, deepseek_v3.names, functools.partial(deepseek_v3.plan_head, deepseek_v3_layer)
+GLM4_MOE = build_glm4_moe, deepseek_v3.names, functools.partial(deepseek_v3.plan_head, glm4_moe_layer)
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", build_llama),
+    "smollm3": Family("SmolLM3ForCausalLM", build_smollm3),
+    "mistral": Family(
+        "MistralForCausalLM", build_mistral, aliases=("MinistralForCausalLM",), edit_fields=mistral.find_ministral
+    ),
+    "ministral": Family("MinistralForCausalLM", build_mistral, aliases=("MistralForCausalLM",)),
+    "ministral3": Family("Ministral3ForCausalLM", build_mistral),
+    "mistral3": Family("Mistral3ForConditionalGeneration", build_mistral, edit_fields=mistral.find_ministral),
+    "mixtral": Family("MixtralForCausalLM", build_mixtral, mistral.mixtral_names),
+    "phi3": Family("Phi3ForCausalLM", build_phi3, phi3.names),
+    "olmo2": Family("Olmo2ForCausalLM", build_olmo, olmo.names),
+    "olmo3": Family("Olmo3ForCausalLM", build_olmo, olmo.names, edit_fields=olmo.split_rope),
+    "granite": Family("GraniteForCausalLM", build_granite),
+    "granitemoehybrid": Family("GraniteMoeHybridForCausalLM", build_granite_hybrid, granite.hybrid_names),
     "qwen2": Family("Qwen2ForCausalLM", build_qwen2),
     "qwen3": Family("Qwen3ForCausalLM", build_qwen3),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", build_qwen3_moe),
+    "qwen3_next": Family("Qwen3NextForCausalLM", build_qwen3_next, qwen3_next.names, qwen3_next.plan_head),
     **_multimodal("qwen3_5", "Qwen3_5", *QWEN3_5),
     **_multimodal("qwen3_5_moe", "Qwen3_5Moe", *QWEN3_5),
     "mimo": Family("MiMoForCausalLM", build_qwen2, mimo.names, mimo.plan_head, config_type="qwen2"),
+    "deepseek_v3": Family("DeepseekV3ForCausalLM", *DEEPSEEK_V3),
+    "kimi_k2": Family("DeepseekV3ForCausalLM", *DEEPSEEK_V3, config_type="deepseek_v3"),
+    "kimi_k25": Family("KimiK25ForConditionalGeneration", *DEEPSEEK_V3, aliases=("Kimi_K25ForConditionalGeneration",)),
+    "glm4_moe": Family("Glm4MoeForCausalLM", *GLM4_MOE, bias_flags={"attention_bias": "mixer.q_proj.bias"}),
+    "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", *DEEPSEEK_V3, edit_fields=deepseek_v3.list_dense_layers),
+    **_multimodal("gemma3", "Gemma3", build_gemma3, edit_fields=gemma3.split_rope),
     **_multimodal("gemma4", "Gemma4", Gemma4, gemma4.names),
     "gpt_oss": Family("GptOssForCausalLM", build_gpt_oss, gpt_oss.names),
     "nemotron_h": Family(
@@ -68,8 +122,10 @@ FAMILIES = {
         aliases=("NemotronHybridForCausalLM",),
     ),
 }
-# Speech models and trained drafters are recognised by their model types before any family is looked up.
-BUILT_IN = frozenset({*FAMILIES, "nemo_speechlm", "gemma4_assistant", "jaxspec_mtp"})
+# These model types cannot be registered. Any other can, so a program that adds a family keeps working once that family
+# is built in. Speech models and trained drafters are recognised before any family is looked up.
+RESERVED = r"llama|mimo|nemotron_h|qwen2|qwen3(_moe)?|(qwen3_5(_moe)?|gemma4)(_text)?"
+RESERVED += "|gemma4_assistant|nemo_speechlm|jaxspec_mtp"
 
 
 def register_family(
@@ -84,7 +140,8 @@ def register_family(
     """Adds a model family to this process. Registering it again replaces it, for models that are loaded afterwards.
 
     Args:
-        model_type: The `model_type` in the family's config.json. It cannot be a built-in one.
+        model_type: The `model_type` in the family's config.json. It replaces a built-in family, except that Llama,
+            Qwen2 to Qwen3.5, MiMo, Gemma 4 and Nemotron-H are refused.
         build: A function `build(config, compute)` that returns a `jaxspec.nn.Decoder` for a transformers config. It is
             called several times for each model, and should raise an error for config values that it does not implement.
         architecture: The class name in the config's `architectures`, such as "ArceeForCausalLM".
@@ -96,7 +153,7 @@ def register_family(
         config_type: For a family that transformers lacks, the model type whose config class reads its config.json, such
             as "llama". That class's defaults apply, and other fields become attributes.
     """
-    if _name("model_type", model_type) in BUILT_IN:
+    if re.fullmatch(RESERVED, _name("model_type", model_type)):
         raise OptionError(f"model_type {model_type!r} is built in, and cannot be replaced.")
     _check_build(build)
     architecture, renames, ignored = _name("architecture", architecture), _renames(renames), _ignored(ignored)
@@ -119,25 +176,6 @@ def register_family(
         return RenamedMapping(renames, (*usual.ignored, *ignored), base=usual)
 
     FAMILIES[model_type] = Family(architecture, build_decoder, names, config_type=config_type)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RenamedMapping(WeightMapping):
-    """Renames the tensors that `base` names, so that a user's patterns do not depend on which weights jaxspec fuses."""
-
-    base: WeightMapping
-
-    def rename(self, path: str) -> str:
-        return super().rename(self.base.rename(path))
-
-    def tensors_for(self, path: str, shape: tuple[int, ...], stored: Collection[str]) -> list[str]:
-        def renamed(base_stored: list[str]) -> list[str]:
-            names = self.base.tensors_for(path, shape, base_stored)
-            return list(dict.fromkeys(WeightMapping.rename(self, name) for name in names))
-
-        # `base` cannot tell from renamed tensors whether experts are stored one by one, so both layouts are tried.
-        one_by_one = renamed([f"{self.base.rename(path).rpartition('.')[0]}.0."])
-        return one_by_one if any(name in stored for name in one_by_one) else renamed([])
 
 
 def _name(option: str, value: Any) -> str:

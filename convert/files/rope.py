@@ -38,7 +38,7 @@ def reconcile(fields: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     rope, notes = dict(scaling or parameters), []
     for name, candidates in places.items():
         stated = [(prefix + name, block[name]) for prefix, block in candidates if block.get(name) is not None]
-        if stated and (name != ORIGINAL_CONTEXT or rope.get("rope_type") in ("llama3", "yarn")):
+        if stated and (name != ORIGINAL_CONTEXT or rope.get("rope_type") in ("llama3", "yarn", "longrope")):
             (winner, rope[name]), *others = stated
             # Adding a scaling to the default RoPE overrules nothing.
             losers = [(label, value) for label, value in others if value not in (rope[name], "default")]
@@ -46,6 +46,21 @@ def reconcile(fields: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     if rope.get("type") not in (None, rope.get("rope_type")):
         notes.append(f"sets the RoPE type to {rope['type']!r}, but rope_type = {rope['rope_type']!r} is used.")
     return fields | {"rope_parameters": rope}, notes
+
+
+def by_layer_type(fields: dict[str, Any], sliding_base: float | None) -> dict[str, Any]:
+    """Gives a reconciled config's RoPE scaling to its full-attention layers alone, unless it names layer types already.
+
+    The sliding-window layers get `sliding_base`, or if that is None, the base of the others.
+    """
+    full = {"rope_type": "default"} | {name: fields[name] for name in UNSCALED if fields.get(name) is not None}
+    full |= fields.get("rope_parameters") or {}
+    if any(isinstance(block, dict) for block in full.values()):
+        return fields
+    sliding = {"rope_type": "default"} | (
+        {"rope_theta": base} if (base := sliding_base or full.get("rope_theta")) else {}
+    )
+    return fields | {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
 
 
 def _block(fields: dict[str, Any], name: str) -> dict[str, Any]:

@@ -149,10 +149,14 @@ class SelfAttention(Attention):
         self.q_norm = norm(config.head_dim) if config.qk_norm else None
         self.k_norm = norm(config.head_dim) if config.qk_norm else None
 
+    def project(self, x: jax.Array) -> jax.Array:
+        """Returns [terms, batch, width, outputs], whose sum holds the queries, the keys and the values."""
+        return self.qkv_proj.terms(x)
+
     def __call__(
         self, x: jax.Array, kv_cache: PagedKVCache, view: AttentionMetadata
     ) -> tuple[jax.Array, PagedKVCache, None]:
-        terms = self.qkv_proj.terms(x)
+        terms = self.project(x)
         layout = HeadLayout.of(self.heads.each, self.kv_heads.each, gated=self.config.gated)
         queries, kv_cache = self.store(terms, layout, kv_cache, view)
         attended = self.attend(queries, kv_cache, view)

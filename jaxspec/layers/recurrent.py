@@ -84,6 +84,9 @@ class Recurrent(nnx.Module):
         self.conv1d, self.first_channel, self.ssm_state_shape = conv1d, first_channel, ssm_state_shape
         self.dtype = compute.dtype
 
+    def project(self, x: jax.Array) -> jax.Array:
+        return self.in_proj(x)
+
     def mix(self, convolved: jax.Array, unconvolved: jax.Array, ssm_state: jax.Array) -> tuple[jax.Array, StateUpdates]:
         """Returns the input of `out_proj` [batch, width, ...] and each token's change to the state.
 
@@ -99,7 +102,7 @@ class Recurrent(nnx.Module):
     def __call__(
         self, x: jax.Array, state: RecurrentState, view: AttentionMetadata
     ) -> tuple[jax.Array, RecurrentState, Pending | None]:
-        projected = self.in_proj(x)
+        projected = self.project(x)
         if view.continues is None:
             outputs, pending = self._run(projected, state.read(view, x))
             return self.out_proj(outputs.astype(x.dtype)), state, pending

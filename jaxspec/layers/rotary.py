@@ -51,6 +51,13 @@ class Rotary:
         return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
 
 
+NO_ROTATION = Rotary((), 1)
+
+
+def yarn_mscale(factor: float, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _interpolate(frequencies: np.ndarray, factor: float, ramp: np.ndarray) -> np.ndarray:
     """Interpolates between `frequencies`, where the ramp is 0, and `frequencies / factor`, where it is 1."""
     ramp = np.clip(ramp, 0, 1)
@@ -70,9 +77,6 @@ def _yarn(frequencies: np.ndarray, parameters: Parameters) -> tuple[np.ndarray, 
         wavelengths = parameters["original_max_position_embeddings"] / (2 * math.pi * rotations)
         return pairs * math.log(wavelengths, parameters["rope_theta"])
 
-    def mscale(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     first, last = correction_dim(parameters.get("beta_fast") or 32), correction_dim(parameters.get("beta_slow") or 1)
     if parameters.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
@@ -80,8 +84,21 @@ def _yarn(frequencies: np.ndarray, parameters: Parameters) -> tuple[np.ndarray, 
     gain = parameters.get("attention_factor")
     if gain is None:
         numerator, denominator = parameters.get("mscale"), parameters.get("mscale_all_dim")
-        gain = mscale(numerator) / mscale(denominator) if numerator and denominator else mscale(1)
+        gain = yarn_mscale(factor)
+        if numerator and denominator:
+            gain = yarn_mscale(factor, numerator) / yarn_mscale(factor, denominator)
     return _interpolate(frequencies, factor, (np.arange(pairs) - first) / (last - first or 1e-3)), gain
+
+
+def _longrope(frequencies: np.ndarray, parameters: Parameters) -> tuple[np.ndarray, float]:
+    """Uses one list of factors at every position. Keys that were rotated with the other could not stay in the cache."""
+    for field in ("short_factor", "long_factor"):
+        if len(parameters[field]) != len(frequencies) or min(parameters[field]) <= 0:
+            raise CheckpointError(f"{field} must hold {len(frequencies)} positive numbers, one for each rotated pair.")
+    gain = parameters.get("attention_factor")
+    if gain is None:
+        gain = math.sqrt(1 + math.log(max(parameters["factor"], 1), parameters["original_max_position_embeddings"]))
+    return frequencies / np.float32(parameters["long_factor" if parameters["is_long"] else "short_factor"]), gain
 
 
 def _proportional(frequencies: np.ndarray, parameters: Parameters) -> tuple[np.ndarray, float]:
@@ -94,6 +111,7 @@ SCALINGS: dict[str, Callable[[np.ndarray, Parameters], tuple[np.ndarray, float]]
     "default": lambda frequencies, _: (frequencies, 1.0),
     "linear": lambda frequencies, parameters: (frequencies / parameters["factor"], 1.0),
     "llama3": _llama3,
+    "longrope": _longrope,
     "proportional": _proportional,
     "yarn": _yarn,
 }

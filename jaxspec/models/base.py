@@ -28,7 +28,7 @@ class Audio(NamedTuple):
 class Features(NamedTuple):
     """The hidden states of one forward pass."""
 
-    hidden: jax.Array  # [batch, width, hidden]: after the final norm
+    hidden: jax.Array  # [batch, width, hidden]: the LM head's input, after the final norm
     taps: tuple[jax.Array, ...]  # [batch, width, hidden] each: the input of each layer in `Drafter.taps`
 
 

@@ -39,11 +39,22 @@ class Decoder(nnx.Module):
         compute: How the model runs.
         norm: A function from a size to the final norm. The default is an `RMSNorm` with `config.rms_norm_eps`.
         cap: If this is given, the logits are soft-capped to `cap * tanh(logits / cap)`.
+        embedding_scale: This multiplies the embeddings, but not a tied LM head.
+        logit_scale: This multiplies the logits, before any cap.
     """
 
     def __init__(
-        self, config: Any, layers: Sequence[Any], compute: Compute, norm: Norm | None = None, cap: float | None = None
+        self,
+        config: Any,
+        layers: Sequence[Any],
+        compute: Compute,
+        norm: Norm | None = None,
+        cap: float | None = None,
+        *,
+        embedding_scale: float = 1,
+        logit_scale: float = 1,
     ):
+        self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
         self.vocab_size, self.max_context = config.vocab_size, configs.context_limit(config)
         self.recurrent = any(layer.mixer.recurrent for layer in layers)
         table = config.vocab_size, config.hidden_size, compute
@@ -64,7 +75,8 @@ class Decoder(nnx.Module):
         return [layer.mixer.init_cache(cache_config) for layer in self.layers]
 
     def embed(self, tokens: jax.Array) -> jax.Array:
-        return self.embed_tokens.embed(tokens)
+        # As in transformers, the scale is rounded to the activations' type.
+        return self.embed_tokens.embed(tokens) * self.embedding_scale
 
     def __call__(
         self,
@@ -79,7 +91,10 @@ class Decoder(nnx.Module):
         embeddings = view.zero_padding(audio.over(self.embed(tokens)) if audio else self.embed(tokens))
         outputs, new_cache, pending = zip(*self.run_layers(embeddings, tokens, cache, view), strict=True)
         residuals = embeddings, *outputs
-        return Features(self.norm(residuals[-1]), tuple(residuals[tap] for tap in taps)), list(new_cache), list(pending)
+        hidden = (
+            self.norm(residuals[-1]) * self.logit_scale
+        )  # Scaling its input leaves the LM head's kernels as they are.
+        return Features(hidden, tuple(residuals[tap] for tap in taps)), list(new_cache), list(pending)
 
     def run_layers(
         self, x: jax.Array, tokens: jax.Array, cache: list[Any], view: AttentionMetadata

@@ -170,13 +170,11 @@ class Gemma4(Decoder):
             else:
                 mixer = SharedAttention(config, attention(config, index), compute)
             layers.append(Layer(config, mixer, compute))
-        super().__init__(config, layers, compute, cap=config.final_logit_softcapping)
+        super().__init__(
+            config, layers, compute, cap=config.final_logit_softcapping, embedding_scale=config.hidden_size**0.5
+        )
         self.kv_source_layers = tuple(kv_sources[kind] for kind in kinds)
         self.layer_embeddings = LayerEmbeddings(config, compute) if config.hidden_size_per_layer_input else None
-
-    def embed(self, tokens: jax.Array) -> jax.Array:
-        rows = super().embed(tokens)
-        return rows * rows.shape[-1] ** 0.5  # As in transformers, the scale is rounded to the activations' type.
 
     def run_layers(
         self, x: jax.Array, tokens: jax.Array, cache: list[Any], view: AttentionMetadata

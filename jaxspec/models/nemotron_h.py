@@ -6,19 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 
 from jaxspec.config import CacheConfig
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.attention import AttentionConfig, SelfAttention
 from jaxspec.layers.block import Mixer
-from jaxspec.layers.experts import Experts, Routing
+from jaxspec.layers.experts import Experts
 from jaxspec.layers.kv_cache import AttentionMetadata
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mamba2 import Mamba2, Mamba2Config
 from jaxspec.layers.norm import Norm, RMSNorm
-from jaxspec.layers.rotary import Rotary
+from jaxspec.layers.rotary import NO_ROTATION
 from jaxspec.layers.weights import Compute, Constant, abstract_weight
+from jaxspec.models import configs
 from jaxspec.models.decoder import Decoder
 
 
@@ -65,10 +65,7 @@ class Mixture(FeedForward):
 
     def __init__(self, config: Any, compute: Compute):
         hidden, latent, count = config.hidden_size, config.moe_latent_size, config.n_routed_experts
-        self.groups, self.kept_groups = config.n_group, config.topk_group
-        if not 1 <= self.kept_groups <= self.groups or count % self.groups or count < 2 * self.groups:
-            raise CheckpointError("n_group must split the experts into equal groups, of which topk_group are kept.")
-        self.renormalise, self.scale = config.norm_topk_prob, config.routed_scaling_factor
+        self.router = configs.sigmoid_router(config)
         self.gate = Linear(hidden, count, compute, is_sensitive=True)
         self.e_score_correction_bias = Constant(abstract_weight(count))
         sizes = latent or hidden, config.moe_intermediate_size, count, config.num_experts_per_tok
@@ -78,24 +75,10 @@ class Mixture(FeedForward):
         self.fc2_latent_proj = Linear(latent, hidden, compute, bias=config.mlp_bias) if latent else None
 
     def feed(self, x: jax.Array) -> jax.Array:
-        routing = self._route(x.reshape(-1, x.shape[-1]))
+        routing = self.router.route(x, self.gate, self.e_score_correction_bias[...])
         if self.fc1_latent_proj is None or self.fc2_latent_proj is None:
             return self.experts(x, routing) + self.shared_experts.feed(x)
         return self.fc2_latent_proj(self.experts(self.fc1_latent_proj(x), routing)) + self.shared_experts.feed(x)
-
-    def _route(self, tokens: jax.Array) -> Routing:
-        """Chooses each token's experts. The correction bias affects which are chosen, but not their weights."""
-        scores = jax.nn.sigmoid(self.gate(tokens.astype(jnp.float32)))
-        biased_scores = (scores + self.e_score_correction_bias[...]).reshape(len(tokens), self.groups, -1)
-        if self.kept_groups < self.groups:
-            _, best = lax.top_k(lax.top_k(biased_scores, 2)[0].sum(axis=2), self.kept_groups)
-            is_kept = (best[:, None] == jnp.arange(self.groups)[:, None]).any(axis=2, keepdims=True)
-            biased_scores = jnp.where(is_kept, biased_scores, -jnp.inf)
-        _, experts = lax.top_k(biased_scores.reshape(scores.shape), self.experts.per_token)
-        shares = jnp.take_along_axis(scores, experts, axis=1)
-        if self.renormalise:
-            shares /= shares.sum(axis=1, keepdims=True) + 1e-20
-        return Routing(experts, shares * self.scale)
 
 
 def _mamba(config: Any, compute: Compute) -> Mamba2:
@@ -119,8 +102,8 @@ def _mamba(config: Any, compute: Compute) -> Mamba2:
 def _attention(config: Any, compute: Compute) -> SelfAttention:
     if config.sliding_window is not None:
         raise CheckpointError("sliding_window is not supported for this family.")
-    no_rotation = Rotary((), 1)  # The family's configs have a rope_theta, but no implementation uses it.
-    attention = AttentionConfig(config.num_attention_heads, config.num_key_value_heads, config.head_dim, no_rotation)
+    # The family's configs have a rope_theta, but no implementation uses it.
+    attention = AttentionConfig(config.num_attention_heads, config.num_key_value_heads, config.head_dim, NO_ROTATION)
     return SelfAttention(config.hidden_size, attention, norm(config, compute), compute)
 
 

@@ -5,13 +5,12 @@ from typing import Any
 from jaxspec.layers.attention import AttentionConfig
 from jaxspec.layers.block import Block
 from jaxspec.layers.weights import Compute
-from jaxspec.models import configs
+from jaxspec.models import configs, llama
 from jaxspec.models.decoder import Decoder, attention_block
 
 
 def attention(config: Any, kind: str, **traits: bool) -> AttentionConfig:
-    bias = config.attention_bias
-    return configs.attention(config, kind, qk_norm=True, qkv_bias=bias, output_bias=bias, **traits)
+    return llama.attention(config, kind, qk_norm=True, **traits)
 
 
 def layer(config: Any, kind: str, compute: Compute) -> Block:

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.attention import SelfAttention
-from jaxspec.layers.block import Block, Mixer
+from jaxspec.layers.block import Block
 from jaxspec.layers.experts import SparseMLP
 from jaxspec.layers.gated_delta import GatedDelta, GatedDeltaConfig
 from jaxspec.layers.mlp import GatedMLP
@@ -20,24 +20,16 @@ def norm(config: Any, compute: Compute) -> Norm:
     return configs.norm(config, compute, offset=1)
 
 
-def layer(config: Any, kind: str, compute: Compute) -> Block:
-    configs.require_silu(config)
-    return Block(config.hidden_size, norm(config, compute), _mixer(config, kind, compute), _mlp(config, compute))
+def attention(config: Any, compute: Compute) -> SelfAttention:
+    # For text, the three axes of multimodal RoPE have the same position, so it reduces to ordinary RoPE.
+    gated = qwen3.attention(config, configs.FULL, partial_rotary=True, gated=getattr(config, "attn_output_gate", True))
+    return SelfAttention(config.hidden_size, gated, norm(config, compute), compute)
 
 
-def build(config: Any, compute: Compute) -> Decoder:
-    layers = [layer(config, kind, compute) for kind in configs.layer_types(config, (configs.FULL, RECURRENT))]
-    return Decoder(config, layers, compute, norm(config, compute))
-
-
-def _mixer(config: Any, kind: str, compute: Compute) -> Mixer:
-    if kind != RECURRENT:
-        # For text, the three axes of multimodal RoPE have the same position, so it reduces to ordinary RoPE.
-        attention = qwen3.attention(config, kind, partial_rotary=True, gated=getattr(config, "attn_output_gate", True))
-        return SelfAttention(config.hidden_size, attention, norm(config, compute), compute)
+def delta_config(config: Any) -> GatedDeltaConfig:
     if (gate := getattr(config, "output_gate_type", None)) not in (None, "silu", "swish"):
         raise CheckpointError(f"output_gate_type {gate!r} is not supported, only 'silu'.")
-    delta = GatedDeltaConfig(
+    return GatedDeltaConfig(
         key_heads=config.linear_num_key_heads,
         key_dim=config.linear_key_head_dim,
         heads=config.linear_num_value_heads,
@@ -45,7 +37,18 @@ def _mixer(config: Any, kind: str, compute: Compute) -> Mixer:
         kernel_size=config.linear_conv_kernel_dim,
         epsilon=config.rms_norm_eps,
     )
-    return GatedDelta(config.hidden_size, delta, compute)
+
+
+def layer(config: Any, kind: str, compute: Compute) -> Block:
+    configs.require_silu(config)
+    hidden = config.hidden_size
+    mixer = GatedDelta(hidden, delta_config(config), compute) if kind == RECURRENT else attention(config, compute)
+    return Block(hidden, norm(config, compute), mixer, _mlp(config, compute))
+
+
+def build(config: Any, compute: Compute) -> Decoder:
+    layers = [layer(config, kind, compute) for kind in configs.layer_types(config, (configs.FULL, RECURRENT))]
+    return Decoder(config, layers, compute, norm(config, compute))
 
 
 def _mlp(config: Any, compute: Compute) -> GatedMLP | SparseMLP:
@@ -53,5 +56,4 @@ def _mlp(config: Any, compute: Compute) -> GatedMLP | SparseMLP:
         return GatedMLP(config.hidden_size, config.intermediate_size, compute)
     if not getattr(config, "norm_topk_prob", True):
         raise CheckpointError("norm_topk_prob must be true for this family.")
-    experts, shared = qwen3_moe.experts(config, compute), config.shared_expert_intermediate_size
-    return SparseMLP(config.hidden_size, experts, compute, renormalise=True, shared_inner=shared)
+    return qwen3_moe.mlp(config, compute, config.shared_expert_intermediate_size)

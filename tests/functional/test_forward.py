@@ -1,6 +1,5 @@
 """`forward` and its gradient, against transformers and PyTorch."""
 
-import copy
 import functools
 
 import jax
@@ -12,72 +11,21 @@ import torch
 from flax import nnx
 
 import jaxspec
-from jaxspec.ops import differentiable
 from tests.conftest import cases
-from tests.oracles import gemma4, nemotron_h, qwen
-from tests.oracles.targets import reference
+from tests.oracles import qwen
 from tests.support import tiny
-
-WINDOW = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
-FAMILIES = {
-    "dense": lambda folder: tiny.save(tiny.model(tie_word_embeddings=True, attention_bias=True), folder),
-    "sliding": lambda folder: tiny.save(tiny.model("qwen3", **WINDOW), folder),
-    "experts": qwen.save_qwen3_moe,
-    "gated delta": qwen.save_qwen3_5,
-    "mamba and experts": nemotron_h.save_nemotron_h,
-    "shared keys": functools.partial(gemma4.save_gemma4, size="e2b"),
-    "gemma experts": functools.partial(gemma4.save_gemma4, size="26b"),
-    "gated delta and experts": functools.partial(qwen.save_qwen3_5, moe=True),
-}
-TOKENS = np.array([tiny.prompt(70), tiny.prompt(70, seed=1)]) % 90 + 4  # They fill more than one block of the scans.
+from tests.support.families import FAMILIES
+from tests.support.gradients import TOKENS, check_against_pytorch, loss
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _several_query_blocks():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(differentiable, "QUERY_BLOCK", 32)
-        yield
+def test_four_devices_that_share_two_kv_heads_and_pad_the_vocabulary_give_the_same_gradient(tmp_path):
+    check_against_pytorch(FAMILIES["llama"].save(tmp_path / "model"), tmp_path / "gradient", tensor_parallel=4)
 
 
-def loss(target, token_ids=TOKENS, **options):
-    logits = jaxspec.forward(target, token_ids, **options)
-    return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], token_ids[:, 1:]).mean(), logits
-
-
-def check_against_pytorch(folder, out, differentiated=loss, **options):
-    """The gradient is saved as if it were the weights, so transformers names it as it names its own."""
-    models = jaxspec.load(folder, None, kernels="xla", **options)
-    gradient, logits = jax.jit(jax.grad(differentiated, has_aux=True))(models.target)
-    jaxspec.save(models.replace(target=gradient), out)
-
-    model = copy.deepcopy(reference(folder))
-    expected = model(torch.tensor(TOKENS), labels=torch.tensor(TOKENS), use_cache=False)
-    expected.loss.backward()
-    assert logits.dtype == jnp.float32
-    np.testing.assert_allclose(logits, expected.logits.detach(), atol=2e-4)
-    ours = dict(reference(out).named_parameters())
-    for name, weight in model.named_parameters():
-        scale = weight.grad.abs().max().item()
-        assert scale > 0, name
-        np.testing.assert_allclose(ours[name].detach(), weight.grad, atol=5e-4 * scale, err_msg=name)
-
-
-@pytest.mark.parametrize("family", cases(FAMILIES, [*FAMILIES][:6]))
-def test_logits_and_gradients_match_pytorch(family, tmp_path):
-    check_against_pytorch(FAMILIES[family](tmp_path / "model"), tmp_path / "gradient")
-
-
-@pytest.mark.parametrize("family", cases(["dense", "experts", "gated delta", "mamba and experts"], ["dense"]))
-def test_a_sharded_target_has_the_same_gradient(family, tmp_path):
-    """Four devices share the dense model's two KV heads, and pad its vocabulary."""
-    count = 4 if family == "dense" else 2
-    check_against_pytorch(FAMILIES[family](tmp_path / "model"), tmp_path / "gradient", tensor_parallel=count)
-
-
-@pytest.mark.parametrize("family", cases(["dense", "shared keys", "gated delta and experts"], ["shared keys"]))
+@pytest.mark.parametrize("family", cases(["llama", "gemma4 e2b", "qwen3.5 moe", "deepseek-v3"], ["gemma4 e2b"]))
 def test_checkpointing_changes_no_gradient(family, tmp_path):
     rematerialised = jax.checkpoint(functools.partial(loss, remat=True))
-    check_against_pytorch(FAMILIES[family](tmp_path / "model"), tmp_path / "gradient", rematerialised)
+    check_against_pytorch(FAMILIES[family].save(tmp_path / "model"), tmp_path / "gradient", rematerialised)
 
 
 def gradient_bytes(target, length, **options):
@@ -111,9 +59,9 @@ def test_the_memory_of_experts_does_not_follow_their_number(tmp_path):
     assert activation_bytes(32) < 1.5 * activation_bytes(4)
 
 
-@pytest.mark.parametrize("family", cases(["experts", "sliding", "gated delta"], ["experts"]))
+@pytest.mark.parametrize("family", cases(["qwen3 moe", "qwen3", "qwen3.5", "deepseek-v3"], ["qwen3 moe"]))
 def test_the_cpu_kernels_give_logits_and_say_how_to_get_a_gradient(family, tmp_path):
-    folder = FAMILIES[family](tmp_path)
+    folder = FAMILIES[family].save(tmp_path)
     target = jaxspec.load(folder, None, kernels="cpu").target
     np.testing.assert_allclose(jaxspec.forward(target, TOKENS)[1], tiny.reference_logits(folder, TOKENS[1]), atol=2e-4)
     with pytest.raises(jaxspec.JaxspecError, match=r'no gradient.*kernels="xla"'):

@@ -1,141 +1,103 @@
-"""Compares each model family and each config option with transformers, on tiny random checkpoints."""
+"""What every model family must do. CI compares each family's logits, and runs each other check on a few families."""
 
 import functools
 
 import numpy as np
 import pytest
-import torch
 
 import jaxspec
+from jaxspec.decoding import programs
 from tests.conftest import cases
-from tests.oracles import gemma4, nemotron_h, qwen
-from tests.support import tiny
+from tests.support import tiny, weights
 from tests.support.checkpoints import assert_same_engine
-from tests.support.gpu_emulation import bfloat16_activations
+from tests.support.contract import FULL, FUSED, PROMPTS, check_against_solo_plain
+from tests.support.families import FAMILIES, ROWS
+from tests.support.gradients import check_against_pytorch
+from tests.support.pairs import Pair
+from tests.support.steering import check_draft_logits
 
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-SHORT_CONTEXT = {"original_max_position_embeddings": 32}
-WINDOW = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
-CASES = {
-    "llama": ("llama", {}),
-    "llama, tied, no grouping": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4, "head_dim": 12}),
-    "llama, biases": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 1e-2}),
-    "qwen2": ("qwen2", {}),
-    "qwen2, window": ("qwen2", WINDOW),
-    "qwen3": ("qwen3", {}),
-    "qwen3, tied, biases, window": ("qwen3", {"tie_word_embeddings": True, "attention_bias": True, **WINDOW}),
-}
-partial = functools.partial
-NEMOTRON_TRAITS = {"n_group": 4, "topk_group": 2, "norm_topk_prob": False, "time_step_limit": [0.3, 0.9]}
-NEMOTRON_TRAITS |= {"use_bias": True, "mlp_bias": True, "use_conv_bias": False}
-PUBLISHED = {
-    "qwen3 moe": qwen.save_qwen3_moe,
-    "qwen3 moe, fused, a dense layer": partial(qwen.save_qwen3_moe, fused=True, mlp_only_layers=[0]),
-    "qwen3 moe, unnormalised routing, window": partial(
-        qwen.save_qwen3_moe, norm_topk_prob=False, decoder_sparse_step=2, **WINDOW
-    ),
-    "qwen3.5": qwen.save_qwen3_5,
-    "qwen3.5, text only, tied": partial(qwen.save_qwen3_5, multimodal=False, tie_word_embeddings=True),
-    "qwen3.5, biases, bfloat16": partial(qwen.save_qwen3_5, attention_bias=True, dtype="bfloat16"),
-    "qwen3.5 moe": partial(qwen.save_qwen3_5, moe=True),
-    "mimo": qwen.save_mimo,
-    "nemotron": nemotron_h.save_nemotron_h,
-    "nemotron, latent, groups, limits, biases": partial(nemotron_h.save_nemotron_h, latent=True, **NEMOTRON_TRAITS),
-    "nemotron, listed, bfloat16": partial(
-        nemotron_h.save_nemotron_h, layers_block_type=["mamba", "moe"], dtype="bfloat16"
-    ),
-    **{f"gemma4 {size}": partial(gemma4.save_gemma4, size=size) for size in gemma4.SIZES},
-    "gemma4 e2b, text only": partial(gemma4.save_gemma4, size="e2b", multimodal=False),
-    "gemma4 26b, text only, bfloat16": partial(gemma4.save_gemma4, size="26b", multimodal=False, dtype="bfloat16"),
-    "gemma4 31b, untied, biases": partial(
-        gemma4.save_gemma4, size="31b", tie_word_embeddings=False, attention_bias=True
-    ),
-}
-RUN_IN_CI = ["qwen3 moe", "qwen3.5 moe", "mimo", "gemma4 e4b", "gemma4 26b", "gemma4 e2b, text only"]
-RUN_IN_CI += ["nemotron, latent, groups, limits, biases"]
+WITH_HEADS = [name for name, row in ROWS.items() if row.head_logits]
+VARIANTS_IN_CI = ["llama, MLP biases", "gemma4 e4b", "nemotron, latent, groups, limits, biases"]
 
 
-def check_logprobs(folder, atol=1e-4, **options):
-    prompt = tiny.prompt(70)
-    engine = jaxspec.Engine(folder, **{"chunk_tokens": 32, "depth": 4, **options})
-    out = engine.generate(prompt, max_tokens=20, logprobs=3, prompt_logprobs=0)
-    tiny.assert_matches_reference(folder, prompt, out, atol)
-    expected = tiny.reference_logprobs(folder, prompt)[np.arange(69), prompt[1:]]
-    actual = [entry[token] for entry, token in zip(out.prompt_logprobs[1:], prompt[1:], strict=True)]
-    np.testing.assert_allclose(actual, expected, atol=atol)
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return functools.cache(lambda name: ROWS[name].save(tmp_path_factory.mktemp("family")))
 
 
-@pytest.mark.parametrize("kernels", ["auto", "xla"])
-@pytest.mark.parametrize("case", CASES)
-def test_logprobs_match_transformers(tmp_path, case, kernels):
-    family, traits = CASES[case]
-    check_logprobs(tiny.save(tiny.model(family, **traits), tmp_path, with_tokenizer=False), kernels=kernels)
+@pytest.fixture(autouse=True)
+def _release_executables_after_each_test():
+    yield
+    programs.jitted.cache_clear()
 
 
 @pytest.mark.parametrize("kernels", cases(["auto", "xla"], ["auto"]))
-@pytest.mark.parametrize("case", cases(PUBLISHED, RUN_IN_CI))
-def test_logprobs_match_transformers_from_the_published_checkpoint_layout(tmp_path, case, kernels):
-    check_logprobs(PUBLISHED[case](tmp_path), kernels=kernels)
+@pytest.mark.parametrize("name", cases(ROWS, [*FAMILIES, *VARIANTS_IN_CI]))
+def test_logprobs_match_transformers(saved, name, kernels):
+    tiny.check_logprobs(saved(name), kernels=kernels, **ROWS[name].options)
 
 
-@pytest.mark.parametrize("chunk_tokens", cases([1, 3, 64, 100, 128], [100]))
-def test_recurrent_layers_match_transformers_at_any_chunk_size(pair, chunk_tokens):
-    check_logprobs(pair("mtp").target, chunk_tokens=chunk_tokens, draft=None)
+@pytest.mark.parametrize("name", cases(WITH_HEADS, ["deepseek-v3"]))
+def test_the_heads_logits_match_at_each_depth(saved, name):
+    def oracle(tokens, drafts):
+        return ROWS[name].head_logits(saved(name), tokens, drafts)[-1]
+
+    check_draft_logits(Pair(saved(name), "mtp", oracle))
 
 
-@pytest.mark.parametrize("kernels", ["auto", "xla"])
-@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
-def test_16_bit_weights_give_float32_results_on_a_cpu(tmp_path, stored, kernels):
-    check_logprobs(tiny.save(tiny.model("qwen3").to(stored), tmp_path, with_tokenizer=False), kernels=kernels)
+@pytest.mark.parametrize("name", cases(FAMILIES, []))
+def test_speculation_changes_no_result(saved, name):
+    """The drafter is the family's head, or else a 4-bit copy, which is right for some tokens and wrong for others."""
+    row = FAMILIES[name]
+    engine = functools.partial(jaxspec.Engine, saved(name), **tiny.USUAL, **row.options)
+    speculative, plain = engine("mtp" if row.head_logits else "self"), engine(None, reuse_prefixes=False)
+    for params in (FUSED, FULL):
+        outs = check_against_solo_plain(speculative, plain, PROMPTS, params, max_tokens=40)
+        assert 0 < sum(sum(out.stats.accepted) for out in outs) < sum(sum(out.stats.drafted) for out in outs)
 
 
-def test_dtype_rounds_the_weights(tmp_path, target):
-    rounded = tiny.save(tiny.model().to(torch.bfloat16), tmp_path)
-    prompt, options = tiny.prompt(9), {"max_tokens": 12, "logprobs": 1}
-    tiny.assert_matches_reference(rounded, prompt, jaxspec.generate(target, prompt, dtype="bfloat16", **options))
-    tiny.assert_matches_reference(rounded, prompt, jaxspec.generate(rounded, prompt, dtype="float32", **options))
+@pytest.mark.parametrize("name", cases(FAMILIES, ["granite", "glm-4.7-flash"]))
+def test_it_converts(saved, name, tmp_path):
+    assert jaxspec.convert_checkpoint(saved(name), tmp_path / "out", verify=True).verified < 1e-4
+    assert_same_engine(saved(name), tmp_path / "out")
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"rope_parameters": ..., "rope_theta": 1e6},
-        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
-        {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": LLAMA3 | SHORT_CONTEXT},
-        {"rope_parameters": ..., "rope_scaling": {"type": "linear", "factor": 4.0}},
-        {"rope_parameters": ..., "rope_scaling": {"type": "yarn", "factor": 4.0} | SHORT_CONTEXT},
-        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "beta_fast": 2, "truncate": False} | SHORT_CONTEXT},
-        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "mscale": 2.0, "mscale_all_dim": 1.0} | SHORT_CONTEXT},
-    ],
-)
-def test_rope_settings_match_transformers_and_survive_conversion(tmp_path, target, fields):
-    folder = tiny.clone(target, tmp_path)
-    tiny.edit_json(folder / "config.json", **fields)
-    check_logprobs(folder, atol=2e-4)
-    jaxspec.convert_checkpoint(folder, tmp_path / "out")
-    assert_same_engine(folder, tmp_path / "out")
-    assert not np.allclose(*(tiny.reference_logprobs(one, tiny.prompt(70)) for one in (folder, target)), atol=0.01)
+@pytest.mark.parametrize("count", cases([2, 4], [4]))
+@pytest.mark.parametrize("name", cases(FAMILIES, ["olmo3"]))
+def test_it_shards(saved, name, count):
+    tiny.check_logprobs(saved(name), tensor_parallel=count, **FAMILIES[name].options)
 
 
-@bfloat16_activations()
-def test_bfloat16_activations_and_kv_cache_stay_close_to_the_reference(tmp_path):
-    folder, prompt = tiny.save(tiny.model("qwen3").to(torch.bfloat16), tmp_path), tiny.prompt(40)
-    engine = jaxspec.Engine(folder, folder, depth=4, kernels="pallas-interpret", chunk_tokens=32, max_batch=1)
-    out = engine.generate(prompt, max_tokens=30, logprobs=0)
-    assert engine.core.runner.state.cache[0].pages.dtype == "bfloat16"
-    expected = tiny.reference_logprobs(folder, prompt + out.token_ids)[39:-1]
-    np.testing.assert_allclose(out.logprobs, expected[np.arange(30), out.token_ids], atol=0.1)
-    assert out.stats.acceptance[0] > 0.8
+@pytest.mark.parametrize("name", cases(FAMILIES, []))
+def test_it_quantises(saved, name):
+    """int8 must stay close to the exact model. With int4, speculation must change nothing."""
+    prompt, options = tiny.prompt(40), {"max_tokens": 24, "logprobs": 0, "temperature": 1, "seed": 0}
+    engine = functools.partial(jaxspec.Engine, saved(name), **tiny.USUAL, **FAMILIES[name].options)
+    out = engine(None, quantize="int8").generate(prompt, **options)
+    exact = tiny.reference_logprobs(saved(name), prompt + out.token_ids)[39:-1][np.arange(24), out.token_ids]
+    assert 1e-4 < np.median(np.abs(out.logprobs - exact)) < 0.1
+
+    plain = engine(None, quantize="int4")
+    assert 4 in weights.bits_by_path(plain.loaded.target).values()
+    tiny.assert_same(
+        engine(saved(name), quantize="int4").generate(prompt, **options), plain.generate(prompt, **options)
+    )
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["mtp", "assistant", "dflash", "eagle3", "mtp, nemotron"])
-@bfloat16_activations()
-def test_each_layer_type_and_drafter_works_with_bfloat16_activations(pair, name):
-    """The test bounds the median error, because rounding may send a few tokens to other experts."""
-    engine = pair(name).engine(kernels="pallas-interpret", dtype="bfloat16", chunk_tokens=32, max_batch=1)
-    prompt = tiny.prompt(40)
-    out = engine.generate(prompt, max_tokens=80, logprobs=0, temperature=3, seed=0)
-    expected = tiny.reference_logprobs(pair(name).target, prompt + out.token_ids)[39:-1]
-    assert np.median(np.abs(out.logprobs - expected[np.arange(len(expected)), out.token_ids])) < 0.05
-    assert out.stats.accepted[0] > 0
+@pytest.mark.parametrize("count", cases([1, 2], [1]))
+@pytest.mark.parametrize("name", cases(FAMILIES, ["llama", "qwen3.5", "nemotron", "gemma4 e2b", "deepseek-v3"]))
+def test_its_gradient_matches_pytorch(saved, name, count, tmp_path):
+    check_against_pytorch(saved(name), tmp_path / "gradient", tensor_parallel=count, **FAMILIES[name].options)
+
+
+@pytest.mark.parametrize("name", cases(FAMILIES, []))
+def test_it_takes_a_trained_head(saved, name, tmp_path):
+    """A family that has a head of its own starts from that one."""
+    row = FAMILIES[name]
+    run = jaxspec.train_head(saved(name), tmp_path, steps=8, batch_size=2, init="mtp" if row.head_logits else None)
+    drafted, plain = (
+        jaxspec.generate(saved(name), tiny.prompt(8), draft=draft, max_tokens=100, temperature=2, seed=1, **tiny.USUAL)
+        for draft in (run.out, None)
+    )
+    tiny.assert_same(drafted, plain)
+    assert drafted.stats.accepted[0]

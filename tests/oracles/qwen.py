@@ -1,4 +1,4 @@
-"""Qwen3-MoE, Qwen3.5 and MiMo targets, and the MTP heads stored inside the last two."""
+"""Qwen3-MoE, Qwen3.5, Qwen3-Next and MiMo targets, and the MTP heads stored inside the last three."""
 
 import copy
 import functools
@@ -21,7 +21,7 @@ MIMO_PARTS = {
 }
 
 
-def _common_fields():
+def common_fields():
     return {
         "attention_bias": False,
         "attention_dropout": 0.0,
@@ -40,19 +40,19 @@ def _common_fields():
     }
 
 
-def _within(named, prefix):
+def within(named, prefix):
     return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
 
 
-def _prefixed(named, prefix):
+def prefixed(named, prefix):
     return {prefix + name: value for name, value in named.items()}
 
 
-def _part_shapes(parts, width):
+def part_shapes(parts, width):
     return {f"{name}.weight": (width, 2 * width) if part == "eh_proj" else (width,) for part, name in parts.items()}
 
 
-def _split_experts(tensors, prefix=""):
+def split_experts(tensors, prefix=""):
     """Splits each stacked expert tensor under the prefix into one tensor for each expert and projection."""
     split = dict(tensors)
     for name in tensors:
@@ -64,7 +64,7 @@ def _split_experts(tensors, prefix=""):
     return split
 
 
-def _fuse_experts(layer, count):
+def fuse_experts(layer, count):
     def stack(kind):
         return torch.stack([layer.pop(f"mlp.experts.{expert}.{kind}_proj.weight") for expert in range(count)])
 
@@ -74,7 +74,7 @@ def _fuse_experts(layer, count):
 
 def save_qwen3_moe(folder, fused=False, seed=0, **changes):
     """Saves a random Qwen3-MoE target. For one seed, the fused and per-expert layouts hold the same weights."""
-    fields = _common_fields() | {
+    fields = common_fields() | {
         "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",
         "bos_token_id": None,
@@ -96,7 +96,7 @@ def save_qwen3_moe(folder, fused=False, seed=0, **changes):
     }
     fields = changed(fields, changes)
     tensors = random_tensors(target_shapes(fields), seed)
-    return write(folder, fields, tensors if fused else _split_experts(tensors))
+    return write(folder, fields, tensors if fused else split_experts(tensors))
 
 
 def save_qwen3_5(folder, moe=False, steps=1, multimodal=True, fused_head_experts=False, seed=0, **changes):
@@ -107,7 +107,7 @@ def save_qwen3_5(folder, moe=False, steps=1, multimodal=True, fused_head_experts
     family, stem = ("qwen3_5_moe", "Qwen3_5Moe") if moe else ("qwen3_5", "Qwen3_5")
     depth = changes.get("num_hidden_layers", len(changes.get("layer_types", range(3))))
     interval = changes.get("full_attention_interval", 3)
-    text = _common_fields() | {
+    text = common_fields() | {
         "model_type": f"{family}_text",
         "attn_output_gate": True,
         "dtype": "float32",
@@ -148,14 +148,14 @@ def save_qwen3_5(folder, moe=False, steps=1, multimodal=True, fused_head_experts
     width, tied = text["hidden_size"], text.get("tie_word_embeddings", False)
 
     shapes = target_shapes(text)
-    layer = _within(shapes, f"model.layers.{text['layer_types'].index('full_attention')}.")
+    layer = within(shapes, f"model.layers.{text['layer_types'].index('full_attention')}.")
     if steps:
-        shapes |= _prefixed(_part_shapes(QWEN_PARTS, width), "mtp.")
+        shapes |= prefixed(part_shapes(QWEN_PARTS, width), "mtp.")
     for step in range(steps):
-        shapes |= _prefixed(layer, f"mtp.layers.{step}.")
+        shapes |= prefixed(layer, f"mtp.layers.{step}.")
     tensors = random_tensors(shapes, seed, gain_offset=1)
     if not fused_head_experts:
-        tensors = _split_experts(tensors, "mtp.")
+        tensors = split_experts(tensors, "mtp.")
     if not multimodal:
         return write(folder, text | {"architectures": [f"{stem}ForCausalLM"], "tie_word_embeddings": tied}, tensors)
 
@@ -194,9 +194,21 @@ def save_qwen3_5(folder, moe=False, steps=1, multimodal=True, fused_head_experts
     return write(folder, fields, under_language_model(tensors) | random_tensors(tower, seed))
 
 
+def save_qwen3_next(folder, **changes):
+    """Saves a random Qwen3-Next target with its MTP head. It has several key heads, each with several value heads."""
+    fields = common_fields() | {"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]}
+    fields |= {"full_attention_interval": 2, "head_dim": 32, "rope_theta": 2000, "rms_norm_eps": 1e-3}
+    fields |= {"linear_key_head_dim": 16, "linear_value_head_dim": 24}
+    fields |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "shared_expert_intermediate_size": 16}
+    fields = changed(fields | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, changes)
+    shapes = target_shapes(fields)
+    head = prefixed(within(shapes, "model.layers.1."), "layers.0.") | part_shapes(QWEN_PARTS, fields["hidden_size"])
+    return write(folder, fields, split_experts(random_tensors(shapes | prefixed(head, "mtp."), 0, gain_offset=1)))
+
+
 def save_mimo(folder, steps=1, seed=0, **changes):
     """Saves a random MiMo target whose MTP head has `steps` modules. The target's weights do not depend on `steps`."""
-    fields = _common_fields() | {
+    fields = common_fields() | {
         "architectures": ["MiMoForCausalLM"],
         "model_type": "mimo",
         "attention_bias": True,
@@ -212,9 +224,9 @@ def save_mimo(folder, steps=1, seed=0, **changes):
     }
     fields = changed(fields, changes)
     shapes = target_shapes(fields)
-    layer = _within(shapes, "model.layers.0.") | _part_shapes(MIMO_PARTS, fields["hidden_size"])
+    layer = within(shapes, "model.layers.0.") | part_shapes(MIMO_PARTS, fields["hidden_size"])
     for step in range(steps):
-        shapes |= _prefixed(layer, f"model.mtp_layers.{step}.")
+        shapes |= prefixed(layer, f"model.mtp_layers.{step}.")
     return write(folder, fields, random_tensors(shapes, seed))
 
 
@@ -223,7 +235,7 @@ def _head(folder):
     mimo = read_config(folder)["model_type"] == "mimo"
     prefix, parts = ("model.mtp_layers.", MIMO_PARTS) if mimo else ("mtp.layers.", QWEN_PARTS)
     tensors = read_tensors(folder)
-    steps = len({re.match(r"\d+", name)[0] for name in _within(tensors, prefix)})
+    steps = len({re.match(r"\d+", name)[0] for name in within(tensors, prefix)})
     assert steps, "the checkpoint has no MTP head"
 
     target = copy.deepcopy(reference(folder))
@@ -234,27 +246,27 @@ def _head(folder):
     target.model.layers = torch.nn.ModuleList(layer for layer in target.model.layers if hasattr(layer, "self_attn"))
     head = MtpModel(target, steps)
     for step, module in enumerate(head.layers):
-        layer = _within(tensors, f"{prefix}{step}.")
+        layer = within(tensors, f"{prefix}{step}.")
         around = {
             f"{part}.weight": layer.pop(f"{name}.weight") if mimo else tensors[f"mtp.{name}.weight"]
             for part, name in parts.items()
         }
         if "mlp.experts.0.gate_proj.weight" in layer:
-            _fuse_experts(layer, target.config.num_experts)
-        module.load_state_dict(around | _prefixed(layer, "mtp_block."))
+            fuse_experts(layer, target.config.num_experts)
+        module.load_state_dict(around | prefixed(layer, "mtp_block."))
     head.tie_with_main_model(reference(folder))
     return head.float().eval()
 
 
 @torch.no_grad()
-def mtp_logits(folder, tokens, drafts):
+def mtp_logits(folder, tokens, drafts, load_head=_head):
     """Returns the logits [len(drafts) + 1, vocab], of which row d scores draft d, given drafts[:d].
 
     The target has processed tokens[:-1]. MTP step k runs over the whole sequence: its position t combines the output of
     step k - 1 at t (the target's, for step 0) with token t + k + 1. Each draft past the last step adds one position to
     that step, whose input is the step's own latest output.
     """
-    head, sequence = _head(folder), torch.tensor([[*tokens, *drafts]])
+    head, sequence = load_head(folder), torch.tensor([[*tokens, *drafts]])
     output = reference(folder).model(sequence[:, : len(tokens) - 1], use_cache=False).last_hidden_state
     states, rows = None, []
     for draft in range(len(drafts) + 1):

@@ -9,7 +9,10 @@ import torch
 import transformers
 
 NOT_TEXT = ("mtp.", "model.mtp_layers.", "model.visual.", "model.vision_tower.", "model.audio_tower.")
-NOT_TEXT += ("model.embed_vision.", "model.embed_audio.")
+NOT_TEXT += ("model.embed_vision.", "model.embed_audio.", "vision_tower.", "multi_modal_projector.")
+NOT_TEXT += ("model.multi_modal_projector.",)
+READ_AS = {"mimo": "qwen2", "kimi_k2": "deepseek_v3"}
+TEXT_PREFIXES = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
 
 
 def read_config(folder):
@@ -20,7 +23,9 @@ def text_config(fields):
     """Returns the transformers config of the text model that a config.json describes."""
     fields = copy.deepcopy(fields.get("text_config", fields))
     family = fields.pop("model_type")
-    return transformers.AutoConfig.for_model("qwen2" if family == "mimo" else family, **fields)
+    if family == "mistral" and "layer_types" in fields:  # `AutoConfig.from_pretrained` has this rule.
+        family = "ministral"
+    return transformers.AutoConfig.for_model(READ_AS.get(family, family), **fields)
 
 
 @functools.cache
@@ -31,7 +36,7 @@ def reference(folder):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         config=text_config(fields),
-        key_mapping={r"^model\.language_model\.": "model."} if "text_config" in fields else None,
+        key_mapping=TEXT_PREFIXES if "text_config" in fields else None,
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",
@@ -39,7 +44,9 @@ def reference(folder):
         quantization_config=transformers.Mxfp4Config(dequantize=True) if is_mxfp4 else None,
     )
     assert not report["missing_keys"], report
-    assert all(name.startswith(NOT_TEXT) for name in report["unexpected_keys"]), report
+    head = (f"model.layers.{model.config.num_hidden_layers + step}." for step in range(2))
+    unused = (*NOT_TEXT, *head) if fields.get("num_nextn_predict_layers") else NOT_TEXT
+    assert all(name.startswith(unused) for name in report["unexpected_keys"]), report
     return model.float().eval()  # MXFP4 is always unpacked to bfloat16, which holds it exactly.
 
 

@@ -138,6 +138,17 @@ def assert_matches_reference(folder, prompt_ids, completion, atol=1e-4):
         np.testing.assert_allclose(list(top.values()), np.sort(row)[::-1][: len(top)], atol=atol)
 
 
+def check_logprobs(folder, atol=1e-4, **options):
+    """Compares the logprobs of a prompt of several chunks, and of its greedy continuation, with transformers."""
+    tokens = prompt(70)
+    engine = jaxspec.Engine(folder, **{"chunk_tokens": 32, "depth": 4, **options})
+    out = engine.generate(tokens, max_tokens=20, logprobs=3, prompt_logprobs=0)
+    assert_matches_reference(folder, tokens, out, atol)
+    expected = reference_logprobs(folder, tokens)[np.arange(69), tokens[1:]]
+    actual = [entry[token] for entry, token in zip(out.prompt_logprobs[1:], tokens[1:], strict=True)]
+    np.testing.assert_allclose(actual, expected, atol=atol)
+
+
 def assert_no_page_is_held(engine):
     kv_cache, sizes = engine.core.scheduler.kv_cache, engine.core.cache_config
     assert (kv_cache.pages.available(), kv_cache.slots.available()) == (sizes.pages, sizes.slots)
