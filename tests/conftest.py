@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -10,6 +11,8 @@ from jax._src import compiler
 
 import jaxspec
 
+# On tiny tensors, PyTorch's second thread only spins, which takes the core from the other worker.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 if importlib.util.find_spec("torch"):  # `make test-newest` runs tests that need neither.
     from tests.support import fake_runner, pairs, tiny
 
@@ -37,6 +40,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+gc.freeze()  # Tracing triggers many collections, and each full one would scan all that was imported.
+gc.set_threshold(50_000)
 
 
 def cases(names, sample):

@@ -68,7 +68,10 @@ class Checkpoint:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.tokenizer_sources, self._full_config)
+        tokenizer = load_tokenizer(self.tokenizer_sources, self._full_config)
+        if self._family.response_template and tokenizer and not getattr(tokenizer, "response_template", None):
+            tokenizer.response_template = copy.deepcopy(self._family.response_template)
+        return tokenizer
 
     @property
     def tokenizer_sources(self) -> list[Source]:

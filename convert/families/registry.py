@@ -20,6 +20,7 @@ from jaxspec.convert.families import (
     phi3,
     qwen3_5,
     qwen3_next,
+    smollm3,
 )
 from jaxspec.convert.files.upstream import transformers
 from jaxspec.convert.names import Plan, RenamedMapping, WeightMapping
@@ -70,6 +71,7 @@ class Family(NamedTuple):
     bias_flags: Mapping[
         str, str
     ] = {}  # This maps a flag to a bias that it adds to a layer, if that differs from Llama.
+    response_template: dict[str, Any] | None = None  # This parses messages, unless the tokenizer has its own.
 
 
 def _multimodal(model_type: str, class_stem: str, *functions: Any, **fields: Any) -> dict[str, Family]:
@@ -86,7 +88,7 @@ DEEPSEEK_V3 = build_deepseek_v3, deepseek_v3.names, functools.partial(deepseek_v
 GLM4_MOE = build_glm4_moe, deepseek_v3.names, functools.partial(deepseek_v3.plan_head, glm4_moe_layer)
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", build_llama),
-    "smollm3": Family("SmolLM3ForCausalLM", build_smollm3),
+    "smollm3": Family("SmolLM3ForCausalLM", build_smollm3, response_template=smollm3.RESPONSE_TEMPLATE),
     "mistral": Family(
         "MistralForCausalLM", build_mistral, aliases=("MinistralForCausalLM",), edit_fields=mistral.find_ministral
     ),

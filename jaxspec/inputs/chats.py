@@ -184,6 +184,8 @@ class _MessageReader:
         self._placeholder, self._control_tokens = placeholder, control_tokens
         self._template_reads_parts = bool(READS_PARTS.search(template))
         self._template_places_audio = placeholder is not None and placeholder.tag in template
+        # SmolLM3's template asks for calls between these tags, but shows only the content of earlier messages.
+        self._calls_go_in_content = "<tool_call>" in template and "tool_calls" not in template
 
     def read(self, index: int, message: Any) -> dict[str, Any]:
         message = _as_dict(message)
@@ -198,6 +200,9 @@ class _MessageReader:
             message["content"] = self._content([self._part(index, _as_dict(part)) for part in content])
         elif not isinstance(content, str):
             raise self._content_error(index)
+        if calls and self._calls_go_in_content and isinstance(message["content"], str):
+            texts = message["content"], *map(_tagged_call, message.pop("tool_calls"))
+            message["content"] = "\n".join(filter(None, texts))
         return message
 
     def _part(self, index: int, part: Any) -> dict[str, str]:
@@ -244,6 +249,12 @@ def _read_tool_call(call: Any) -> Any:
         with contextlib.suppress(ValueError):  # A model may have written broken JSON, which some templates can show.
             arguments = json.loads(arguments)
     return {**call, "arguments": arguments}
+
+
+def _tagged_call(call: Mapping[str, Any]) -> str:
+    function = call.get("function", call)
+    fields = {"name": function.get("name"), "arguments": function["arguments"]}
+    return f"<tool_call>\n{json.dumps(fields, ensure_ascii=False)}\n</tool_call>"
 
 
 def _as_dict(value: Any) -> Any:
