@@ -61,6 +61,8 @@ notebooks: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/decode.py
+	$(BIN)/python benchmarks/decode.py --model HuggingFaceTB/SmolLM3-3B --draft ngram --only plain "no draft named"
+	$(BIN)/python benchmarks/parity.py
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/depths.py
 	$(BIN)/python benchmarks/first_answer.py

@@ -14,7 +14,7 @@ from jaxspec.convert.files.tensors import Tensors
 from jaxspec.convert.names import Plan
 from jaxspec.distributed.devices import Devices
 from jaxspec.errors import CheckpointError
-from jaxspec.layers.weights import Constant, Matrix, TokenIds, Unrounded, split_of
+from jaxspec.layers.weights import Constant, Matrix, TokenIds, Unrounded, held_type, split_of
 from jaxspec.numerics.quantization import AS_STORED, Precision
 from jaxspec.ops.kernels import Kernels
 
@@ -95,7 +95,7 @@ def load_weights(
         if isinstance(variable, TokenIds):
             value = _checked_ids(value, variable.vocab_size, f"{one.sources[0]} of {tensors.name}")
         else:
-            value = value.astype(np.float32)  # Vectors are small, and used in float32.
+            value = value.astype(held_type(variable))
         variable.set_value(matrices.place(value, split_of(variable), devices))
     return module
 

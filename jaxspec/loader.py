@@ -1,6 +1,7 @@
 """Loads the target, its drafter and its audio encoder, as an engine's options describe them."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -21,7 +22,6 @@ from jaxspec.convert.checkpoints.opening import (
     open_self_draft,
     resolve_draft,
 )
-from jaxspec.convert.files.quantised.schemes import MXFP4
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.tensors import Tensors
 from jaxspec.convert.names import Plan
@@ -36,7 +36,7 @@ from jaxspec.drafters.self_draft import SelfDraft
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.errors import OptionError
 from jaxspec.layers.experts import Experts
-from jaxspec.layers.weights import SHAPES_ONLY, Compute, Matrix, Trimming, replace, split_of
+from jaxspec.layers.weights import SHAPES_ONLY, Compute, Matrix, Trimming, held_type, replace, split_of
 from jaxspec.models.base import Target
 from jaxspec.numerics.groups import MXFP4_GROUP
 from jaxspec.numerics.quantization import AS_STORED, EXACT_TERMS, TARGET_BITS, Precision
@@ -45,7 +45,7 @@ from jaxspec.utils.progress import status_message
 
 FAST_TERMS = 1  # An integer product rounds each activation to one int8, wherever that keeps the promise.
 TRIMMED_SIZE = 32768
-# Trimming must save this share of the target's bytes for each draft, or it would not pay for the drafts that it loses.
+# For each draft, trimming must save this share of the bytes that the target reads, to pay for the drafts that it loses.
 LEAST_TRIMMED_SHARE = 0.04
 # A smaller target's step is not bound by reading its weights, so a 4-bit copy would not run much faster.
 LEAST_BYTES_FOR_SELF_DRAFT = 5e8
@@ -79,8 +79,7 @@ class Loader:
             raise OptionError(f"For {checkpoint.name}, {error}. Set tensor_parallel to one of {fitting}.") from None
         widened = 8 * (self.dtype or jnp.dtype("bfloat16")).itemsize
         narrowest = min(TARGET_BITS.get(self.quantize, widened), checkpoint.stated_bits or widened)
-        has_mxfp4 = checkpoint._scheme is not None and checkpoint._scheme.method == MXFP4
-        self._check_room(checkpoint.name, self._bytes(model, narrowest, has_mxfp4))
+        self._check_room(checkpoint.name, self._bytes(model, narrowest, checkpoint.states_mxfp4))
 
     def target(self, checkpoint: Checkpoint) -> Target:
         plan = checkpoint.plan(self._compute(checkpoint))
@@ -162,8 +161,10 @@ class Loader:
 
     def _trimming(self, target: Checkpoint) -> Trimming:
         model = target.plan(self._compute(target)).module
-        target_bytes = self._bytes(model, self._target_bits(target), target.tensors.has_mxfp4)
-        return Trimming(TRIMMED_SIZE, target.config.vocab_size, LEAST_TRIMMED_SHARE * target_bytes)
+        size = functools.partial(self._bytes, matrix_bits=self._target_bits(target), has_mxfp4=target.tensors.has_mxfp4)
+        experts = [node for _, node in nnx.iter_graph(model) if isinstance(node, Experts)]
+        bytes_read = size(model) - sum(size(one) * (1 - one.per_token / one.count) for one in experts)
+        return Trimming(TRIMMED_SIZE, target.config.vocab_size, LEAST_TRIMMED_SHARE * bytes_read)
 
     def _target_bits(self, target: Checkpoint) -> int:
         return min(TARGET_BITS.get(self.quantize, 32), self._stored_bits(target.tensors))
@@ -236,7 +237,9 @@ def weight_bytes(module: Any, matrix_bits: int, expert_bits: float | None = None
         if isinstance(weight, nnx.Variable):
             shape = split.shard_shape(weight.shape) if (split := split_of(weight)) else weight.shape
             bits = expert_bits if expert_bits and len(shape) == 3 else matrix_bits
-            total += int(math.prod(shape) * (bits if isinstance(weight, Matrix) else 32)) // 8
+            total += (
+                int(math.prod(shape) * (bits if isinstance(weight, Matrix) else 8 * held_type(weight).itemsize)) // 8
+            )
     return total
 
 

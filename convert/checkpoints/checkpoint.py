@@ -115,6 +115,11 @@ class Checkpoint:
             return min((bits for bits, _ in self.manifest.quantised.values()), default=None)
         return min(self._scheme.integer_bits, default=None) if self._scheme else None
 
+    @property
+    def states_mxfp4(self) -> bool:
+        """Returns whether the config declares MXFP4 experts. It downloads no weights."""
+        return self._scheme is not None and self._scheme.method == schemes.MXFP4
+
     @functools.cached_property
     def fingerprint(self) -> str:
         """Returns a hash that tells fine-tunes apart, and is the same in any file format and dtype.

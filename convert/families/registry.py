@@ -32,9 +32,9 @@ from jaxspec.models.deepseek_v3 import build as build_deepseek_v3
 from jaxspec.models.deepseek_v3 import layer as deepseek_v3_layer
 from jaxspec.models.gemma3 import build as build_gemma3
 from jaxspec.models.gemma4 import Gemma4
-from jaxspec.models.gpt_oss import build as build_gpt_oss
 from jaxspec.models.glm4_moe import build as build_glm4_moe
 from jaxspec.models.glm4_moe import layer as glm4_moe_layer
+from jaxspec.models.gpt_oss import build as build_gpt_oss
 from jaxspec.models.granite import build as build_granite
 from jaxspec.models.granite import build_hybrid as build_granite_hybrid
 from jaxspec.models.llama import build as build_llama

@@ -78,7 +78,9 @@ class Lora:
             raise CheckpointError(f"{self._subject} has no stack of experts in target_parameters for {factors[0]}.")
         count, outputs, inputs = shape = _require(tensors, stack, *factors).shape
         rank, scale = self._rank_and_scale(adapted[-1 - depth])
-        if outputs == inputs:
+        if f"{stack}_bias" in tensors.headers:  # Only gpt-oss has these. PEFT knows that its stacks are transposed.
+            transposed = True
+        elif outputs == inputs:
             version = re.findall(r"\d+", str(self._settings.get("peft_version")))
             transposed = [*map(int, version)] < STACKS_CORRECTED_IN
         else:

@@ -113,7 +113,7 @@ class Detokenizer:
 
     def _add_special(self, token: int, may_stop: bool) -> None:
         """Adds a special token that has no text in the output. Only the stop strings that spell it out see it."""
-        name = self._tokenizer.decode([token]) if self._stops else ""
+        name = self._tokenizer.decode([token], clean_up_tokenization_spaces=False) if self._stops else ""
         if name:
             self._skipped[len(self.text)] = self._skipped.get(len(self.text), "") + name
         if stops := [stop for stop in self._stops if name and name in stop.text]:

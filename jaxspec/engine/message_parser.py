@@ -107,7 +107,7 @@ class MessageParsers:
 
     def _start_of_message(self, message: Mapping[str, Any], field: str, tokens: list[int]) -> dict[str, Any]:
         # A template may trim the message, and the model then writes the space itself.
-        is_trimmed = not self._tokenizer.decode(tokens[-PROMPT_END:])[-1:].isspace()
+        is_trimmed = not self._tokenizer.decode(tokens[-PROMPT_END:], clean_up_tokenization_spaces=False)[-1:].isspace()
         start = {key: value for key, value in message.items() if value is not None}
         return start | {field: start[field].rstrip() if is_trimmed else start[field]}
 

@@ -183,6 +183,7 @@ class _MessageReader:
         self.clips: list[Any] = []
         self._placeholder, self._control_tokens = placeholder, control_tokens
         self._template_reads_parts = bool(READS_PARTS.search(template))
+        self._template_reads_thinking = "message.thinking" in template and "reasoning_content" not in template
         self._template_places_audio = placeholder is not None and placeholder.tag in template
         # SmolLM3's template asks for calls between these tags, but shows only the content of earlier messages.
         self._calls_go_in_content = "<tool_call>" in template and "tool_calls" not in template
@@ -196,6 +197,9 @@ class _MessageReader:
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = [_read_tool_call(call) for call in calls]
             message["content"] = message.get("content") or ""
+            # gpt-oss needs the reasoning behind a call under this name. Its template refuses that beside a content.
+            if self._template_reads_thinking and message.get("reasoning_content") and not message["content"]:
+                message.setdefault("thinking", message["reasoning_content"])
         if isinstance(content := message.get("content"), list | tuple):
             message["content"] = self._content([self._part(index, _as_dict(part)) for part in content])
         elif not isinstance(content, str):

@@ -48,7 +48,7 @@ def check_length(text: str, tokenizer: Tokenizer, max_context: int) -> None:
 def too_long(count: int | str, max_context: int) -> PromptError:
     return PromptError(
         f"The prompt has {count} tokens, which leaves no room for output within max_context ({max_context}). "
-        "Shorten it."
+        "Shorten it, or raise max_context if the model allows."
     )
 
 

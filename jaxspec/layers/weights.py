@@ -77,6 +77,11 @@ def split_of(weight: Any) -> Split | None:
     return weight.get_metadata().get("split") if isinstance(weight, nnx.Variable) else None
 
 
+def held_type(weight: nnx.Variable) -> jnp.dtype:
+    """Returns the type in which a weight that is not a `Matrix` is held. Most are small, and are used in float32."""
+    return jnp.dtype(weight.get_metadata().get("held_as", jnp.float32))
+
+
 def replace(module: Module, **attributes: Any) -> Module:
     """Returns a copy of a module with other attributes, as `dataclasses.replace` does. The two share their weights."""
     changed = nnx.clone(module, variables=False)

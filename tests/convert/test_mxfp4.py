@@ -1,7 +1,10 @@
 """Tests gpt-oss's MXFP4 experts, which stay 4-bit in memory and in a converted folder."""
 
+import copy
+
 import jax
 import numpy as np
+import peft
 import pytest
 import torch
 
@@ -12,7 +15,7 @@ from jaxspec.distributed.memory import Memory
 from tests.conftest import cases
 from tests.oracles.checkpoints import read_tensors
 from tests.oracles.gpt_oss import save_gpt_oss
-from tests.oracles.targets import target_logits
+from tests.oracles.targets import reference, target_logits
 from tests.support import tiny, weights
 from tests.support.checkpoints import assert_same_engine, stored
 
@@ -105,3 +108,16 @@ def test_another_family_in_mxfp4_is_refused(target, tmp_path, assert_refused):
         (other := tiny.clone(target, tmp_path)) / "config.json", quantization_config={"quant_method": "mxfp4"}
     )
     assert_refused(other, "supported only for the experts of gpt_oss")
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_merges_into_a_square_stack(tmp_path):
+    """The published down_proj is square, so the factors' shapes do not say which way round they are."""
+    model = copy.deepcopy(reference(save_gpt_oss(tmp_path / "base", mxfp4=True, intermediate_size=64)))
+    stacks, tokens = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"], tiny.prompt(20)
+    adapted = peft.get_peft_model(
+        model, peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=stacks, init_lora_weights=False)
+    )
+    adapted.save_pretrained(tmp_path / "adapter")
+    logits = jaxspec.forward(jaxspec.load(tmp_path / "adapter", None).target, [tokens])
+    np.testing.assert_allclose(logits, adapted(torch.tensor([tokens])).logits.detach(), atol=1e-3)

@@ -82,3 +82,9 @@ def test_a_schema_is_refused_where_a_header_must_come_first(answer, tokenizer):
     check({"choice": ["Yes"]}, answer("Yes", [*CHAT, message()], continue_final_message=True).prompt_token_ids)
     check({"choice": ["Yes"]}, tokenizer.encode("Plain text"))
     check({"grammar": 'start: <|channel|> "final" <|message|> "Yes"'}, header)
+
+
+def test_the_reasoning_behind_a_call_goes_back_to_the_model(answer, tokenizer):
+    template = "{% for message in messages %}{{ message.thinking }}{% endfor %}"
+    out = answer("So.", [message("", "Hm.", CALLS), {"role": "tool", "content": "2"}], chat_template=template)
+    assert tokenizer.decode(out.prompt_token_ids) == "Hm."

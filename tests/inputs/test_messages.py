@@ -8,13 +8,17 @@ from unittest import mock
 import pytest
 from tokenizers import AddedToken
 
+from jaxspec.convert.checkpoints.opening import open_model
+from jaxspec.convert.files.source import Source
 from jaxspec.engine.input_processor import read_options
 from jaxspec.engine.message_parser import MessageParsers, Output
 from jaxspec.errors import JaxspecWarning
+from jaxspec.inputs import chats
 from jaxspec.inputs.chats import ChatOptions
 from tests.engine.test_stop_strings import BYTES, make_tokenizer
 from tests.released.common import FIXTURES
 from tests.support import fake_runner, tiny
+from tests.support.families import ROWS
 
 TEMPLATE = (
     "{{ tools | length if tools }}{% for m in messages %}<s>{{ m.role }}\n"
@@ -182,3 +186,20 @@ def test_a_released_pickle_has_neither_field():
     _, out, *_ = pickle.loads((FIXTURES / "results-v1.pickle").read_bytes())
     assert (dataclasses.asdict(out)["message"], out.prompt_token_ids) == (None, None)
     assert repr(out.text) in repr(out)
+
+
+def test_smollm3_has_a_response_template_and_sees_its_earlier_calls(tmp_path):
+    """Like the published one, this chat template asks for tagged calls, and shows only each message's content."""
+    built = tiny.tokenizer()
+    built.add_tokens(["<|im_start|>", "<think>", "</think>", "<tool_call>", "</tool_call>"])
+    built.chat_template = "<tool_call>{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% endfor %}"
+    built.save_pretrained(ROWS["smollm3"].save(tmp_path))
+    tokenizer = open_model(Source(tmp_path, None, "model")).tokenizer
+    text = 'So.\n<tool_call>\n{"name": "f", "arguments": {"city": "Zürich"}}\n</tool_call>'
+
+    parser = MessageParsers(tokenizer).for_prompt(CHAT, tokenizer.encode("<|im_start|>assistant\n"), ChatOptions())
+    reply = parser.parse(Output("", tokenizer.encode(f"<think>Hm.</think>{text}"), "", is_cut_short=False))
+    call = {"type": "function", "function": {"name": "f", "arguments": {"city": "Zürich"}}}
+    assert reply == message("So.", "Hm.", [call])
+    tokens, _ = chats.encode([reply], tokenizer, None, ChatOptions(), None, tiny.CONTEXT)
+    assert tokens == tokenizer.encode(f"<tool_call><|im_start|>assistant\n{text}")

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 import pytest
 
@@ -12,7 +13,7 @@ from tests.support import tiny, weights
 from tests.support.checkpoints import assert_same_engine
 from tests.support.contract import FULL, FUSED, PROMPTS, check_against_solo_plain
 from tests.support.families import FAMILIES, ROWS
-from tests.support.gradients import check_against_pytorch
+from tests.support.gradients import check_against_pytorch, loss
 from tests.support.pairs import Pair
 from tests.support.steering import check_draft_logits
 
@@ -87,7 +88,12 @@ def test_it_quantises(saved, name):
 @pytest.mark.parametrize("count", cases([1, 2], [1]))
 @pytest.mark.parametrize("name", cases(FAMILIES, ["llama", "qwen3.5", "nemotron", "gemma4 e2b", "deepseek-v3"]))
 def test_its_gradient_matches_pytorch(saved, name, count, tmp_path):
-    check_against_pytorch(saved(name), tmp_path / "gradient", tensor_parallel=count, **FAMILIES[name].options)
+    if FAMILIES[name].is_quantised:
+        target = jaxspec.load(saved(name), None, tensor_parallel=count).target
+        with pytest.raises(jaxspec.JaxspecError, match="its weights are quantised"):
+            jax.grad(loss, has_aux=True, allow_int=True)(target)
+    else:
+        check_against_pytorch(saved(name), tmp_path / "gradient", tensor_parallel=count, **FAMILIES[name].options)
 
 
 @pytest.mark.parametrize("name", cases(FAMILIES, []))

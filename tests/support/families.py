@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tests.oracles import common, deepseek, gemma4, nemotron_h, qwen
 from tests.oracles.common import FULL, SLIDING
+from tests.oracles.gpt_oss import save_gpt_oss
 from tests.support import tiny
 
 
@@ -13,6 +14,7 @@ class Row(NamedTuple):
     save: Callable
     head_logits: Callable | None = None  # This is the oracle of the checkpoint's own MTP head.
     options: dict = {}  # noqa: RUF012 - These are for `Engine` and `load`.
+    is_quantised: bool = False
 
 
 def stock(family, **fields):
@@ -53,6 +55,8 @@ FAMILIES = {
     "phi3": plain(common.PHI3, **common.longrope(32, tiny.CONTEXT))._replace(options=LONG),
     "olmo3": plain(common.OLMO3),
     "granite": plain(common.GRANITE),
+    "gpt-oss": Row(save_gpt_oss),
+    "gpt-oss, mxfp4": Row(partial(save_gpt_oss, mxfp4=True), is_quantised=True),
     "deepseek-v3": with_head(deepseek.DEEPSEEK_V3, copies=True),
     "glm-4.5": with_head(deepseek.GLM),
     "glm-4.7-flash": with_head(deepseek.GLM_FLASH),
@@ -69,7 +73,7 @@ VARIANTS = {
     "qwen3.5, text only, tied": Row(partial(qwen.save_qwen3_5, multimodal=False, tie_word_embeddings=True)),
     "qwen3.5, biases, bfloat16": Row(partial(qwen.save_qwen3_5, attention_bias=True, dtype="bfloat16")),
     "qwen3-next, a dense layer, unnormalised routing": Row(
-        partial(qwen.save_qwen3_next, mlp_only_layers=[0], norm_topk_prob=False), qwen.mtp_logits
+        partial(qwen.save_qwen3_next, mlp_only_layers=[0], norm_topk_prob=False)
     ),
     "nemotron, latent, groups, limits, biases": Row(
         partial(nemotron_h.save_nemotron_h, latent=True, **NEMOTRON_TRAITS)

@@ -104,7 +104,8 @@ def _with_chat_template(case: Case) -> Iterator[Trial]:
     engine = case.engine
 
     def as_chat(prompt: list[int]) -> list[int]:
-        chat = [{"role": "user", "content": engine.tokenizer.decode(prompt, skip_special_tokens=True)}]
+        text = engine.tokenizer.decode(prompt, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        chat = [{"role": "user", "content": text}]
         try:
             return engine.input_processor.make_requests(chat, case.params)[0][0].tokens
         except PromptError:  # With the chat template, the prompt is too long.
