@@ -52,6 +52,44 @@ def nemotron_h(pattern: str, hidden: int, mamba_heads: int, experts: int, top: i
     return own | mixture | sizes(len(pattern), hidden, inner, 32, 2, 128, num_nextn_predict_layers=1, **more)
 
 
+def model(model_type: str, vocab_size: int, context: int, base: float, *shape: int, **more: Any) -> Fields:
+    own = {"model_type": model_type, "vocab_size": vocab_size, "max_position_embeddings": context, "rope_theta": base}
+    return own | sizes(*shape, **more)
+
+
+def yarn(factor: float, original: int, **more: Any) -> Fields:
+    return {
+        "rope_scaling": {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original} | more
+    }
+
+
+def longrope(pairs: int) -> Fields:
+    """The published factors are left out, because they change no shape."""
+    factors = {"type": "longrope", "short_factor": [1.0] * pairs, "long_factor": [2.0] * pairs}
+    return {"rope_scaling": factors, "original_max_position_embeddings": 4096, "sliding_window": 262144}
+
+
+def routed(count: int, top: int, inner: int, dense: int, scale: float, groups: tuple[int, int] = (1, 1)) -> Fields:
+    own = {"n_routed_experts": count, "num_experts_per_tok": top, "moe_intermediate_size": inner}
+    return own | {
+        "first_k_dense_replace": dense,
+        "routed_scaling_factor": scale,
+        "n_group": groups[0],
+        "topk_group": groups[1],
+    }
+
+
+def latent(query_rank: int, nope_dim: int, value_dim: int) -> Fields:
+    return {"q_lora_rank": query_rank, "kv_lora_rank": 512, "qk_nope_head_dim": nope_dim, "v_head_dim": value_dim}
+
+
+def gpt_oss(layers: int, experts: int) -> Fields:
+    own = {"num_local_experts": experts, "num_experts_per_tok": 4, "sliding_window": 128}
+    return model(
+        "gpt_oss", 201088, 131072, 1.5e5, layers, 2880, 2880, 64, 8, 64, **own, **yarn(32.0, 4096, truncate=False)
+    )
+
+
 def dflash(fields: Fields, mask: int, taps: list[int]) -> Fields:
     settings = {"mask_token_id": mask, "target_layer_ids": taps}
     return fields | {"architectures": ["DFlashDraftModel"], "block_size": 16, "dflash_config": settings}
@@ -79,6 +117,13 @@ NO_EMBEDDINGS = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input":
 LARGE_GEMMA = {"period": 6, "sliding_window": 1024, "attention_k_eq_v": True, **NO_EMBEDDINGS}
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 NEMOTRON_30B = "MEMEM*E" * 5 + "MEMEMEM*E" + "MEMEMEME"
+MSCALES = {"mscale": 1.0, "mscale_all_dim": 1.0}
+DEVSTRAL = model("ministral3", 131072, 393216, 1e8, 40, 5120, 32768, 32, 8, 128)
+DEVSTRAL |= yarn(48.0, 8192, llama_4_scaling_beta=0.1, **MSCALES)
+PHI_4_MINI = {"partial_rotary_factor": 0.75, "tie_word_embeddings": True}
+GEMMA_3_27B = {"query_pre_attn_scalar": 168, "sliding_window": 1024, "rope_scaling": {"type": "linear", "factor": 8.0}}
+GRANITE_8B = {"embedding_multiplier": 12.0, "attention_multiplier": 1 / 128, "residual_multiplier": 0.22}
+GRANITE_8B |= {"logits_scaling": 16.0, "tie_word_embeddings": True}
 TARGETS = {
     "Qwen3-0.6B": qwen3(28, 1024, 3072, 16, 8, 128, tie_word_embeddings=True),
     "Qwen3-8B": qwen3(36, 4096, 12288, 32, 8, 128),
@@ -88,6 +133,33 @@ TARGETS = {
     "Gemma 4 E2B": gemma4(35, 1536, 6144, 8, 1, period=5, num_kv_shared_layers=20, use_double_wide_mlp=True),
     "Gemma 4 26B-A4B": gemma4(30, 2816, 2112, 16, 8, num_global_key_value_heads=2, **LARGE_GEMMA, **GEMMA_EXPERTS),
     "Nemotron 3.5 30B-A3B": nemotron_h(NEMOTRON_30B, 2688, 64, 128, 6, 1856, routed_scaling_factor=2.5),
+    "SmolLM3-3B": model("smollm3", 128256, 65536, 5e6, 36, 2048, 11008, 16, 4, 128),
+    "Mistral-7B": model("mistral", 32000, 32768, 1e4, 32, 4096, 14336, 32, 8, 128),
+    "Devstral Small 2": {"model_type": "mistral3", "text_config": DEVSTRAL, "tie_word_embeddings": False},
+    "Mixtral-8x7B": model("mixtral", 32000, 32768, 1e6, 32, 4096, 14336, 32, 8, 128),
+    "Phi-3-mini-128k": model("phi3", 32064, 131072, 1e4, 32, 3072, 8192, 32, 32, 96) | longrope(48),
+    "Phi-4-mini": model("phi3", 200064, 131072, 1e4, 32, 3072, 8192, 24, 8, 128, **PHI_4_MINI) | longrope(48),
+    "Phi-4": model("phi3", 100352, 16384, 2.5e5, 40, 5120, 17920, 40, 10, 128),
+    "Gemma 3 1B": model("gemma3_text", 262144, 32768, 1e6, 26, 1152, 6912, 4, 1, 256, sliding_window=512),
+    "Gemma 3 27B": {"model_type": "gemma3", "text_config": sizes(62, 5376, 21504, 32, 16, 128, **GEMMA_3_27B)},
+    "OLMo 3.1 32B": model("olmo3", 100278, 65536, 5e5, 64, 5120, 27648, 40, 8, 128) | yarn(8.0, 8192),
+    "Granite 3.3 8B": model("granite", 49159, 131072, 1e7, 40, 4096, 12800, 32, 8, 128) | GRANITE_8B,
+    "gpt-oss-20b": gpt_oss(24, 32),
+    "gpt-oss-120b": gpt_oss(36, 128),
+    "Qwen3-Next-80B-A3B": model("qwen3_next", 151936, 262144, 1e7, 48, 2048, 5120, 16, 2, 256),
+    "GLM-4.5-Air": model("glm4_moe", 151552, 131072, 1e6, 46, 4096, 10944, 96, 8, 128, attention_bias=True)
+    | routed(128, 8, 1408, 1, 1.0),
+    "GLM-4.7-Flash": model("glm4_moe_lite", 154880, 202752, 1e6, 47, 2048, 10240, 20, 20, 64)
+    | routed(64, 4, 1536, 1, 1.8)
+    | latent(768, 192, 256),
+    "DeepSeek-V3": model("deepseek_v3", 129280, 163840, 1e4, 61, 7168, 18432, 128, 128, 64)
+    | routed(256, 8, 2048, 3, 2.5, groups=(8, 4))
+    | latent(1536, 128, 128)
+    | yarn(40.0, 4096, **MSCALES),
+    "Kimi K2": model("kimi_k2", 163840, 131072, 5e4, 61, 7168, 18432, 64, 64, 64)
+    | routed(384, 8, 2048, 1, 2.827)
+    | latent(1536, 128, 128)
+    | yarn(32.0, 4096, beta_fast=1.0, **MSCALES),
 }
 ASSISTANT = gemma4(
     4, 256, 2048, 4, 1, period=4, family="gemma4_assistant", final_logit_softcapping=None, **NO_EMBEDDINGS
@@ -117,7 +189,8 @@ def _weightless(folder: Path, fields: Fields) -> Source:
     """Writes a checkpoint that has no weights, only the tensor names from which optional parts are detected."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(fields))
-    tensors = {name: np.zeros(1) for name in ("mtp.", "model.mtp_layers.")}
+    after_last = f"model.layers.{fields.get('num_hidden_layers')}.eh_proj.weight"
+    tensors = {name: np.zeros(1) for name in ("mtp.", "model.mtp_layers.", after_last)}
     if "markov_rank" in fields:  # DSpark stores its own embedding and LM head.
         tensors = {f"{name}.weight": np.zeros((fields["vocab_size"], 0)) for name in ("embed_tokens", "lm_head")}
     save_file(tensors, folder / "model.safetensors")

@@ -52,13 +52,21 @@ def test_target_has_the_same_tensors_as_transformers(name):
     assert_same_tensors(shapes.plans(shapes.TARGETS[name], None, SHAPES_ONLY)[0], reference(shapes.TARGETS[name]))
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-27B", "Qwen3.5-35B-A3B", "MiMo-7B"])
+@pytest.mark.parametrize("name", ["Qwen3.5-27B", "Qwen3.5-35B-A3B", "Qwen3-Next-80B-A3B", "MiMo-7B"])
 def test_mtp_head_has_the_same_parameter_count_as_transformers(name):
     target = reference(shapes.TARGETS[name])
     target.config.update({"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]})
     assert plan_size(shapes.plans(shapes.TARGETS[name], "mtp", SHAPES_ONLY)[1]) == torch_size(
         MtpModel(target, 1).layers
     )
+
+
+@pytest.mark.parametrize("name", ["DeepSeek-V3", "GLM-4.5-Air", "GLM-4.7-Flash"])
+def test_a_head_after_the_last_layer_has_the_parameter_count_of_its_parts(name):
+    fields = shapes.TARGETS[name]
+    fields = fields | {"num_hidden_layers": fields["first_k_dense_replace"] + 1}
+    layer, hidden = reference(fields).model.layers[-1], fields["hidden_size"]
+    assert plan_size(shapes.plans(fields, "mtp", SHAPES_ONLY)[1]) == torch_size(layer) + 2 * hidden**2 + 3 * hidden
 
 
 def test_nemotron_head_has_the_parameter_count_of_its_parts():
