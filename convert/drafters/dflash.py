@@ -26,7 +26,8 @@ def plan(pairing: Pairing, compute: Compute) -> Plan:
         pairing.refuse(fields, architectures=None)
     is_original = not pairing.is_speculators
     # The authors' Gemma drafts expect Gemma's own scale, unless they state another. speculators trains without it.
-    is_scaled = is_original and _scale(fields, "input_embedding_scale") == 1
+    is_gemma = pairing.target.model_type.startswith("gemma")
+    is_scaled = is_original and is_gemma and _scale(fields, "input_embedding_scale") == 1
     backbone = read_backbone(pairing, fields, compute, has_default_taps=is_original, keeps_targets_scale=is_scaled)
     return Plan(DFlash(*backbone, compute), DRAFT_NAMES)
 

@@ -43,7 +43,7 @@ def plan(pairing: Pairing, compute: Compute) -> Plan:
     names = _names(pairing.stored)
     vocabulary = pairing.vocabulary(layers.hidden_size, names, compute)
     if pairing.borrowed_scale(vocabulary) != 1:
-        raise CheckpointError("it has no embedding, and does not say whether it expects Gemma's to be scaled.")
+        raise CheckpointError("it has no embedding, and does not say whether it expects the target's to be scaled.")
     return Plan(Eagle3(config, vocabulary, compute), names)
 
 

@@ -18,7 +18,7 @@ from jaxspec.convert.names import COMMON_RENAMES, WeightMapping
 from jaxspec.drafters.vocabulary import Vocabulary
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.vocab_embedding import VocabEmbedding
-from jaxspec.layers.weights import Compute
+from jaxspec.layers.weights import SHAPES_ONLY, Compute
 from jaxspec.models import configs
 from jaxspec.utils.validation import is_integer
 
@@ -191,5 +191,4 @@ class Pairing:
 
     def borrowed_scale(self, vocabulary: Vocabulary) -> float:
         """Returns the factor by which the target scales the embeddings that the draft borrows from it."""
-        is_scaled = vocabulary.embed_tokens is None and self.target.model_type.startswith("gemma")
-        return self.target.hidden_size**0.5 if is_scaled else 1.0
+        return self.model.abstract_model(SHAPES_ONLY).embedding_scale if vocabulary.embed_tokens is None else 1.0

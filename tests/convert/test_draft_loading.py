@@ -283,7 +283,7 @@ def test_drafts_that_borrow_from_the_target_survive_conversion(tmp_path):
     headless = eagle3.save_eagle3(tmp_path / "eagle3", qwen2)
     for target, draft in (qwen2, headless), (gemma, dflash.save_dflash(tmp_path / "dflash", gemma)):
         assert_same_engine(target, jaxspec.convert_checkpoint(target, target.with_suffix(".out"), draft).out, draft)
-    with pytest.raises(jaxspec.JaxspecError, match="expects Gemma's to be scaled"):
+    with pytest.raises(jaxspec.JaxspecError, match="expects the target's to be scaled"):
         load(gemma, headless)
 
 

@@ -61,6 +61,8 @@ VARIANTS = {
     "dflash, gemma4, scales and its own cap": functools.partial(
         pairs.original_dflash, family="gemma4", dflash_config=SCALED, final_logit_softcapping=1.5
     ),
+    "dflash, granite": functools.partial(pairs.original_dflash, family="granite"),
+    "dflash2, granite": functools.partial(pairs.original_dflash2, family="granite"),
     "dflash, gemma4, speculators": speculators_dflash_on_gemma4,
     "dspark, from row 1, reads the embedding": functools.partial(
         pairs.original_dspark, markov_head_type="rnn", sample_from_anchor=False, target_layer_ids=[-1, 1]

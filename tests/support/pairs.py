@@ -137,7 +137,8 @@ def tapped_target(folder, family, layers=3):
     elif family == "gemma4":
         gemma4.save_gemma4(target, "31b")
     else:
-        tiny.save(tiny.model(family, num_hidden_layers=layers), target)
+        scales = {"embedding_multiplier": 3.0} if family == "granite" else {}
+        tiny.save(tiny.model(family, num_hidden_layers=layers, **scales), target)
     return target
 
 
