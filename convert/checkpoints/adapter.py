@@ -18,11 +18,9 @@ from jaxspec.errors import CheckpointError, OptionError
 CONFIG, WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 WRAPPERS = r"^base_model\.model\.|modules_to_save\.(default\.)?|token_adapter\.(?=base_layer\.)"
 # The prefix of the text model's modules depends on the class that loaded it for training, not on the checkpoint.
-TEXT_MODULE = (
-    r"(?:model\.|backbone\.)?(?:language_model\.)*(layers|embeddings?|embed_tokens|norm|\w*per_layer\w*|norm_f)(\..+)"
-)
+TEXT_PREFIX = r"(?:model\.|backbone\.)?(?:language_model\.(?:model\.)?)*"
+TEXT_MODULE = TEXT_PREFIX + r"(layers|embeddings?|embed_tokens|norm|\w*per_layer\w*|norm_f|lm_head)\.(.+)"
 SPELLINGS = {"embedding": "embed_tokens", "embeddings": "embed_tokens", "norm_f": "norm"}
-HEAD = "lm_head.weight"
 
 
 class AdapterCheckpoint(Checkpoint):
@@ -58,27 +56,31 @@ class AdapterCheckpoint(Checkpoint):
         if self._adapts_modules and not any(".lora_" in name for name in self._adapter.headers):
             raise CheckpointError(f"{self.name} holds no LoRA factors, though {CONFIG} names modules. Save it again.")
         tensors = read_tensors(self._base, name=self.name)
+        tensors.headers = {self._module_name(name): header for name, header in tensors.headers.items()}
         names = self._family.names(self.config, tensors.headers)
         self._add_adapter_tensors(tensors, names)
         self._merge_trainable_tokens(tensors, names)
         self._lora.merge(tensors, functools.partial(_name_in_base, names))
         return tensors
 
+    def _module_name(self, name: str) -> str:
+        return WeightMapping(self._family.module_names).rename(name)
+
     def _add_adapter_tensors(self, tensors: Tensors, names: WeightMapping) -> None:
         """Adds the adapter's tensors to the base's. A whole weight, as from `modules_to_save`, replaces the base's."""
-        headers, embedding = tensors.headers, names.rename("embed_tokens.weight")
+        headers, embedding, head = tensors.headers, names.rename("embed_tokens.weight"), names.rename("lm_head.weight")
         tensors.dropped |= self._adapter.dropped
-        tied = headers.get(embedding) or headers.get(HEAD)
+        tied = headers.get(embedding) or headers.get(head)
         for name, header in self._adapter.headers.items():
             unwrapped = re.sub(r"\.(lora_|token_adapter).*", ".weight", name.replace(".base_layer.", "."))
             weight = _name_in_base(names, unwrapped)  # This is the base's weight that the tensor changes.
             if names.ignores(weight) and "mtp" not in weight:  # An MTP head has a mapping of its own.
                 tensors.dropped[name] = "part of the adapter for a module that text never passes through"
                 continue
-            if self.config.tie_word_embeddings and tied and weight in (embedding, HEAD):
+            if self.config.tie_word_embeddings and tied and weight in (embedding, head):
                 # As in PEFT, adapting one of the two tied matrices leaves the other unchanged.
                 headers.setdefault(embedding, tied)
-                headers.setdefault(HEAD, tied)
+                headers.setdefault(head, tied)
             if ".lora_" in name or name.endswith(trainable_tokens.ROWS):
                 headers[name] = header  # The config's patterns refer to these by their names in training.
                 continue
@@ -96,16 +98,19 @@ class AdapterCheckpoint(Checkpoint):
         if self._trainable_tokens and not trained:
             raise CheckpointError(f"{self.name} lacks the trained rows that its trainable_token_indices calls for.")
         # Unlike LoRA's factors, the embedding's rows are shared with a tied LM head, unless that has ids of its own.
+        head = names.rename("lm_head.weight")
         shared = self.config.tie_word_embeddings and trained.get(names.rename("embed_tokens.weight"))
-        if shared and (HEAD not in trained or trained[HEAD][1] is None):
-            trained[HEAD] = shared
+        if shared and (head not in trained or trained[head][1] is None):
+            trained[head] = shared
         for matrix, (rows, ids) in trained.items():
             trainable_tokens.replace_rows(tensors, matrix, rows, ids)
 
     @functools.cached_property
     def _adapter(self) -> Tensors:
         stored = weight_files.read_headers(self.source, WEIGHT_FILES)
-        own = Tensors(self.name, {re.sub(WRAPPERS, "", name): header for name, header in stored.items()})
+        own = Tensors(
+            self.name, {self._module_name(re.sub(WRAPPERS, "", name)): header for name, header in stored.items()}
+        )
         for name in [name for name in own.headers if ".original_module." in name]:
             del own.headers[name]
             own.dropped[name] = "the base model's copy of a module that the adapter replaces"
@@ -123,7 +128,7 @@ def _name_in_base(names: WeightMapping, name: str) -> str:
     """Returns the base checkpoint's name for a module or weight of the model that the adapter was trained on."""
     if not (match := re.fullmatch(TEXT_MODULE, name)):
         return name
-    return names.rename(SPELLINGS.get(match[1], match[1])) + match[2]
+    return names.rename(f"{SPELLINGS.get(match[1], match[1])}.") + match[2]
 
 
 def _find_base(source: Source, settings: dict[str, Any]) -> Source:

@@ -6,7 +6,8 @@ from typing import Any
 from jaxspec.convert.families import llama
 from jaxspec.convert.names import RenamedMapping, WeightMapping
 
-EXPERT_NAMES = {r"\.mlp\.": ".block_sparse_moe.", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+EXPERT_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+MODULE_NAMES = {stored: name for name, stored in EXPERT_NAMES.items()}
 
 
 def mixtral_names(config: Any, stored: Collection[str]) -> WeightMapping:

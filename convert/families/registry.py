@@ -71,6 +71,8 @@ class Family(NamedTuple):
     bias_flags: Mapping[
         str, str
     ] = {}  # This maps a flag to a bias that it adds to a layer, if that differs from Llama.
+    # If transformers renames the stored tensors as it loads them, these patterns do the same, for an adapter's sake.
+    module_names: Mapping[str, str] = {}
     response_template: dict[str, Any] | None = None  # This parses messages, unless the tokenizer has its own.
 
 
@@ -95,7 +97,7 @@ FAMILIES = {
     "ministral": Family("MinistralForCausalLM", build_mistral, aliases=("MistralForCausalLM",)),
     "ministral3": Family("Ministral3ForCausalLM", build_mistral),
     "mistral3": Family("Mistral3ForConditionalGeneration", build_mistral, edit_fields=mistral.find_ministral),
-    "mixtral": Family("MixtralForCausalLM", build_mixtral, mistral.mixtral_names),
+    "mixtral": Family("MixtralForCausalLM", build_mixtral, mistral.mixtral_names, module_names=mistral.MODULE_NAMES),
     "phi3": Family("Phi3ForCausalLM", build_phi3, phi3.names),
     "olmo2": Family("Olmo2ForCausalLM", build_olmo, olmo.names),
     "olmo3": Family("Olmo3ForCausalLM", build_olmo, olmo.names, edit_fields=olmo.split_rope),

@@ -24,6 +24,7 @@ from tests.oracles import gemma4, nemotron_h, qwen
 from tests.oracles.targets import reference
 from tests.support import tiny
 from tests.support.checkpoints import assert_same_engine
+from tests.support.families import FAMILIES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 EAGER = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
@@ -49,6 +50,7 @@ BASES = {
     "gemma4 moe": partial(gemma4.save_gemma4, size="26b"),
     "nemotron": nemotron_h.save_nemotron_h,
 }
+BASES |= {name: row.save for name, row in FAMILIES.items() if name not in BASES and not row.is_quantised}
 LINEAR = {"target_modules": "all-linear"}
 STACKS = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj", "experts.gate_up_proj"]}
 QUERIES = {"target_modules": ["q_proj"]}
@@ -65,6 +67,9 @@ ADAPTERS = {
         {"target_modules": ["q_proj", "embed_tokens"], "alpha_pattern": {"model.layers.2.self_attn.q_proj": 20}},
     ),
     "qwen3.5, with its vision encoder": ("qwen3.5", LINEAR, {"multimodal": True}),
+    "gemma3, embeddings and head": ("gemma3", {"target_modules": ["embed_tokens", "lm_head"]}),
+    "stacks, mixtral": ("mixtral", STACKS),
+    "stacks, deepseek": ("deepseek-v3", STACKS | {"target_modules": ["kv_b_proj"]}),
     "gemma4, embeddings": ("gemma4", {"target_modules": ["embed_tokens", "embed_tokens_per_layer"]}),
     "stacks, on separate experts": ("qwen3 moe", STACKS | {"rank_pattern": {"experts.down_proj": 2}}),
     "stacks, named as modules": ("qwen3 moe", {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
@@ -101,7 +106,7 @@ def save_adapter(folder, base, settings, multimodal=False, added=0, version=None
     path = BASES[base](folder / "base")
     if multimodal:
         model = transformers.AutoModelForImageTextToText.from_pretrained(path, **EAGER)
-    elif base == "mimo":  # transformers has no class for it.
+    elif base in ("mimo", "gemma3", "ministral3"):  # transformers has no class for these, or needs an encoder's config.
         model = reference.__wrapped__(path)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(path, **EAGER)
