@@ -20,7 +20,8 @@ PROMPTS = [[token % 90 + 4 for token in prompt] for prompt in PROMPTS]
 LENGTHS, SEEDS = np.array([*map(len, PROMPTS)]), np.array([0, 1, -5, 2**31 - 1, 7])
 TOKEN_IDS = np.array([[*prompt, *[-1] * (40 - len(prompt))] for prompt in PROMPTS])
 DRAFTERS = ["ngram", "model", "mtp", "assistant", "dflash", "eagle3", "self", "recurrent model", "trained head"]
-DRAFTERS += ["mtp, moe", "mtp, nemotron", "mtp, mimo, three steps", "speech"]
+DRAFTERS += ["mtp, moe", "mtp, nemotron", "mtp, mimo, three steps", "mtp, deepseek", "speech"]
+DRAFTERS += ["dspark, rnn", "dflash2"]
 OPTIONS = {"max_tokens": 20, "temperature": 0.7, "stop_token_ids": range(10, 20)}
 
 

@@ -59,7 +59,10 @@ def test_an_int8_target_matches_transformers_on_rounded_weights(target, tmp_path
     assert engine.generate(prompt, max_tokens=20).token_ids == out.token_ids
 
 
-@pytest.mark.parametrize("name", cases(["mtp, moe", "assistant", "dflash", "eagle3", "mtp, nemotron", "speech"], []))
+@pytest.mark.parametrize(
+    "name",
+    cases(["mtp, moe", "assistant", "dflash", "dspark, rnn", "dflash2", "eagle3", "mtp, nemotron", "speech"], []),
+)
 def test_int8_speculation_matches_plain_decoding_and_stays_close_to_unquantised(pair, name):
     options = {"max_tokens": 60, "seed": 0, "temperature": 3, "logprobs": 0, "prompt_logprobs": 0}
     out, plain, unquantised = (

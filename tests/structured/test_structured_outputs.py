@@ -79,6 +79,7 @@ def test_greedy_tokens_are_the_likeliest_that_the_pattern_allows(speculative, mo
 
 
 DRAFTERS = ["ngram", "mtp", "self", "assistant", "dflash", "eagle3", "recurrent model", "trained head"]
+DRAFTERS += ["dspark, rnn", "dflash2"]
 
 
 @pytest.mark.filterwarnings("ignore:.*whose weights differ")

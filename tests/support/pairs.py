@@ -101,6 +101,11 @@ def mtp(folder, save=qwen.save_qwen3_5, **options):
     return Pair(save(folder, **options), "mtp", lambda tokens, drafts: qwen.mtp_logits(folder, tokens, drafts)[-1])
 
 
+def latent_mtp(folder):
+    deepseek.save(folder, deepseek.DEEPSEEK_V3)
+    return Pair(folder, "mtp", lambda tokens, drafts: deepseek.mtp_logits(folder, tokens, drafts)[-1])
+
+
 def trained(folder):
     target = tiny.save(tiny.model(), folder / "target")
     head = trained_head.save_head(folder / "head", target)
@@ -220,6 +225,7 @@ PAIRS = {
     "mtp, mimo, three steps": partial(mtp, save=qwen.save_mimo, steps=3),
     "mtp, nemotron": nemotron,
     "mtp, nemotron, latent, two long steps": partial(nemotron, latent=True, steps=2, head_pattern="*E*E"),
+    "mtp, deepseek": latent_mtp,
     "trained head": trained,
     "speech": partial(speech_export, kind="A"),
     "speech, unrolled, per expert": partial(speech_export, kind="B", steps=2, repeated=False, packed=False),
