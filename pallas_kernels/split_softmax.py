@@ -100,14 +100,18 @@ class Partial(NamedTuple):
         return cls(jnp.full(rows, LOWEST, jnp.float32), jnp.zeros(rows, jnp.float32), jnp.zeros(shape, jnp.float32))
 
     def add_block(
-        self, products: jax.Array, visible: jax.Array, scale: float, weigh_values: Callable[[jax.Array], jax.Array]
+        self, products: jax.Array, visible: jax.Array, scale: float, add_values: Callable[..., jax.Array]
     ) -> "Partial":
-        """Adds a block of keys, given their products [rows, keys] with the queries."""
+        """Adds a block of keys, given their products [rows, keys] with the queries.
+
+        `add_values(factor, weights)` returns `self.weighted` times a factor [rows], plus the product of the weights and
+        the block's values. A kernel may thus update a few columns at a time.
+        """
         scores = jnp.where(visible, products * (scale * math.log2(math.e)), -jnp.inf)
         shift = jnp.maximum(self.shift, _truncate(scores.max(axis=1)))
         weights = jnp.exp2(scores - per_row(shift, scores))
-        _, total, weighted = self._shifted_to(shift)
-        return Partial(shift, total + weights.sum(axis=1), weighted + weigh_values(weights))
+        factor = self._factor_to(shift)
+        return Partial(shift, self.total * factor + weights.sum(axis=1), add_values(factor, weights))
 
     def merge(self, other: "Partial") -> "Partial":
         shift = jnp.maximum(self.shift, other.shift)
@@ -126,10 +130,13 @@ class Partial(NamedTuple):
         return self.weighted * per_row(1 / jnp.where(total == 0, 1, total), self.weighted)
 
     def _shifted_to(self, shift: jax.Array) -> "Partial":
+        factor = self._factor_to(shift)
+        return Partial(shift, self.total * factor, self.weighted * per_row(factor, self.weighted))
+
+    def _factor_to(self, shift: jax.Array) -> jax.Array:
         # This builds the power of two from its exponent bits, because `exp2` need not be exact. 2 ** -127 becomes 0.
         exponent = jnp.maximum(self.shift - shift, -127).astype(jnp.int32)
-        factor = lax.bitcast_convert_type((exponent + 127) * 2**23, jnp.float32)
-        return Partial(shift, self.total * factor, self.weighted * per_row(factor, self.weighted))
+        return lax.bitcast_convert_type((exponent + 127) * 2**23, jnp.float32)
 
 
 def per_row(x: jax.Array, like: jax.Array) -> jax.Array:

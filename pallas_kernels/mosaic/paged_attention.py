@@ -3,6 +3,9 @@
 A task is a tile of up to 64 queries that share a sequence and a KV head, up to 128 columns of their output, and either
 one split or all of them. A fixed number of programs take the tasks in turn, so that a split with no keys costs no
 launch. Each program copies the next pages into shared memory while it computes on the present ones.
+
+In latent attention a task has all the columns, so that one copy of a block serves as its keys and its values. So wide
+an output fills the registers of two warpgroups. Both compute the scores, and each computes half of the columns.
 """
 
 import functools
@@ -24,39 +27,47 @@ from jaxspec.pallas_kernels.split_softmax import Mask, Partial, Split, count_use
 ROWS = BLOCK_SIZE = WGMMA_ROWS  # A tile has this many rows of queries, and a block this many keys.
 WGMMA_OPERAND = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 FLOAT32_TILES = (plgpu.TilingTransform((8, 8)),)  # A warp reads one such tile at a time.
+WARPGROUP = "warpgroup"
+LARGEST_LATENT = 576  # The queries and two blocks of keys then fill shared memory.
 
 
 class Tiling(NamedTuple):
-    columns: int  # A task computes this many dimensions of the output.
+    columns: int  # A warpgroup computes this many dimensions of the output.
     key_stages: int  # This many blocks of keys fit in shared memory at once.
-    value_stages: int
+    value_stages: int  # This is 0 if the values are read from the keys' buffer.
     programs: int = 264  # This is two for each of an H100's multiprocessors.
+    warpgroups: int = 1
+
+    @property
+    def column_steps(self) -> list[slice]:
+        """Cuts a warpgroup's columns into the steps that it works in. A wide output leaves few registers free."""
+        step = self.columns if self.columns <= 128 else 64
+        return [slice(first, first + step) for first in range(0, self.columns, step)]
 
 
-def choose_tiling(dim: int, in_parallel: bool) -> Tiling:
+def choose_tiling(dim: int, value_dim: int | None, in_parallel: bool) -> Tiling:
     """More columns would spill registers. At head size 128, these stages let two programs share a multiprocessor.
 
     Even with one stage, the next keys load during the product with the values, and the reverse.
     """
+    if value_dim:
+        return Tiling(value_dim // 2, key_stages=2, value_stages=0, programs=132, warpgroups=2)
     stages = (2, 2) if in_parallel else (2, 1)
     if dim == 512:
         stages = (2, 1) if in_parallel else (1, 1)
     return Tiling(math.gcd(dim, 128), *stages)
 
 
-def serves(queries: jax.Array, pages: jax.Array, *arrays: jax.Array, **options: Any) -> bool:
+def serves(queries: jax.Array, pages: jax.Array, *arrays: jax.Array, value_dim: int | None = None, **options: Any) -> bool:
     _, _, kv_heads, page_size, dim = pages.shape
-    has_dtypes = queries.dtype == pages.dtype and pages.dtype in WGMMA_DTYPES
-    return (
-        has_dtypes
-        and "value_dim" not in options
-        and dim in range(64, 513, 64)
-        and page_size in (8, 16, 32, 64)
-        and queries.shape[2] <= ROWS * kv_heads
-    )
+    if value_dim is None:
+        has_sizes = dim in range(64, 513, 64) and queries.shape[2] <= ROWS * kv_heads
+    else:
+        has_sizes = dim in range(64, LARGEST_LATENT + 1, 64) and value_dim in range(128, dim, 128)
+    return has_sizes and queries.dtype == pages.dtype and pages.dtype in WGMMA_DTYPES and page_size in (8, 16, 32, 64)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "causal", "interpret"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "causal", "value_dim", "interpret"))
 def paged_attention(
     queries: jax.Array,
     pages: jax.Array,
@@ -69,6 +80,7 @@ def paged_attention(
     anchors: jax.Array | None = None,
     causal: bool = True,
     sinks: jax.Array | None = None,
+    value_dim: int | None = None,
     interpret: bool = False,
 ) -> jax.Array:
     """See `jaxspec.ops.attention.paged_attention`."""
@@ -77,23 +89,29 @@ def paged_attention(
     capacity = page_table.shape[1] * page_size
     splits = split_softmax.count_splits(capacity, window)
     in_parallel = splits > 1 and split_softmax.runs_splits_in_parallel(batch, width)
-    tiling, tokens = choose_tiling(dim, in_parallel), min(width, ROWS // (heads // kv_heads))
+    # A latent may have more query heads than a tile has rows. They then form several groups.
+    group = max(size for size in range(1, ROWS + 1) if heads // kv_heads % size == 0)
+    tiling, tokens = choose_tiling(dim, value_dim, in_parallel), min(width, ROWS // group)
+    output = jax.ShapeDtypeStruct((batch, width, heads, value_dim or dim), queries.dtype)
+    column_tiles = output.shape[-1] // (tiling.columns * tiling.warpgroups)
     # A sequence's tasks are consecutive, so that different programs take them.
-    tasks = batch, pl.cdiv(width, tokens), splits if in_parallel else 1, kv_heads, dim // tiling.columns
-    plan = _Plan(tiling, tasks, tokens, heads // kv_heads, splits, scale, capacity, window, causal)
+    tasks = batch, pl.cdiv(width, tokens), splits if in_parallel else 1, heads // group, column_tiles
+    plan = _Plan(tiling, tasks, tokens, group, splits, in_parallel, scale, capacity, window, causal)
 
-    output = jax.ShapeDtypeStruct(queries.shape, queries.dtype)
-    partial_shapes = [*[(*tasks[:-1], ROWS)] * 2, (splits, *queries.shape)]
+    partials = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [*[(*tasks[:-1], ROWS)] * 2, (splits, *output.shape)]]
+    merged = jax.ShapeDtypeStruct((plan.programs, tiling.warpgroups, ROWS, tiling.columns), jnp.float32)
+    page_copies = functools.partial(plgpu.Barrier, num_arrivals=BLOCK_SIZE // page_size)
     barriers = _Barriers(
-        plgpu.Barrier(num_arrivals=tokens * dim // tiling.columns),
-        plgpu.Barrier(num_arrivals=BLOCK_SIZE // page_size, num_barriers=tiling.key_stages),
-        plgpu.Barrier(num_arrivals=BLOCK_SIZE // page_size, num_barriers=tiling.value_stages),
+        plgpu.Barrier(num_arrivals=tokens * dim // math.gcd(dim, 128)),
+        page_copies(num_barriers=tiling.key_stages),
+        None if plan.is_latent else page_copies(num_barriers=tiling.value_stages),
+        plgpu.Barrier(num_arrivals=tiling.warpgroups) if plan.is_latent else None,
     )
-    results = launch(
+    results = (_launch_two_warpgroups if plan.is_latent else launch)(
         functools.partial(_attention_kernel, plan),
         name="paged_attention",
         grid={"program": plan.programs},
-        results=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in partial_shapes] if in_parallel else [output],
+        results=partials if in_parallel else [output] + [merged] * plan.is_latent,
         scratch=[plgpu.SMEM((1, ROWS, dim), queries.dtype, transforms=WGMMA_OPERAND), barriers],
         interpret=interpret,
     )(queries, pages, page_table, (starts, counts, anchors), sinks)
@@ -108,11 +126,28 @@ def paged_attention(
     return results[0]
 
 
+def _launch_two_warpgroups(
+    kernel: Callable[..., None], *, name: str, grid: dict[str, int], results: Any, scratch: Any, interpret: bool
+) -> Callable[..., Any]:
+    """This is `launch` with two warpgroups in each program."""
+    return plgpu.kernel(
+        kernel,
+        out_type=tuple(results),
+        scratch_types=tuple(scratch),
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        num_threads=2,
+        thread_name=WARPGROUP,
+        kernel_name=name,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,  # type: ignore[attr-defined]
+    )
+
+
 class _Task(NamedTuple):
     sequence: Any
     tile: Any
     split: Any
-    kv_head: Any
+    head_group: Any  # This is the KV head, except in latent attention, where all groups share one.
     column_tile: Any
 
 
@@ -124,6 +159,7 @@ class _Plan(NamedTuple):
     tokens: int  # A tile has this many tokens.
     group: int
     splits: int
+    in_parallel: bool
     scale: float
     capacity: int
     window: int | None
@@ -132,6 +168,21 @@ class _Plan(NamedTuple):
     @property
     def programs(self) -> int:
         return min(math.prod(self.tasks), self.tiling.programs)
+
+    @property
+    def is_latent(self) -> bool:
+        return self.tiling.value_stages == 0
+
+    @property
+    def warpgroup(self) -> Any:
+        return lax.axis_index(WARPGROUP) if self.is_latent else 0
+
+    def in_one_warpgroup(self, run: Callable[[], None]) -> None:
+        pl.when(self.warpgroup == 0)(run)
+
+    def with_buffers(self, run: Callable[..., Any], *buffers: Any) -> Any:
+        """Runs a function with buffers in shared memory, which all warpgroups allocate together."""
+        return pl.run_scoped(run, *buffers, collective_axes=(WARPGROUP,) * self.is_latent)
 
     def task(self, index: jax.Array) -> _Task:
         strides = [math.prod(self.tasks[axis + 1 :]) for axis in range(len(self.tasks))]
@@ -145,18 +196,25 @@ class _Plan(NamedTuple):
         return mask.span(task.tile * self.tokens, (task.tile + 1) * self.tokens - 1)
 
     def heads(self, task: _Task) -> Any:
-        return pl.ds(task.kv_head * self.group, self.group)
+        return pl.ds(task.head_group * self.group, self.group)
 
     def columns(self, task: _Task) -> Any:
-        return pl.ds(task.column_tile * self.tiling.columns, self.tiling.columns)
+        return pl.ds((self.warpgroup if self.is_latent else task.column_tile) * self.tiling.columns, self.tiling.columns)
 
 
 class _Barriers(NamedTuple):
-    """Each of these signals that a buffer's copies have arrived."""
+    """Each of the first three signals that a buffer's copies have arrived."""
 
     queries: Any
     keys: Any  # There is one for each stage.
     values: Any
+    warpgroups: Any
+
+    def synchronise(self) -> None:
+        """Waits until the other warpgroup, if there is one, has come as far."""
+        if self.warpgroups is not None:
+            plgpu.barrier_arrive(self.warpgroups)
+            plgpu.barrier_wait(self.warpgroups)
 
 
 def _attention_kernel(
@@ -170,14 +228,14 @@ def _attention_kernel(
         task = plan.task(index)
         mask = plan.mask(lengths, task.sequence)
         used_splits = count_used_splits(plan.span(mask, task)[1], plan.splits)
-        load_queries = functools.partial(_load_queries, plan, task, queries_ref, queries, barriers.queries)
+        load_queries = functools.partial(_load_queries, plan, task, queries_ref, queries, barriers)
         attend = functools.partial(_attend_to_split, plan, task, mask, queries, pages_ref, table_ref, barriers)
 
-        if len(result_refs) == 1:
+        if not plan.in_parallel:
             load_queries()
-            merged = _merge_in_turn(attend, used_splits, plan.tiling.columns)
+            merged = _merge_in_turn(plan, attend, used_splits, *result_refs[1:])
             sinks = None if sinks_ref is None else _load_sinks(plan, task, sinks_ref)
-            _store_rows(plan, task, merged.result(sinks), *result_refs)
+            _store_rows(plan, task, merged.result(sinks), result_refs[0])
             return
 
         @pl.when(task.split < used_splits)
@@ -187,25 +245,40 @@ def _attention_kernel(
             partial = attend(task.split)
             _store_rows(plan, task, partial.weighted, weighted_ref.at[task.split])
 
-            @pl.when(task.column_tile == 0)
+            @pl.when((plan.warpgroup if plan.is_latent else task.column_tile) == 0)
             def _() -> None:
                 shifts_ref[task[:-1]], totals_ref[task[:-1]] = partial.shift, partial.total
 
 
-def _merge_in_turn(attend: Callable[[jax.Array], Partial], splits: jax.Array, columns: int) -> Partial:
-    """Merges all splits. The merged values stay in shared memory, as the registers are full."""
+def _merge_in_turn(
+    plan: _Plan, attend: Callable[[jax.Array], Partial], splits: jax.Array, merged_ref: Ref | None = None
+) -> Partial:
+    """Merges all splits. The merged values stay in shared memory, as the registers are full.
+
+    Latent attention fills shared memory too, so each of its warpgroups has a place in `merged_ref`, in global memory.
+    """
+    shape = ROWS, plan.tiling.columns
 
     def run(weighted: Ref) -> Partial:
+        def load(columns: slice) -> jax.Array:
+            if merged_ref is None:
+                return weighted[:, columns]
+            return plgpu.load(weighted.at[:, columns], layout=plgpu.Layout.WGMMA, optimized=False)  # type: ignore[call-arg]
+
         def add_split(split: jax.Array, rows: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             partial = attend(split)
-            shift, total, weighted[...] = Partial(*rows, weighted[...]).merge(partial)
+            for columns in plan.tiling.column_steps:
+                part = partial._replace(weighted=partial.weighted[:, columns])
+                shift, total, weighted[:, columns] = Partial(*rows, load(columns)).merge(part)
             return shift, total
 
-        shift, total, weighted[...] = Partial.empty(ROWS, columns)
+        shift, total, weighted[...] = Partial.empty(*shape)
         shift, total = lax.fori_loop(0, splits, add_split, (shift, total))
-        return Partial(shift, total, weighted[...])
+        return Partial(shift, total, load(slice(None)))
 
-    return pl.run_scoped(run, plgpu.SMEM((ROWS, columns), jnp.float32, transforms=FLOAT32_TILES))
+    if merged_ref is not None:
+        return run(merged_ref.at[lax.axis_index("program"), plan.warpgroup])
+    return pl.run_scoped(run, plgpu.SMEM(shape, jnp.float32, transforms=FLOAT32_TILES))
 
 
 def _attend_to_split(
@@ -227,16 +300,16 @@ def _attend_to_split(
         """Starts to copy a block of keys or values. Its pages past the sequence's end are copies of the last one."""
         stage = lax.rem(block, buffer.shape[0])
 
-        @pl.when(block < end_block)
+        @pl.when((block < end_block) & (plan.warpgroup == 0))
         def _() -> None:
             offsets = range(0, BLOCK_SIZE, page_size)
             positions = [jnp.minimum(split.first_position(block) + offset, end - 1) for offset in offsets]
             page_ids = [table_ref[task.sequence, lax.div(position, page_size)] for position in positions]
             for offset, page_id in zip(offsets, page_ids, strict=True):
-                page = pages_ref.at[page_id, part, task.kv_head, :, columns]
+                page = pages_ref.at[page_id, part, 0 if plan.is_latent else task.head_group, :, columns]
                 plgpu.copy_gmem_to_smem(page, buffer.at[stage, pl.ds(offset, page_size)], barrier.at[stage])
 
-    def run(keys: Ref, values: Ref, weights: Ref) -> Partial:
+    def run(keys: Ref, values: Ref | None, weights: Ref) -> Partial:
         fetch_keys = functools.partial(fetch, part=0, columns=pl.ds(0, dim), buffer=keys, barrier=barriers.keys)
         fetch_values = functools.partial(
             fetch, part=1, columns=plan.columns(task), buffer=values, barrier=barriers.values
@@ -247,41 +320,72 @@ def _attend_to_split(
             # The compiler cannot tell that this is 0. If it could, it would compute every matmul instruction's
             # addresses before the loop, and holding them would spill registers.
             zero = jnp.minimum(end - first_position, 0)
-            key_stage, value_stage = (zero + lax.rem(block, buffer.shape[0]) for buffer in (keys, values))
+            key_stage = zero + lax.rem(block, tiling.key_stages)
             plgpu.barrier_wait(barriers.keys.at[key_stage])
             products = _matmul(queries.at[zero], keys.at[key_stage].transpose((1, 0)))
-            fetch_keys(block + tiling.key_stages)
+            if values is None:
+                block_values = keys.at[key_stage, :, plan.columns(task)]
+            else:
+                fetch_keys(block + tiling.key_stages)
+                value_stage = zero + lax.rem(block, tiling.value_stages)
+                block_values = values.at[value_stage]
 
-            def weigh_values(block_weights: jax.Array) -> jax.Array:
-                weights[zero] = block_weights.astype(dtype)
-                plgpu.barrier_wait(barriers.values.at[value_stage])
+            def add_values(factor: jax.Array, block_weights: jax.Array) -> jax.Array:
+                @plan.in_one_warpgroup
+                def _() -> None:
+                    weights[zero] = block_weights.astype(dtype)
+
+                if values is not None:
+                    plgpu.barrier_wait(barriers.values.at[value_stage])
 
                 @pl.when(first_position + BLOCK_SIZE > end)  # Memory past the end may hold NaN, and 0 * NaN is NaN.
                 def _() -> None:
-                    is_inside = first_position + _iota(tiling.columns, axis=0) < end
-                    values[value_stage] = jnp.where(is_inside, values[value_stage], 0)
+                    barriers.synchronise()  # The other warpgroup may still be reading these columns as keys.
+                    for columns in tiling.column_steps:
+                        is_inside = first_position + _iota(columns.stop - columns.start, axis=0) < end
+                        block_values[:, columns] = jnp.where(is_inside, block_values[:, columns], 0)
 
                 plgpu.commit_smem()
-                weighted = _matmul(weights.at[zero], values.at[value_stage])
-                fetch_values(block + tiling.value_stages)
-                return weighted
+                barriers.synchronise()  # The weights are now there for both warpgroups.
+
+                def add_step(columns: slice) -> jax.Array:
+                    def add(weighted: jax.Array) -> jax.Array:
+                        product = _matmul(weights.at[zero], block_values.at[:, columns])
+                        return weighted * per_row(factor, weighted) + product
+
+                    if len(tiling.column_steps) == 1:
+                        return add(partial.weighted)
+                    # The condition always holds. A branch keeps the compiler from starting the next product before
+                    # this one is added, which would spill registers.
+                    return lax.cond(first_position - end != columns.stop, add, lambda same: same, partial.weighted[:, columns])
+
+                sums = [add_step(columns) for columns in tiling.column_steps]
+                barriers.synchronise()  # Both have now finished with the block and the weights.
+                if values is None:
+                    fetch_keys(block + tiling.key_stages)
+                else:
+                    fetch_values(block + tiling.value_stages)
+                return jnp.concatenate(sums, axis=1)
 
             positions = first_position + _iota(BLOCK_SIZE, axis=1)
             visible = (mask.begin(row_tokens) <= positions) & (positions < mask.end(row_tokens))
-            return partial.add_block(products, visible, plan.scale, weigh_values)
+            return partial.add_block(products, visible, plan.scale, add_values)
 
         pl.loop(first_block, first_block + tiling.key_stages)(fetch_keys)
-        pl.loop(first_block, first_block + tiling.value_stages)(fetch_values)
+        if values is not None:
+            pl.loop(first_block, first_block + tiling.value_stages)(fetch_values)
         return lax.fori_loop(first_block, end_block, add_block, Partial.empty(ROWS, tiling.columns))
 
-    shapes = [(tiling.key_stages, BLOCK_SIZE, dim), (tiling.value_stages, BLOCK_SIZE, tiling.columns)]
-    shapes += [(1, ROWS, BLOCK_SIZE)]
-    return pl.run_scoped(run, *(plgpu.SMEM(shape, dtype, transforms=WGMMA_OPERAND) for shape in shapes))
+    def operand(*shape: int) -> Any:
+        return plgpu.SMEM(shape, dtype, transforms=WGMMA_OPERAND)
+
+    values = None if plan.is_latent else operand(tiling.value_stages, BLOCK_SIZE, tiling.columns)
+    return plan.with_buffers(run, operand(tiling.key_stages, BLOCK_SIZE, dim), values, operand(1, ROWS, BLOCK_SIZE))
 
 
-def _load_queries(plan: _Plan, task: _Task, queries_ref: Ref, queries: Ref, barrier: Ref) -> None:
+def _load_queries(plan: _Plan, task: _Task, queries_ref: Ref, queries: Ref, barriers: _Barriers) -> None:
     """Gathers the tile's rows in a plain buffer first, since a copy into a swizzled one moves 8 rows at a time."""
-    columns = plan.tiling.columns
+    columns, barrier = math.gcd(queries.shape[-1], 128), barriers.queries
     column_tiles = [pl.ds(first, columns) for first in range(0, queries.shape[-1], columns)]
 
     def gather(staged: Ref) -> None:
@@ -298,45 +402,51 @@ def _load_queries(plan: _Plan, task: _Task, queries_ref: Ref, queries: Ref, barr
             queries[0, :, column_tile] = rows
         plgpu.commit_smem()
 
-    pl.run_scoped(gather, plgpu.SMEM((len(column_tiles), ROWS, columns), queries.dtype))
+    buffer = plgpu.SMEM((len(column_tiles), ROWS, columns), queries.dtype)
+    plan.with_buffers(lambda staged: plan.in_one_warpgroup(lambda: gather(staged)), buffer)
+    barriers.synchronise()
 
 
 def _load_sinks(plan: _Plan, task: _Task, sinks_ref: Ref) -> jax.Array:
     """Returns each row's sink [ROWS]. Mosaic GPU cannot gather, so this selects among the group's scalars."""
     row_heads, sinks = lax.rem(_iota(8, axis=0), plan.group), jnp.zeros((ROWS, 8), jnp.float32)
     for head in range(plan.group):
-        sinks = jnp.where(row_heads == head, sinks_ref[task.kv_head * plan.group + head], sinks)
+        sinks = jnp.where(row_heads == head, sinks_ref[task.head_group * plan.group + head], sinks)
     return sinks.max(axis=1)
 
 
 def _store_rows(plan: _Plan, task: _Task, rows: jax.Array, output_ref: Ref) -> None:
     """Scatters the tile's rows to an array that is shaped like the queries."""
-    first_token = task.tile * plan.tokens
+    first_token, steps = task.tile * plan.tokens, plan.tiling.column_steps
 
-    def scatter(staged: Ref) -> None:
-        staged[...] = rows.astype(staged.dtype)
+    def scatter(*buffers: Ref) -> None:
+        staged = [buffer.at[plan.warpgroup] for buffer in buffers]
+        for part, columns in zip(staged, steps, strict=True):
+            part[...] = rows[:, columns].astype(part.dtype)
         plgpu.commit_smem()
 
         @pl.loop(first_token, jnp.minimum(first_token + plan.tokens, output_ref.shape[1]))
         def _(token: jax.Array) -> None:
-            source = staged.at[pl.ds(lax.rem(token, plan.tokens) * plan.group, plan.group)]
-            plgpu.copy_smem_to_gmem(source, output_ref.at[task.sequence, token, plan.heads(task), plan.columns(task)])
+            destination = output_ref.at[task.sequence, token, plan.heads(task), plan.columns(task)]
+            for part, columns in zip(staged, steps, strict=True):
+                source = part.at[pl.ds(lax.rem(token, plan.tokens) * plan.group, plan.group)]
+                plgpu.copy_smem_to_gmem(source, destination.at[:, columns])
 
         plgpu.wait_smem_to_gmem(0)
 
-    pl.run_scoped(scatter, plgpu.SMEM(rows.shape, output_ref.dtype))
+    plan.with_buffers(scatter, *(plgpu.SMEM((plan.tiling.warpgroups, ROWS, steps[0].stop), output_ref.dtype) for _ in steps))
 
 
 def _merge_kernel(plan: _Plan, partial_refs: Partial, lengths: Any, sinks_ref: Ref | None, output_ref: Ref) -> None:
     """Merges the splits of one head of one token. A split past the token's last key was never written."""
     sequence, token, head = (lax.axis_index(axis) for axis in ("sequence", "token", "head"))
-    tile, kv_head = lax.div(token, plan.tokens), lax.div(head, plan.group)
+    tile, head_group = lax.div(token, plan.tokens), lax.div(head, plan.group)
     row = lax.rem(token, plan.tokens) * plan.group + lax.rem(head, plan.group)
 
     def add_split(split: jax.Array, merged: Partial) -> Partial:
         weighted = load_vector(partial_refs.weighted.at[split, sequence, token, head])
         # Mosaic GPU cannot bitcast a scalar, so each dimension acts as a row with its own copy of these two.
-        shift, total = (per_row(ref[sequence, tile, split, kv_head, row], weighted) for ref in partial_refs[:2])
+        shift, total = (per_row(ref[sequence, tile, split, head_group, row], weighted) for ref in partial_refs[:2])
         return merged.merge(Partial(shift, total, weighted))
 
     used_splits = count_used_splits(plan.mask(lengths, sequence).end(token), plan.splits)
@@ -356,4 +466,7 @@ def _matmul(left: Ref, right: Ref) -> jax.Array:
 
 
 def _iota(columns: int, axis: int) -> jax.Array:
-    return plgpu.broadcasted_iota(jnp.int32, (ROWS, columns), axis, layout=plgpu.Layout.WGMMA)
+    """The compiler keeps equal entries of a two-dimensional iota in separate registers, so this broadcasts a vector."""
+    shape = ROWS, columns
+    vector = plgpu.broadcasted_iota(jnp.int32, (shape[axis],), 0, layout=plgpu.Layout.WGMMA.reduce(1 - axis))
+    return lax.broadcast_in_dim(vector, shape, (axis,))

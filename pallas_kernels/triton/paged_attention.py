@@ -2,6 +2,8 @@
 
 A program takes one sequence, one KV head, a tile of the queries that share that head, and either one split of the keys
 or all of them. Row r of a KV head's queries is token r // group, and that token's head r % group.
+
+Latent attention loads a key in two tiles, since a tile's width is a power of two. The first tile is also the value.
 """
 
 import functools
@@ -24,28 +26,29 @@ LARGEST_HEAD = 1024  # A tile holds whole heads, and is at most this wide.
 class Tiling(NamedTuple):
     queries: int
     keys: int
-    dim: int  # This is the head size, padded to a power of two.
+    dim: int  # This is the size of a value, padded to a power of two.
     warps: int
     stages: int = 2
 
 
 def serves(queries: jax.Array, *arrays: jax.Array, **options: Any) -> bool:
-    return queries.shape[-1] <= LARGEST_HEAD and "value_dim" not in options
+    return queries.shape[-1] <= LARGEST_HEAD
 
 
-def choose_tiling(dim: int, dtype: jnp.dtype) -> Tiling:
+def choose_tiling(dim: int, value_dim: int, dtype: jnp.dtype) -> Tiling:
     """Returns smaller tiles for larger heads, so that a program does not spill registers.
 
     The tile decides the order of a row's sums, so it must not depend on the number of queries.
     """
-    dim = tile_size(dim, LARGEST_HEAD)
+    is_latent = value_dim < dim
+    dim = tile_size(max(value_dim, pl.cdiv(dim, 2)), LARGEST_HEAD)  # A key's second tile is never the wider one.
     if dtype == jnp.float32:  # Exact float32 matmuls run without tensor cores, with their operands in registers.
         return Tiling(16, 16, dim, warps=8, stages=2 if dim <= 64 else 1)
-    side = tile_size(32, 8192 // dim)
+    side = tile_size(32, (16384 if is_latent else 8192) // dim)  # A latent has no tile of values to hold.
     return Tiling(side, 64, dim, warps=4) if dim <= 64 else Tiling(side, side, dim, warps=8)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "causal", "interpret"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "causal", "value_dim", "interpret"))
 def paged_attention(
     queries: jax.Array,
     pages: jax.Array,
@@ -58,18 +61,20 @@ def paged_attention(
     anchors: jax.Array | None = None,
     causal: bool = True,
     sinks: jax.Array | None = None,
+    value_dim: int | None = None,
     interpret: bool = False,
 ) -> jax.Array:
     """See `jaxspec.ops.attention.paged_attention`."""
     batch, width, heads, dim = queries.shape
-    _, _, kv_heads, page_size, _ = pages.shape
-    capacity, group, tiling = page_table.shape[1] * page_size, heads // kv_heads, choose_tiling(dim, queries.dtype)
+    (_, _, kv_heads, page_size, _), is_latent, value_dim = pages.shape, value_dim is not None, value_dim or dim
+    capacity, group = page_table.shape[1] * page_size, heads // kv_heads
+    tiling = choose_tiling(dim, value_dim, queries.dtype)
     splits = split_softmax.count_splits(capacity, window)
     in_parallel = splits > 1 and split_softmax.runs_splits_in_parallel(batch, width)
-    plan = _Plan(tiling, width, group, kv_heads, page_size, splits, scale, capacity, window, causal)
+    plan = _Plan(tiling, width, group, kv_heads, page_size, splits, scale, capacity, window, causal, is_latent)
     tiles, lengths = pl.cdiv(width * group, tiling.queries), (starts, counts, anchors)
 
-    output = jax.ShapeDtypeStruct((batch * width * heads, dim), queries.dtype)
+    output = jax.ShapeDtypeStruct((batch * width * heads, value_dim), queries.dtype)
     rows = batch, kv_heads, splits, tiles * tiling.queries
     partials = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (rows, rows, (*rows, tiling.dim))]
     results = launch(
@@ -91,7 +96,7 @@ def paged_attention(
             stages=1,
             interpret=interpret,
         )(Partial(*results), lengths, sinks)
-    return results[0].reshape(queries.shape)
+    return results[0].reshape(batch, width, heads, value_dim)
 
 
 class _Plan(NamedTuple):
@@ -107,6 +112,7 @@ class _Plan(NamedTuple):
     capacity: int
     window: int | None
     causal: bool
+    is_latent: bool
 
 
 class _Tile:
@@ -142,7 +148,7 @@ class _Tile:
 def _attention_kernel(
     plan: _Plan,
     queries_ref: Ref,  # [batch * width * heads, dim]
-    pages_ref: Ref,  # [pages * 2 * kv_heads * page_size, dim]
+    pages_ref: Ref,  # [pages * (1 if latent else 2) * kv_heads * page_size, dim]
     table_ref: Ref,
     lengths: Any,
     sinks_ref: Ref | None,
@@ -152,22 +158,29 @@ def _attention_kernel(
     programs_per_tile = 1 if len(result_refs) == 1 else plan.splits
     tiling, page_size, own_split = plan.tiling, plan.page_size, pl.program_id(0) % programs_per_tile
     tile = _Tile(plan, lengths, pl.program_id(0) // programs_per_tile, tiling.queries)
+    heads_per_page, rest = plan.kv_heads * (1 if plan.is_latent else 2), queries_ref.shape[1] - tiling.dim
+    column_tiles = [(0, tiling.dim)] + ([(tiling.dim, tile_size(rest, tiling.dim))] if rest > 0 else [])
 
     def attend(split_number: jax.Array) -> Partial:
         split = Split(split_number, plan.splits, tiling.keys)
-        queries = load_tile(queries_ref, tile.query_rows, 0, tiling.dim)
+        queries = [load_tile(queries_ref, tile.query_rows, *columns) for columns in column_tiles]
         begins, ends = tile.mask.begin(tile.tokens)[:, None], tile.mask.end(tile.tokens)[:, None]
 
         def add_block(block: jax.Array, partial: Partial) -> Partial:
             positions = split.first_position(block) + jnp.arange(tiling.keys)
             readable = jnp.minimum(positions, tile.end - 1)  # Nothing is read past the sequence's end.
             page_ids = table_ref[tile.sequence, lax.div(readable, page_size)]
-            key_rows = (page_ids * 2 * plan.kv_heads + tile.kv_head) * page_size + lax.rem(readable, page_size)
-            keys = load_tile(pages_ref, key_rows, 0, tiling.dim)
-            values = load_tile(pages_ref, key_rows + plan.kv_heads * page_size, 0, tiling.dim)
+            key_rows = (page_ids * heads_per_page + tile.kv_head) * page_size + lax.rem(readable, page_size)
+            keys = [load_tile(pages_ref, key_rows, *columns) for columns in column_tiles]
+            # A latent's columns past its value reach only columns of the output that are not stored.
+            values = keys[0] if plan.is_latent else load_tile(pages_ref, key_rows + plan.kv_heads * page_size, 0, tiling.dim)
             visible = (begins <= positions[None]) & (positions[None] < ends)
-            products = dot(queries, keys, 1)
-            return partial.add_block(products, visible, plan.scale, lambda w: dot(w.astype(values.dtype), values, 0))
+            products = functools.reduce(jnp.add, (dot(*pair, 1) for pair in zip(queries, keys, strict=True)))
+
+            def add_values(factor: jax.Array, weights: jax.Array) -> jax.Array:
+                return partial.weighted * factor[:, None] + dot(weights.astype(values.dtype), values, 0)
+
+            return partial.add_block(products, visible, plan.scale, add_values)
 
         return lax.fori_loop(*split.blocks_between(tile.begin, tile.end), add_block, tile.empty())
 

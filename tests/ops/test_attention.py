@@ -145,23 +145,43 @@ def latent_case(backend, width, heads, dim, **options):
     return queries, pages[:, :1], *arrays
 
 
-@each("xla", *NATIVE)
+@each("xla", "pallas-triton", *NATIVE)
 @pytest.mark.parametrize(("width", "heads", "dim", "value_dim"), [(2, 20, 576, 512), (19, 3, 30, 22)])
 def test_latent_attention_takes_its_values_from_the_keys(backend, width, heads, dim, value_dim):
     check_attention(backend, latent_case(backend, width, heads, dim, starts=(300, 0, 20)), value_dim=value_dim)
 
 
-@each("xla", *NATIVE)
+# Each has its backend, width, heads, dim, value_dim and dtype. At a width of 70, one program merges the splits.
+LATENTS = {
+    "GLM-4.7-Flash": ("pallas-mosaic", 4, 20, 576, 512, "bfloat16"),
+    "a chunk": ("pallas-mosaic", 70, 1, 576, 512, "bfloat16"),
+    "more heads than a tile has rows": ("pallas-mosaic", 1, 128, 192, 128, "float16"),
+    "three steps of columns": ("pallas-mosaic", 2, 3, 448, 384, "bfloat16"),
+    "DeepSeek-V3": ("pallas-triton", 2, 128, 576, 512, "bfloat16"),
+    "a chunk in 16 bits": ("pallas-triton", 70, 3, 576, 512, "bfloat16"),
+    "an uneven second tile": ("pallas-triton", 70, 3, 42, 22, "f4"),
+    "a value shorter than the rest": ("pallas-triton", 2, 3, 64, 10, "f4"),
+}
+
+
+@pytest.mark.parametrize("name", cases(LATENTS, ["GLM-4.7-Flash", "an uneven second tile"]))
+def test_pallas_latent_attention_matches_numpy_with_sinks_too(name):
+    backend, width, heads, dim, value_dim, dtype = LATENTS[name]
+    case = latent_case(backend, width, heads, dim, dtype=dtype, starts=(254, 3))
+    check_attention(backend, case, value_dim=value_dim, sinks=np.linspace(-2, 6, heads, dtype="f4"))
+
+
+@pytest.mark.parametrize("backend", cases(EVERY_BACKEND, ["xla", "pallas-triton", *NATIVE[-1:]]))
 def test_a_latent_that_is_not_finite_reaches_only_the_queries_that_see_it(backend):
-    queries, pages, table, starts, counts = latent_case(backend, 5, 2, 128, starts=(254, 20))
+    queries, pages, table, starts, counts = latent_case(backend, 5, 2, 192, starts=(254, 20))
     column, offset = divmod(starts[0] + 3, PAGE_SIZE)
-    latents = np.ones((1, 2, 1, 128), pages.dtype)
+    latents = np.ones((1, 2, 1, 192), pages.dtype)
     latents[0, 0, 0, 7] = np.inf
     places = np.int32([[table[0, column], len(pages)]]), np.int32([[offset, 0]])  # The second token is padding.
     written = np.asarray(XLA.write_latents(jnp.asarray(pages), latents, *places))
-    out = attend(backend, queries, written, table, starts, counts, value_dim=64).astype(float)
+    out = attend(backend, queries, written, table, starts, counts, value_dim=128).astype(float)
     assert np.isnan(out[0, 3:]).all()
-    before = attend(backend, queries, pages, table, starts, counts, value_dim=64).astype(float)
+    before = attend(backend, queries, pages, table, starts, counts, value_dim=128).astype(float)
     np.testing.assert_array_equal(np.r_[out[0, :3], out[1]], np.r_[before[0, :3], before[1]])
     assert np.isfinite(before).all()
 
@@ -197,6 +217,17 @@ def test_a_mosaic_program_takes_several_tasks_in_turn(backend, monkeypatch):
     check_attention(backend, attention_case(backend, 0, 2, 2, 3, 64, starts=(300, 40, 130), capacity=900), scale=0.11)
 
 
+@pytest.mark.exhaustive
+@each("pallas-mosaic")
+@pytest.mark.parametrize("width", [2, 70], ids=["splits in parallel", "splits in turn"])
+def test_two_mosaic_warpgroups_take_several_tasks_in_turn(backend, monkeypatch, width):
+    kernel(backend)
+    module = pytest.importorskip("jaxspec.pallas_kernels.mosaic.paged_attention")
+    choose = module.choose_tiling
+    monkeypatch.setattr(module, "choose_tiling", lambda *args: choose(*args)._replace(programs=1))
+    check_attention(backend, latent_case(backend, width, 1, 320, starts=(300, 40)), value_dim=256, window=200)
+
+
 @each(*EVERY_BACKEND)
 def test_a_nan_key_reaches_only_the_queries_that_see_it(backend):
     queries, pages, table, starts, counts = attention_case(backend, 0, 5, 1, 2, 16, starts=(254, 20))
@@ -212,12 +243,21 @@ def test_a_nan_key_reaches_only_the_queries_that_see_it(backend):
 @pytest.mark.parametrize(("dim", "window"), [(64, None), (22, 300)])
 def test_a_tokens_bits_do_not_depend_on_the_depth_the_chunk_or_the_batch(backend, dim, window):
     """The chunk merges its splits in one program, and the narrower calls give each split a program of its own."""
-    queries, pages, table, starts, counts = attention_case(backend, 2, 70, 1, 3, dim, starts=(740, 9))
-    chunk = attend(backend, queries, pages, table, starts, counts, window=window)[0]
+    check_bits(backend, *attention_case(backend, 2, 70, 1, 3, dim, starts=(740, 9)), window=window)
+
+
+@pytest.mark.parametrize("backend", cases([*PALLAS, *NATIVE], ["pallas-triton", *NATIVE[-1:]]))
+def test_nor_do_its_bits_with_sinks_and_latent_attention(backend):
+    case = latent_case(backend, 70, 3, 144, starts=(230, 9))
+    check_bits(backend, *case, value_dim=128, sinks=np.float32([5.3, -1, 7.7]))
+
+
+def check_bits(backend, queries, pages, table, starts, counts, **options):
+    chunk = attend(backend, queries, pages, table, starts, counts, **options)[0]
     for first, width, rows in [(69, 1, [0]), (26, 5, [1, 0])]:
         part, lengths = queries[rows, first : first + width], (starts[rows] + first, np.int32([0, width])[-len(rows) :])
         wider_table = np.pad(table[rows], ((0, 0), (0, 40)))
-        alone = attend(backend, part, pages, wider_table, *lengths, window=window)[-1]
+        alone = attend(backend, part, pages, wider_table, *lengths, **options)[-1]
         np.testing.assert_array_equal(alone, chunk[first : first + width])
 
 

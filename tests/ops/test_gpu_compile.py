@@ -78,6 +78,19 @@ def test_the_attention_of_gpt_oss_compiles_without_spills(tmp_path, card, window
     assert attention_spills(tmp_path, card, queries, pages, array("float32", 64), window=window) == {0}
 
 
+LATENTS = [(heads, 576, 512, "bfloat16") for heads in (20, 8, 16, 64, 128)]
+LATENTS += [(20, 576, 512, "float32"), (3, 30, 22, "float32")]
+
+
+@pytest.mark.parametrize("card", cases(CARDS, ["NVIDIA A100"]))
+@pytest.mark.parametrize("latent", cases(LATENTS, LATENTS[:1]), ids=str)
+@pytest.mark.parametrize("width", [5, 512], ids=["verify", "prompt"])
+def test_latent_attention_compiles_without_spills(tmp_path, card, latent, width):
+    heads, dim, value_dim, dtype = latent
+    queries, pages = array(dtype, 2, width, heads, dim), array(dtype, 999, 1, 1, PAGE_SIZE, dim)
+    assert attention_spills(tmp_path, card, queries, pages, value_dim=value_dim) == {0}
+
+
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize(("rows", "hidden", "reduced"), [(1, 576, False), (5, 4096, True), (160, 4096, False)])

@@ -75,6 +75,33 @@ def test_the_attention_of_gpt_oss_compiles_without_spills(tmp_path, batch, width
     assert set(built.spilled_bytes.values()) == {0}
 
 
+@pytest.mark.parametrize("heads", cases([8, 16, 20, 64, 128], [20]))
+@pytest.mark.parametrize(
+    ("batch", "width", "has_partials"),
+    [
+        pytest.param(1, 5, True, id="one request"),
+        pytest.param(1, 512, False, id="prompt"),
+        pytest.param(32, 5, True, id="verify", marks=pytest.mark.exhaustive),
+        pytest.param(1, 1, True, id="decode", marks=pytest.mark.exhaustive),
+        pytest.param(32, 16, False, id="packed prompts", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_latent_attention_compiles_without_spills(tmp_path, heads, batch, width, has_partials):
+    queries, pages = array("bfloat16", batch, width, heads, 576), array("bfloat16", 9999, 1, 1, PAGE_SIZE, 576)
+    built = build_attention(tmp_path, queries, pages, value_dim=512)
+    assert kernel_names(built) == ["merge_splits"] * has_partials + ["paged_attention"]
+    assert set(built.spilled_bytes.values()) == {0}
+    if not has_partials:  # Each of the 132 programs has only its own tile of merged values.
+        assert built.compiled.memory_analysis().temp_size_in_bytes < 133 * 64 * 512 * 4
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(30, 22), (128, 64), (544, 512), (640, 512)])
+def test_latent_attention_declines_what_it_cannot_compile(dim, value_dim):
+    serves = pallas_backends.load("mosaic", "paged_attention", interpret=False).serves
+    queries, pages = array("bfloat16", 1, 5, 8, dim), array("bfloat16", 9, 1, 1, PAGE_SIZE, dim)
+    assert not serves(queries, pages, None, None, None, scale=1, value_dim=value_dim)
+
+
 @pytest.mark.parametrize(("dtype", "dim"), [("float32", 128), ("bfloat16", 96), ("bfloat16", 1024)])
 def test_attention_declines_what_it_cannot_compile(dtype, dim):
     serves = pallas_backends.load("mosaic", "paged_attention", interpret=False).serves
