@@ -37,6 +37,7 @@ PARTS = {
     "sampling": Part("speed.sampling", "the same steps with Qwen3's top-k and top-p"),
     "transformers": Part("peer.measure", "the same model with a static cache and torch.compile"),
     "backends": Part("sweep.compare", "each kernel's time with Mosaic GPU, Triton and XLA"),
+    "attention": Part("sweep.compare_other_attention", "the same for attention with sinks and for latent attention"),
     "sweep": Part("sweep.measure", "the kernels' tile sizes, on more data than the L2 cache holds"),
     "kernel-tests": Part("kernels.run_tests", "the test suite's random and edge cases for the kernels", NO_TUNING),
     "audit": Part("audit.measure", "graphs, launches and bytes of the step as compiled for an H100; needs no GPU"),

@@ -68,12 +68,21 @@ def _cases(setup: Setup, backend: str) -> list[tuple[str, str, dict[str, Any]]]:
     ]
     uneven = 192 if backend == "mosaic" else 80  # Mosaic serves multiples of 64.
     dims = [uneven] if setup.is_rehearsal else [64, uneven, 256, 512]
+    passes = {"a batch of mixed lengths": (mixed_lengths, width), "a prompt chunk": ((context,), setup.chunk_tokens)}
+    for name, options in setup.other_attention.items():
+        for kind, (starts, tokens) in list(passes.items())[: 1 if setup.is_rehearsal else None]:
+            cases.append(("paged_attention", f"{name}, {kind}", options | {"starts": starts, "widths": (tokens,)}))
     return cases + [("paged_attention", f"head size {dim}", {"dim": dim}) for dim in dims]
 
 
 def _self_check(setup: Setup) -> Figures:
     kernels = [(backend, operation) for backend in setup.backends for operation in OPERATIONS_OF[backend]]
-    failures = {kernel: self_check.run(*kernel, getattr(XLA, kernel[1]), jax.devices()[0]) for kernel in kernels}
+    device = jax.devices()[0]
+    failures = {
+        (backend, operation, option): self_check.run(backend, operation, getattr(XLA, operation), device, option)
+        for backend, operation in kernels
+        for option in [None, *([] if setup.is_rehearsal else self_check.OPTION_CASES.get(operation, {}))]
+    }
     assert not any(failures.values()), {kernel: failure for kernel, failure in failures.items() if failure}
     return {"kernels": len(kernels)}
 

@@ -37,6 +37,15 @@ class Setup(NamedTuple):
         return pallas_backends.load(backend, operation, self.is_rehearsal).run
 
     @property
+    def other_attention(self) -> dict[str, dict[str, Any]]:
+        """Names the kinds of attention that `model` lacks, with their options for `self_check.attention_case`."""
+        if self.is_rehearsal:
+            return {"a latent with sinks": {"heads": (2, 1), "dim": 192, "value_dim": 128, "has_sinks": True}}
+        gpt_oss, latent = {"heads": (64, 8), "dim": 64, "has_sinks": True}, {"dim": 576, "value_dim": 512}
+        sinks = {"sinks": gpt_oss, "sinks in a window": gpt_oss | {"window": 128}}
+        return sinks | {f"a latent with {heads} heads": latent | {"heads": (heads, 1)} for heads in (20, 8, 128)}
+
+    @property
     def draft(self) -> shapes.Fields:
         return shapes.eagle3(self.model) | {"draft_vocab_size": min(32000, self.model["vocab_size"] // 2)}
 

@@ -23,6 +23,7 @@ from jaxspec.ops.pallas_backends import OPERATIONS_OF
 
 WIDTH = DEPTH + 1
 SWEPT_BYTES = 2**29  # An H100's L2 cache holds a tenth of this.
+MOST_CALLS = 128  # More would compile slowly. Only prompt chunks reach this, and they are bound by compute.
 MOSAIC_PRODUCT = {"outputs": (64, 128), "inputs": (64, 128), "stages": (3, 4, 6)}
 TRITON_PRODUCT = {"outputs": (64, 128), "inputs": (64, 128, 256), "stages": (3, 4)}
 # The sweep tries every combination of these fields of a kernel's `Tiling`.
@@ -52,6 +53,17 @@ def compare(report: Report, setup: Setup) -> None:
             report.run(f"{backend} {operation}, {name}", _time, setup, backend, operation, {}, chain)
 
 
+def compare_other_attention(report: Report, setup: Setup) -> None:
+    passes = [("a batch", [setup.context] * setup.batch, WIDTH), ("a chunk", [setup.context], setup.chunk_tokens)]
+    for name, lengths, width in passes[:1] if setup.is_rehearsal else passes:
+        for kind, options in setup.other_attention.items():
+            chain = functools.cache(functools.partial(_attention, setup, lengths, width, **options))
+            for backend in [*OPERATIONS_OF, "xla"]:
+                report.run(
+                    f"{backend} paged_attention, {kind}, {name}", _time, setup, backend, "paged_attention", {}, chain
+                )
+
+
 def measure(report: Report, setup: Setup) -> None:
     """Sweeps the backend that an engine would prefer."""
     for backend, (operation, name, make_chain) in itertools.product(setup.backends[:1], _workloads(setup, True)):
@@ -69,12 +81,14 @@ def _workloads(setup: Setup, is_sweep: bool) -> Iterator[tuple[str, str, Callabl
     def some(usual: list, rarer: list) -> list:
         return usual[:1] if setup.is_rehearsal else usual if is_sweep else usual + rarer
 
+    model = setup.model
+    usual = {"heads": (model["num_attention_heads"], model["num_key_value_heads"]), "dim": model["head_dim"]}
     one_long = [16 * context] + [context] * (batch - 1)
     for name, lengths, width in some(
         [("one request", [context], WIDTH), ("a batch", [context] * batch, WIDTH)],
         [("a long request", one_long[:1], WIDTH), ("a batch with one", one_long, WIDTH), ("a chunk", [context], chunk)],
     ):
-        yield "paged_attention", name, functools.partial(_attention, setup, lengths, width)
+        yield "paged_attention", name, functools.partial(_attention, setup, lengths, width, **usual)
     for rows, is_int8 in some([(WIDTH, False), (batch * WIDTH, False)], [(1, True)]):
         yield "local_argmax", f"{rows} rows{', int8' * is_int8}", functools.partial(_argmax, setup, rows, is_int8)
     for tokens in some([WIDTH, chunk], [batch * WIDTH]):
@@ -84,23 +98,42 @@ def _workloads(setup: Setup, is_sweep: bool) -> Iterator[tuple[str, str, Callabl
         yield "normalise", f"{tokens} tokens", functools.partial(_norm, setup, tokens)
 
 
-def _attention(setup: Setup, lengths: list[int], width: int) -> Chain:
-    """Each call has its own pages, as each layer of a model does."""
-    heads, kv_heads, dim = (setup.model[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim"))
-    columns, page = np.array([pages_for(length + width) for length in lengths]), (2, kv_heads, PAGE_SIZE, dim)
-    bytes_per_call = int(2 * columns.sum() * np.prod(page))
-    calls = 2 if setup.is_rehearsal else max(SWEPT_BYTES // bytes_per_call, 16)
+def _attention(
+    setup: Setup,
+    lengths: list[int],
+    width: int,
+    *,
+    heads: tuple[int, int],
+    dim: int,
+    has_sinks: bool = False,
+    window: int | None = None,
+    value_dim: int | None = None,
+) -> Chain:
+    """Each call has its own pages, as each layer of a model does. `heads` counts query heads and KV heads."""
+    columns = np.array([pages_for(length + width) for length in lengths])
+    page = 1 if value_dim else 2, heads[1], PAGE_SIZE, dim
+    unseen = sum(max(length + 1 - window, 0) // PAGE_SIZE for length in lengths) if window else 0
+    bytes_per_call = int(2 * (columns.sum() - unseen) * np.prod(page))
+    calls = 2 if setup.is_rehearsal else min(max(SWEPT_BYTES // bytes_per_call, 16), MOST_CALLS)
     # The tables have the width of a long-context engine's, since the kernels choose their splits by that width.
     tables = np.zeros((calls, len(lengths), pages_for(setup.model["max_position_embeddings"])), np.int32)
     page_ids = np.random.default_rng(0).permutation(calls * columns.sum())
     tables[:, np.arange(tables.shape[2]) < columns[:, None]] = page_ids.reshape(calls, -1)
 
     def run(attend: Callable[..., jax.Array], queries: jax.Array, pages: jax.Array, tables: list) -> jax.Array:
+        sinks = jnp.ones(heads[0]) if has_sinks else None
+        options = {"scale": dim**-0.5, "window": window, "sinks": sinks, "value_dim": value_dim}
         for table in tables:
-            queries = attend(queries, pages, table, jnp.array(lengths), jnp.full(len(lengths), width), scale=dim**-0.5)
+            output = attend(queries, pages, table, jnp.array(lengths), jnp.full(len(lengths), width), **options)
+            # A latent's output is narrower than its queries, so one small launch passes a number of it on.
+            queries = queries.at[0, 0, 0, 0].set(output[0, 0, 0, 0]) if value_dim else output
         return queries
 
-    arrays = normal(0, (len(lengths), width, heads, dim)), normal(1, (len(page_ids), *page)), [*map(jnp.array, tables)]
+    arrays = (
+        normal(0, (len(lengths), width, heads[0], dim)),
+        normal(1, (len(page_ids), *page)),
+        [*map(jnp.array, tables)],
+    )
     return Chain(run, arrays, calls, bytes_per_call)
 
 

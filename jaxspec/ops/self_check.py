@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import hashlib
+import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,13 @@ import jax.numpy as jnp
 import jaxlib
 import numpy as np
 
-from jaxspec.errors import KernelError
+from jaxspec.errors import JaxspecWarning, KernelError
 from jaxspec.numerics.groups import Grouped
 from jaxspec.numerics.quantization import quantise
 from jaxspec.ops import pallas_backends
 from jaxspec.ops.norm_rope_write import HeadLayout
 from jaxspec.utils import compile_cache
+from jaxspec.utils.jax_settings import default_jax_settings
 from jaxspec.utils.progress import status_message
 
 # A case takes a kernel or its reference, and the dtype of the activations. It returns the operation's results.
@@ -27,26 +30,61 @@ DTYPES = {"mosaic": ("bfloat16",), "triton": ("bfloat16", "float32")}  # Each dt
 
 
 @functools.cache
-def run(backend: str, operation: str, reference: Callable[..., Any], device: jax.Device) -> str | None:
-    """Runs a kernel's self-check, and returns the error's text or None.
+def run(
+    backend: str, operation: str, reference: Callable[..., Any], device: jax.Device, option: str | None = None
+) -> str | None:
+    """Runs the self-check of a kernel or of one of its `OPTION_CASES`, and returns the error's text or None.
 
     A success is recorded on disk. A failure is not, because its cause may be temporary, such as a GPU out of memory.
     """
+    options = OPTION_CASES.get(operation, {})
+    if option is None and jax.process_count() > 1:
+        # Hosts agree on their kernels only at start-up, so no check may be left to fail later on one of them.
+        for name in options:
+            if failure := run(backend, operation, reference, device, name):
+                return failure
     folder = compile_cache.user_cache_folder("checked-kernels")
-    marker = folder and folder / f"{backend}-{operation}-{_kernel_version(device)}"
+    marker = folder and folder / "-".join(filter(None, (backend, operation, option, _kernel_version(device))))
     try:
         kernel = pallas_backends.load(backend, operation, interpret=device.platform != "gpu")
         if marker and marker.exists():
             return None
         with status_message(f"Checking {operation}"), jax.default_device(device), jax.enable_x64(False):
             for dtype in DTYPES[backend]:
-                compare(CASES[operation], kernel.run, reference, dtype)
+                compare(options[option] if option else CASES[operation], kernel.run, reference, dtype)
     except Exception as error:  # Pallas and its compilers raise errors of many types.
         return f"{type(error).__name__}: {error}"[:500]
     if marker:
         with contextlib.suppress(OSError):
             marker.touch()
     return None
+
+
+def checking_options(
+    kernel: pallas_backends.Kernel, backend: str, operation: str, reference: Callable[..., Any], device: jax.Device
+) -> pallas_backends.Kernel:
+    """Returns the kernel, which now checks an option when a call first uses it, and declines one that fails.
+
+    A model without the option thus neither waits for that check nor loses the kernel to its failure.
+    """
+
+    @functools.cache
+    def passes(option: str) -> bool:
+        with ThreadPoolExecutor(1) as thread:  # The check needs concrete results, and the caller's thread is tracing.
+            failure = thread.submit(default_jax_settings()(run), backend, operation, reference, device, option).result()
+        if failure:
+            message = (
+                f"The {backend.title()} kernel {operation} failed its self-check with {option} on {device.device_kind} "
+                f"with JAX {jax.__version__}, so a slower kernel or XLA runs such calls. The cause: {failure}"
+            )
+            warnings.warn(message, JaxspecWarning, stacklevel=1)
+        return not failure
+
+    def serves(*args: Any, **options: Any) -> bool:
+        used = [option for option in OPTION_CASES.get(operation, {}) if options.get(option) is not None]
+        return kernel.serves(*args, **options) and all(map(passes, used))
+
+    return kernel._replace(serves=serves)
 
 
 def compare(case: Case, kernel: Callable[..., Any], reference: Callable[..., Any], dtype: str) -> float:
@@ -67,20 +105,26 @@ def attention_case(
     widths: tuple[int, ...] = (5, 70),  # A step merges its splits in a second launch, and a chunk in the same one.
     heads: tuple[int, int] = (8, 2),
     dim: int = 128,
+    has_sinks: bool = False,
     **options: Any,
 ) -> list[jax.Array]:
     """Attends over sequences in shuffled pages, with NaN past their ends. `heads` counts query heads and KV heads."""
     run = jax.jit(functools.partial(attend, scale=dim**-0.5, **options))
-    return [run(*_attention_inputs(dtype, starts, width, heads, dim)) for width in widths]
+    # These sinks range from far below a head's largest score to above it.
+    sinks = np.linspace(0, 9, heads[0], dtype=np.float32) if has_sinks else None
+    parts = 1 if options.get("value_dim") else 2
+    return [run(*_attention_inputs(dtype, starts, width, heads, dim, parts), sinks=sinks) for width in widths]
 
 
-def _attention_inputs(dtype: str, starts: tuple[int, ...], width: int, heads: tuple[int, int], dim: int) -> tuple:
+def _attention_inputs(
+    dtype: str, starts: tuple[int, ...], width: int, heads: tuple[int, int], dim: int, parts: int
+) -> tuple:
     rng, page_size, ends = np.random.default_rng(0), 16, np.add(starts, width)
     table = rng.permutation(len(starts) * (ends.max() // page_size + 1)).reshape(len(starts), -1).astype(np.int32)
-    pages = np.full((table.size, 2, heads[1], page_size, dim), np.nan, jnp.dtype(dtype))
+    pages = np.full((table.size, parts, heads[1], page_size, dim), np.nan, jnp.dtype(dtype))
     for page_ids, end in zip(table, ends, strict=True):
         columns, offsets = np.divmod(np.arange(end), page_size)
-        pages[page_ids[columns], :, :, offsets] = rng.uniform(-1, 1, (end, 2, heads[1], dim))
+        pages[page_ids[columns], :, :, offsets] = rng.uniform(-1, 1, (end, parts, heads[1], dim))
     # Large queries make attention sharp, so a key that is wrongly seen or hidden changes the result.
     queries = 4 * _normal(rng, dtype, len(starts), width, heads[0], dim)
     lengths = np.array(starts, np.int32), np.full(len(starts), width, np.int32)
@@ -150,6 +194,13 @@ CASES: dict[str, Case] = {
     "local_argmax": argmax_case,
     "expert_matmul": expert_case,
     "int4_matmul": int4_case,
+}
+# Each of these options of a kernel compiles to other code, which few models need.
+OPTION_CASES: dict[str, dict[str, Case]] = {
+    "paged_attention": {
+        "sinks": functools.partial(attention_case, dim=64, has_sinks=True, window=128),
+        "value_dim": functools.partial(attention_case, heads=(3, 1), dim=576, value_dim=512),
+    }
 }
 
 

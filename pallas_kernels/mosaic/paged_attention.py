@@ -58,7 +58,9 @@ def choose_tiling(dim: int, value_dim: int | None, in_parallel: bool) -> Tiling:
     return Tiling(math.gcd(dim, 128), *stages)
 
 
-def serves(queries: jax.Array, pages: jax.Array, *arrays: jax.Array, value_dim: int | None = None, **options: Any) -> bool:
+def serves(
+    queries: jax.Array, pages: jax.Array, *arrays: jax.Array, value_dim: int | None = None, **options: Any
+) -> bool:
     _, _, kv_heads, page_size, dim = pages.shape
     if value_dim is None:
         has_sizes = dim in range(64, 513, 64) and queries.shape[2] <= ROWS * kv_heads
@@ -98,7 +100,9 @@ def paged_attention(
     tasks = batch, pl.cdiv(width, tokens), splits if in_parallel else 1, heads // group, column_tiles
     plan = _Plan(tiling, tasks, tokens, group, splits, in_parallel, scale, capacity, window, causal)
 
-    partials = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [*[(*tasks[:-1], ROWS)] * 2, (splits, *output.shape)]]
+    partials = [
+        jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [*[(*tasks[:-1], ROWS)] * 2, (splits, *output.shape)]
+    ]
     merged = jax.ShapeDtypeStruct((plan.programs, tiling.warpgroups, ROWS, tiling.columns), jnp.float32)
     page_copies = functools.partial(plgpu.Barrier, num_arrivals=BLOCK_SIZE // page_size)
     barriers = _Barriers(
@@ -199,7 +203,9 @@ class _Plan(NamedTuple):
         return pl.ds(task.head_group * self.group, self.group)
 
     def columns(self, task: _Task) -> Any:
-        return pl.ds((self.warpgroup if self.is_latent else task.column_tile) * self.tiling.columns, self.tiling.columns)
+        return pl.ds(
+            (self.warpgroup if self.is_latent else task.column_tile) * self.tiling.columns, self.tiling.columns
+        )
 
 
 class _Barriers(NamedTuple):
@@ -357,7 +363,9 @@ def _attend_to_split(
                         return add(partial.weighted)
                     # The condition always holds. A branch keeps the compiler from starting the next product before
                     # this one is added, which would spill registers.
-                    return lax.cond(first_position - end != columns.stop, add, lambda same: same, partial.weighted[:, columns])
+                    return lax.cond(
+                        first_position - end != columns.stop, add, lambda same: same, partial.weighted[:, columns]
+                    )
 
                 sums = [add_step(columns) for columns in tiling.column_steps]
                 barriers.synchronise()  # Both have now finished with the block and the weights.
@@ -434,7 +442,9 @@ def _store_rows(plan: _Plan, task: _Task, rows: jax.Array, output_ref: Ref) -> N
 
         plgpu.wait_smem_to_gmem(0)
 
-    plan.with_buffers(scatter, *(plgpu.SMEM((plan.tiling.warpgroups, ROWS, steps[0].stop), output_ref.dtype) for _ in steps))
+    plan.with_buffers(
+        scatter, *(plgpu.SMEM((plan.tiling.warpgroups, ROWS, steps[0].stop), output_ref.dtype) for _ in steps)
+    )
 
 
 def _merge_kernel(plan: _Plan, partial_refs: Partial, lengths: Any, sinks_ref: Ref | None, output_ref: Ref) -> None:

@@ -173,7 +173,9 @@ def _attention_kernel(
             key_rows = (page_ids * heads_per_page + tile.kv_head) * page_size + lax.rem(readable, page_size)
             keys = [load_tile(pages_ref, key_rows, *columns) for columns in column_tiles]
             # A latent's columns past its value reach only columns of the output that are not stored.
-            values = keys[0] if plan.is_latent else load_tile(pages_ref, key_rows + plan.kv_heads * page_size, 0, tiling.dim)
+            values = (
+                keys[0] if plan.is_latent else load_tile(pages_ref, key_rows + plan.kv_heads * page_size, 0, tiling.dim)
+            )
             visible = (begins <= positions[None]) & (positions[None] < ends)
             products = functools.reduce(jnp.add, (dot(*pair, 1) for pair in zip(queries, keys, strict=True)))
 

@@ -132,8 +132,14 @@ def test_a_sliding_window_stops_moving_at_its_anchor(backend, causal):
     check_attention(backend, case, window=8, causal=causal, anchors=case[3] + np.int32([-1, -20, 4]))
 
 
-@each(*EVERY_BACKEND)
-@pytest.mark.parametrize(("width", "window"), [(2, None), (70, 8)])
+@pytest.mark.parametrize(
+    ("backend", "width", "window"),
+    [
+        pytest.param(backend, *one, marks=[pytest.mark.exhaustive] * (backend in NATIVE[:-1] + PALLAS * (one[0] > 2)))
+        for backend in EVERY_BACKEND
+        for one in [(2, None), (70, 8)]
+    ],
+)
 def test_a_sink_joins_the_softmax_once(backend, width, window):
     """The first sequence's queries see keys of two splits. The window does so only as it passes position 256."""
     case = attention_case(backend, 4, width, 2, 3, 16, starts=(255 if window else 300, 0, 20))
@@ -164,7 +170,7 @@ LATENTS = {
 }
 
 
-@pytest.mark.parametrize("name", cases(LATENTS, ["GLM-4.7-Flash", "an uneven second tile"]))
+@pytest.mark.parametrize("name", cases(LATENTS, ["three steps of columns", "an uneven second tile"]))
 def test_pallas_latent_attention_matches_numpy_with_sinks_too(name):
     backend, width, heads, dim, value_dim, dtype = LATENTS[name]
     case = latent_case(backend, width, heads, dim, dtype=dtype, starts=(254, 3))
@@ -247,7 +253,7 @@ def test_a_tokens_bits_do_not_depend_on_the_depth_the_chunk_or_the_batch(backend
 
 
 @pytest.mark.parametrize("backend", cases([*PALLAS, *NATIVE], ["pallas-triton", *NATIVE[-1:]]))
-def test_nor_do_its_bits_with_sinks_and_latent_attention(backend):
+def test_sinks_and_latents_keep_a_tokens_bits_too(backend):
     case = latent_case(backend, 70, 3, 144, starts=(230, 9))
     check_bits(backend, *case, value_dim=128, sinks=np.float32([5.3, -1, 7.7]))
 

@@ -72,7 +72,7 @@ def attention_spills(dump, card, queries, pages, sinks=None, **options):
 
 @pytest.mark.parametrize("card", cases(CARDS, ["NVIDIA A100"]))
 @pytest.mark.parametrize("window", cases([128, None], [128]))
-@pytest.mark.parametrize("width", [5, 512], ids=["verify", "prompt"])
+@pytest.mark.parametrize("width", cases([5, 512], [5]), ids=["verify", "prompt"])
 def test_the_attention_of_gpt_oss_compiles_without_spills(tmp_path, card, window, width):
     queries, pages = array("bfloat16", 2, width, 64, 64), array("bfloat16", 999, 2, 8, PAGE_SIZE, 64)
     assert attention_spills(tmp_path, card, queries, pages, array("float32", 64), window=window) == {0}

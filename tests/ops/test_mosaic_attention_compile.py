@@ -68,7 +68,9 @@ def test_attention_compiles_without_spills_and_a_prompt_chunk_stores_no_partials
 
 
 @pytest.mark.parametrize("window", cases([128, None], [128]))
-@pytest.mark.parametrize(("batch", "width"), [(32, 5), (1, 512)], ids=["verify", "prompt"])
+@pytest.mark.parametrize(
+    ("batch", "width"), [pytest.param(32, 5, marks=pytest.mark.exhaustive), (1, 512)], ids=["verify", "prompt"]
+)
 def test_the_attention_of_gpt_oss_compiles_without_spills(tmp_path, batch, width, window):
     queries, pages = array("bfloat16", batch, width, 64, 64), array("bfloat16", 999, 2, 8, PAGE_SIZE, 64)
     built = build_attention(tmp_path, queries, pages, array("float32", 64), window=window)

@@ -91,3 +91,11 @@ def test_a_trimmed_head_is_multiplied_by_a_kernel_and_a_padded_one_by_xla():
 def test_each_mosaic_kernel_passes_its_self_check(monkeypatch, tmp_path, operation):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert self_check.run("mosaic", operation, getattr(XLA, operation), jax.devices("cpu")[0]) is None
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", pallas_backends.installed())
+@pytest.mark.parametrize("option", self_check.OPTION_CASES["paged_attention"])
+def test_each_option_of_attention_passes_its_self_check(monkeypatch, tmp_path, backend, option):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert self_check.run(backend, "paged_attention", XLA.paged_attention, jax.devices("cpu")[0], option) is None

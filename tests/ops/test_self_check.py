@@ -3,11 +3,12 @@
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 import jaxspec
 from jaxspec.errors import JaxspecWarning, KernelError
-from jaxspec.ops import kernels, self_check
+from jaxspec.ops import kernels, pallas_backends, self_check
 from jaxspec.ops.kernels import XLA, choose_kernels
 from jaxspec.ops.pallas_backends import OPERATIONS_OF
 from jaxspec.pallas_kernels.triton import expert_matmul, local_argmax, paged_attention
@@ -99,6 +100,59 @@ def test_a_wrong_kernel_is_replaced_by_xla_in_every_process(monkeypatch, operati
         assert len(warnings) == 1
         assert {name for name, backend in chosen.items() if backend == "xla"} == {"matmul", operation}
         simulate_new_process()
+
+
+def ignores_the_sinks(*arrays, interpret, **options):
+    return XLA.paged_attention(*arrays, **options | {"sinks": None})
+
+
+def scores_only_the_value(queries, *arrays, interpret, **options):
+    if value_dim := options.get("value_dim"):
+        queries = queries.at[..., value_dim:].set(0)
+    return XLA.paged_attention(queries, *arrays, **options)
+
+
+def checked_attention():
+    """Returns Triton's attention as `kernels="auto"` has it. A call that it declines gives None."""
+    kernel = pallas_backends.load("triton", "paged_attention", interpret=True)
+    kernel = self_check.checking_options(kernel, "triton", "paged_attention", XLA.paged_attention, jax.devices()[0])
+    return pallas_backends.first_that_serves([kernel], otherwise=lambda *args, **options: None)
+
+
+def trace(attend, **options):
+    pages = np.zeros((1, 1 if "value_dim" in options else 2, 1, 16, 24), "f4")
+    arrays = np.zeros((1, 1, 2, 24), "f4"), pages, np.int32([[0]]), np.int32([0]), np.int32([1])
+    return jax.eval_shape(lambda *arrays: attend(*arrays, scale=1.0, **options), *arrays)
+
+
+OPTIONS = {"sinks": np.zeros(2, "f4"), "value_dim": 16}
+
+
+def test_an_option_is_checked_once_when_a_call_first_uses_it(comparisons):
+    trace(checked_attention(), sinks=None)
+    assert comparisons == []
+    for _ in range(2):
+        assert trace(checked_attention(), value_dim=16) is not None
+        simulate_new_process()
+    assert comparisons == [self_check.OPTION_CASES["paged_attention"]["value_dim"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("option", "broken_kernel"), [("sinks", ignores_the_sinks), ("value_dim", scores_only_the_value)]
+)
+def test_a_kernel_with_a_wrong_option_declines_only_the_calls_that_use_it(monkeypatch, option, broken_kernel):
+    monkeypatch.setattr(paged_attention, "paged_attention", broken_kernel)
+    attend = checked_attention()
+    with pytest.warns(JaxspecWarning, match=f"failed its self-check with {option}.*differs") as warnings:
+        assert [trace(attend, **{option: OPTIONS[option]}) for _ in range(2)] == [None, None]
+    assert len(warnings) == 1
+    assert trace(attend) is not None
+
+
+def test_several_hosts_check_the_options_at_start_up(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(paged_attention, "paged_attention", ignores_the_sinks)
+    assert "differs" in self_check.run("triton", "paged_attention", XLA.paged_attention, jax.devices()[0])
 
 
 def test_an_engine_with_a_wrong_kernel_gives_the_right_tokens(monkeypatch, engine, target):
