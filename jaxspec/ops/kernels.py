@@ -82,21 +82,30 @@ def cpu_kernels(instruction_set: str) -> Kernels:
 
 
 def pallas_kernels(
-    interpret: bool, backends: tuple[str, ...] | None = None, failed: frozenset[tuple[str, str]] = frozenset()
+    interpret: bool,
+    backends: tuple[str, ...] | None = None,
+    failed: frozenset[tuple[str, str]] = frozenset(),
+    check_on: jax.Device | None = None,
 ) -> Kernels:
     """Returns the GPU's kernels. A call goes to the first of `backends` that serves it, or else to XLA.
 
     The default backends are those of a Hopper card. `failed` holds the (backend, operation) pairs to leave out.
+    With `check_on`, a kernel's rarer options must pass their self-check on that device when a call first uses them.
     """
-    return _pallas_kernels(interpret, pallas_backends.installed() if backends is None else backends, failed)
+    return _pallas_kernels(interpret, pallas_backends.installed() if backends is None else backends, failed, check_on)
 
 
 @functools.cache  # Engines share compiled programs only if they have the same `Kernels` object.
-def _pallas_kernels(interpret: bool, backends: tuple[str, ...], failed: frozenset[tuple[str, str]]) -> Kernels:
+def _pallas_kernels(
+    interpret: bool, backends: tuple[str, ...], failed: frozenset[tuple[str, str]], check_on: jax.Device | None
+) -> Kernels:
     candidates = collections.defaultdict(list)
     for backend, operation in _kernels_of(backends):
         if (backend, operation) not in failed:
-            candidates[operation].append(pallas_backends.load(backend, operation, interpret))
+            kernel = pallas_backends.load(backend, operation, interpret)
+            if check_on is not None:
+                kernel = self_check.checking_options(kernel, backend, operation, getattr(XLA, operation), check_on)
+            candidates[operation].append(kernel)
     functions: dict[str, Any] = {}
     for operation, kernels in candidates.items():
         reference = getattr(XLA, operation)
@@ -188,7 +197,7 @@ def checked_pallas_kernels(device: jax.Device, min_over_hosts: Callable[[int], i
             warnings.warn(message, JaxspecWarning, stacklevel=1)
         if not min_over_hosts(int(backend in backends and not failure)) and backend in backends:
             failed.add((backend, operation))
-    return pallas_kernels(device.platform != "gpu", backends, frozenset(failed))
+    return pallas_kernels(device.platform != "gpu", backends, frozenset(failed), check_on=device)
 
 
 def _kernels_of(backends: Iterable[str]) -> list[tuple[str, str]]:

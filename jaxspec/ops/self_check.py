@@ -177,14 +177,17 @@ def expert_case(
 
 def int4_case(
     multiply: Callable[..., Any], dtype: str, *, rows: int = 12, stack: tuple[int, int, int] = (2, 64, 768)
-) -> jax.Array:
-    """Multiplies rows by a 4-bit stack [experts, outputs, inputs], in groups of 64. Some rows have no expert."""
+) -> list[jax.Array]:
+    """Multiplies rows by stacks [experts, outputs, inputs] of 4-bit integers and of MXFP4. Some rows have no expert."""
     rng, (count, outputs, inputs) = np.random.default_rng(0), stack
     scales = _normal(rng, "float32", count, outputs, inputs // 64, scale=0.15)
     codes = rng.integers(0, 256, (count, outputs, inputs // 2), np.uint8)
     weights = Grouped(codes, scales, rng.integers(0, 16, scales.shape, np.uint8))
     x, experts = _normal(rng, dtype, rows, inputs, scale=inputs**-0.5), rng.integers(-1, count, rows, np.int32)
-    return jax.jit(functools.partial(multiply, outputs=outputs))(x, weights, experts)
+    # MXFP4 has 64 inputs fewer, which gives it the narrow blocks that gpt-oss uses.
+    mxfp4 = Grouped(codes[..., 32:], rng.integers(123, 127, (count, outputs, inputs // 32 - 2), np.uint8), None)
+    run = jax.jit(functools.partial(multiply, outputs=outputs))
+    return [run(x, weights, experts), run(x[:, 64:], mxfp4, experts)]
 
 
 CASES: dict[str, Case] = {

@@ -9,6 +9,7 @@ from jax.experimental import io_callback
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 Ref = Any
+WARPGROUP = "warpgroup"  # This names the axis of a program's warpgroups, if it has several.
 WGMMA_ROWS = 64  # The left operand of Hopper's matmul instruction has a multiple of this many rows.
 WGMMA_DTYPES = (jnp.dtype("bfloat16"), jnp.dtype("float16"))  # It has no exact product for float32.
 
@@ -20,9 +21,10 @@ def launch(
     grid: Mapping[str, int],
     results: Sequence[jax.ShapeDtypeStruct],
     scratch: Sequence[Any] = (),
+    warpgroups: int = 1,
     interpret: bool,
 ) -> Callable[..., Any]:
-    """Returns a function that runs one warpgroup of 128 threads for each point of the grid.
+    """Returns a function that runs `warpgroups` warpgroups of 128 threads for each point of the grid.
 
     The kernel gets its arguments and its results in global memory, and then its scratch buffers. It reads its place in
     the grid with `lax.axis_index`. In the interpreter, a data race raises an error.
@@ -33,6 +35,8 @@ def launch(
         scratch_types=tuple(scratch),
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
+        num_threads=warpgroups if warpgroups > 1 else None,
+        thread_name=WARPGROUP if warpgroups > 1 else None,
         kernel_name=name,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,  # type: ignore[attr-defined]
     )

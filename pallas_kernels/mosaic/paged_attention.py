@@ -20,14 +20,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxspec.pallas_kernels import split_softmax
-from jaxspec.pallas_kernels.mosaic.backend import WGMMA_DTYPES, WGMMA_ROWS, Ref, launch
+from jaxspec.pallas_kernels.mosaic.backend import WARPGROUP, WGMMA_DTYPES, WGMMA_ROWS, Ref, launch
 from jaxspec.pallas_kernels.mosaic.vectors import load_vector
 from jaxspec.pallas_kernels.split_softmax import Mask, Partial, Split, count_used_splits, per_row
 
 ROWS = BLOCK_SIZE = WGMMA_ROWS  # A tile has this many rows of queries, and a block this many keys.
 WGMMA_OPERAND = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 FLOAT32_TILES = (plgpu.TilingTransform((8, 8)),)  # A warp reads one such tile at a time.
-WARPGROUP = "warpgroup"
 LARGEST_LATENT = 576  # The queries and two blocks of keys then fill shared memory.
 
 
@@ -111,12 +110,13 @@ def paged_attention(
         None if plan.is_latent else page_copies(num_barriers=tiling.value_stages),
         plgpu.Barrier(num_arrivals=tiling.warpgroups) if plan.is_latent else None,
     )
-    results = (_launch_two_warpgroups if plan.is_latent else launch)(
+    results = launch(
         functools.partial(_attention_kernel, plan),
         name="paged_attention",
         grid={"program": plan.programs},
         results=partials if in_parallel else [output] + [merged] * plan.is_latent,
         scratch=[plgpu.SMEM((1, ROWS, dim), queries.dtype, transforms=WGMMA_OPERAND), barriers],
+        warpgroups=tiling.warpgroups,
         interpret=interpret,
     )(queries, pages, page_table, (starts, counts, anchors), sinks)
     if in_parallel:
@@ -128,23 +128,6 @@ def paged_attention(
             interpret=interpret,
         )(Partial(*results), (starts, counts, anchors), sinks)
     return results[0]
-
-
-def _launch_two_warpgroups(
-    kernel: Callable[..., None], *, name: str, grid: dict[str, int], results: Any, scratch: Any, interpret: bool
-) -> Callable[..., Any]:
-    """This is `launch` with two warpgroups in each program."""
-    return plgpu.kernel(
-        kernel,
-        out_type=tuple(results),
-        scratch_types=tuple(scratch),
-        grid=tuple(grid.values()),
-        grid_names=tuple(grid),
-        num_threads=2,
-        thread_name=WARPGROUP,
-        kernel_name=name,
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,  # type: ignore[attr-defined]
-    )
 
 
 class _Task(NamedTuple):

@@ -36,6 +36,7 @@ DRAFTERS = {
     "eagle3": (16, 80),
     "speech": (0, 32),
     "mtp, mimo, three steps": (16, 80),
+    "mtp, deepseek": (16, 80),
     "recurrent model": (32, 32),
     "trained head": (16, 80),
 }
@@ -73,7 +74,7 @@ class DrafterEngines:
         return engine
 
 
-@pytest.fixture(scope="module", params=cases(DRAFTERS, DRAFTERS.keys() - {"dspark", "dflash2"}))
+@pytest.fixture(scope="module", params=cases(DRAFTERS, DRAFTERS.keys() - {"dspark", "dflash2", "mtp, deepseek"}))
 def drafter(request, pair):
     yield DrafterEngines(request.param, pair(request.param))
     programs.jitted.cache_clear()

@@ -65,7 +65,7 @@ def test_bfloat16_activations_and_kv_cache_stay_close_to_the_reference(tmp_path)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["mtp", "assistant", "dflash", "eagle3", "mtp, nemotron"])
+@pytest.mark.parametrize("name", ["mtp", "assistant", "dflash", "eagle3", "mtp, nemotron", "mtp, deepseek"])
 @bfloat16_activations()
 def test_each_layer_type_and_drafter_works_with_bfloat16_activations(pair, name):
     """The test bounds the median error, because rounding may send a few tokens to other experts."""

@@ -1,7 +1,7 @@
 """Tests which backend runs an operation, by card, JAX version, dtype and the outcome of the self-check."""
 
 import contextlib
-from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from jaxspec.ops.kernels import XLA, choose_kernels
 
 
 def card(compute_capability):
-    return SimpleNamespace(platform="gpu", compute_capability=compute_capability, device_kind="a card")
+    return mock.Mock(platform="gpu", compute_capability=compute_capability, device_kind="a card")
 
 
 @pytest.fixture

@@ -149,6 +149,15 @@ def test_a_kernel_with_a_wrong_option_declines_only_the_calls_that_use_it(monkey
     assert trace(attend) is not None
 
 
+def test_auto_gives_a_wrong_option_to_xla_and_pallas_checks_nothing(comparisons, monkeypatch):
+    trace(choose_kernels("pallas", jax.devices()[0]).paged_attention, value_dim=16)
+    assert comparisons == []
+    chosen = choose_kernels("auto", jax.devices()[0])
+    monkeypatch.setattr(self_check, "compare", does_not_compile)
+    with pytest.warns(JaxspecWarning, match="failed its self-check with value_dim"):
+        assert trace(chosen.paged_attention, value_dim=16).shape == (1, 1, 2, 16)
+
+
 def test_several_hosts_check_the_options_at_start_up(monkeypatch):
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     monkeypatch.setattr(paged_attention, "paged_attention", ignores_the_sinks)

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 import jaxspec
-from tests.oracles import dflash, dflash2, dspark, gemma4, nemotron_h, qwen, trained_head
+from tests.oracles import deepseek, dflash, dflash2, dspark, gemma4, nemotron_h, qwen, trained_head
 from tests.oracles.targets import target_logits
 from tests.support import tiny
 

@@ -26,7 +26,7 @@ from tests.support.steering import check_draft_logits
 
 HEAD_FIXTURE = Path(__file__).parents[1] / "fixtures" / "head-v1"
 HEADS = ["trained head", "mtp", "mtp, moe", "mtp, two steps, tied", "mtp, mimo, three steps", "mtp, nemotron"]
-HEADS += ["mtp, nemotron, latent, two long steps"]
+HEADS += ["mtp, nemotron, latent, two long steps", "mtp, deepseek"]
 DEPTH, ROWS = 4, 80
 
 
