@@ -47,7 +47,7 @@ test-newest: install-newest
 
 # This adds the further cases of those tests, and the whole steps of real models with the Mosaic GPU kernels.
 test-newest-all:
-	$(MAKE) test-newest NEWEST_MARKS= NEWEST_TESTS="$(NEWEST_TESTS) tests/ops/test_gpu_compile.py"
+	$(MAKE) test-newest NEWEST_MARKS= NEWEST_TESTS="$(NEWEST_TESTS) $(wildcard tests/ops/test_gpu_*.py)"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -16,8 +16,19 @@ from jax.experimental import topologies
 
 from jaxspec.layers.weights import Matrix, split_of
 
-# Each card has its compute capability, its number of SMs, and the most shared memory that a block may use.
-CARDS = {"NVIDIA A100": (8, 108, 166912), "NVIDIA H100": (9, 132, 232448)}
+
+class Card(NamedTuple):
+    major: int  # This is the major compute capability.
+    cores: int
+    shared_memory: int  # A block may use this many bytes.
+    memory: int
+
+
+CARDS = {
+    "NVIDIA A100": Card(8, 108, 166912, 80 * 10**9),
+    "NVIDIA H100": Card(9, 132, 232448, 80 * 10**9),
+    "NVIDIA H200": Card(9, 132, 232448, 141 * 10**9),
+}
 TRITON_KERNELS = "paged_attention|merge_splits|local_argmax|expert_matmul"
 
 
@@ -33,6 +44,7 @@ def abstract(plan):
         if isinstance(variable, nnx.Variable):
             shape = split.shard_shape(variable.shape) if (split := split_of(variable)) else variable.shape
             dtype = jax.numpy.bfloat16 if isinstance(variable, Matrix) else variable.dtype
+            dtype = variable.get_metadata().get("held_as", dtype)
             variable.set_value(jax.ShapeDtypeStruct(shape, dtype))
     return plan.module
 
@@ -49,7 +61,7 @@ def find_ptxas():
 
 def abstract_devices(card, count=1):
     """Returns compile-only devices that describe this card, which need not be installed."""
-    major, cores, shared = CARDS[card]
+    major, cores, shared, memory = CARDS[card]
     properties = {
         "core_count": cores,
         "shared_memory_per_block": 48 * 1024,
@@ -67,7 +79,7 @@ def abstract_devices(card, count=1):
         "clock_rate_ghz": 1.5,
         "l2_cache_size": 40 * 10**6,
         "memory_bandwidth": 2 * 10**12,
-        "device_memory_size": 80 * 10**9,
+        "device_memory_size": memory,
     }
     info = " ".join(f"{name}: {value}" for name, value in properties.items())
     info += ' driver_version: "13.0.0" runtime_version: "13.0.0"'  # Below 12.3, XLA keeps cuBLAS out of CUDA graphs.
@@ -112,7 +124,7 @@ def _triton_logs(card, dump):
     for path in dump.glob("*.ptx"):
         if re.search(rf"\.entry ({TRITON_KERNELS})", code := path.read_text()):
             architecture = re.search(r"\.target (\w+)", code)[1]
-            assert architecture.startswith(f"sm_{CARDS[card][0]}0")
+            assert architecture.startswith(f"sm_{CARDS[card].major}0")
             command = [find_ptxas(), "-v", "-arch", architecture, path, "-o", path.with_suffix(".cubin")]
             log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
             logs |= dict(re.findall(rf"properties for ((?:{TRITON_KERNELS})\w*)\n(.*\n.*)", log))

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks import shapes
 from benchmarks.gpu import audit
-from benchmarks.gpu.compiler import CARDS, abstract, abstract_devices, build
+from benchmarks.gpu.compiler import abstract, abstract_devices, build
 from jaxspec.config import PAGE_SIZE, CacheConfig
 from jaxspec.decoding import programs, step
 from jaxspec.distributed.sharding import AXIS, UNSHARDED, Shards
@@ -35,6 +35,7 @@ pytestmark = [
 ]
 KERNELS = pallas_kernels(interpret=False, backends=("triton",))  # The Mosaic GPU kernels have their own test files.
 FUSED, TOP_K, FULL = SamplerMode
+CARDS = ["NVIDIA A100", "NVIDIA H100"]
 
 
 def array(dtype, *shape):
@@ -146,10 +147,14 @@ def layers(*kinds):
 
 # Further layers would repeat the same code, so each model keeps one layer of each kind.
 GEMMA_PAIR, HYBRID_PAIR = (shapes.SLIDING, shapes.FULL), ("linear_attention", shapes.FULL)
+DFLASH2_SETTINGS = shapes.DRAFTS["Qwen3.5-27B DFlash 2"]["dflash_config"]
 FEWEST_LAYERS = {
     "Qwen3-0.6B": {"num_hidden_layers": 1},
     "Qwen3-8B": {"num_hidden_layers": 2},  # DFlash cannot tap the output of the last layer.
     "Qwen3-8B DFlash": {"num_hidden_layers": 1, "dflash_config": {"mask_token_id": 0, "target_layer_ids": [0] * 5}},
+    "Qwen3-8B DSpark": {"num_hidden_layers": 1, "target_layer_ids": [0] * 5},
+    "Qwen3.5-27B DFlash 2": layers(shapes.SLIDING)
+    | {"dflash_config": DFLASH2_SETTINGS | {"target_layer_ids": [0] * 5}},
     "Qwen3-8B EAGLE-3": {"eagle_aux_hidden_state_layer_ids": [0] * 3},
     "Gemma 4 E2B": layers(*GEMMA_PAIR * 2) | {"num_kv_shared_layers": 2},
     "Gemma 4 E2B assistant": layers(*GEMMA_PAIR),
@@ -192,6 +197,8 @@ STEPS = [
     ("Qwen3.5-27B", "mtp", 3),
     ("Qwen3.5-35B-A3B", "mtp", 3),
     ("Nemotron 3.5 30B-A3B", "mtp", 3),
+    ("Qwen3-8B", "DSpark", 7),
+    ("Qwen3.5-27B", "DFlash 2", 7),
 ]
 PROGRAMS = ["decode", "decode with full logits", "prefill"]
 
