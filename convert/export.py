@@ -42,7 +42,7 @@ def published_tensors(target: Target, checkpoint: Checkpoint) -> dict[str, Heade
         if not isinstance(array, jax.Array | np.ndarray) or TYPE_NAMES.get(array.dtype.name) not in FLOAT_TYPES:
             raise CheckpointError(
                 f"{path} of the target module is not an array of float32, bfloat16 or float16. A quantised target "
-                "cannot be turned back into its weights, so load it without quantize."
+                "cannot be turned back into its weights. Load an unquantised checkpoint, without quantize."
             )
 
     @functools.lru_cache(maxsize=4)  # The tensors of a fused weight are read one after another.

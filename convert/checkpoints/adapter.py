@@ -56,15 +56,12 @@ class AdapterCheckpoint(Checkpoint):
         if self._adapts_modules and not any(".lora_" in name for name in self._adapter.headers):
             raise CheckpointError(f"{self.name} holds no LoRA factors, though {CONFIG} names modules. Save it again.")
         tensors = read_tensors(self._base, name=self.name)
-        tensors.headers = {self._module_name(name): header for name, header in tensors.headers.items()}
+        self._family.prepare_for_adapter(tensors, self._adapter.headers)
         names = self._family.names(self.config, tensors.headers)
         self._add_adapter_tensors(tensors, names)
         self._merge_trainable_tokens(tensors, names)
         self._lora.merge(tensors, functools.partial(_name_in_base, names))
         return tensors
-
-    def _module_name(self, name: str) -> str:
-        return WeightMapping(self._family.module_names).rename(name)
 
     def _add_adapter_tensors(self, tensors: Tensors, names: WeightMapping) -> None:
         """Adds the adapter's tensors to the base's. A whole weight, as from `modules_to_save`, replaces the base's."""
@@ -108,9 +105,7 @@ class AdapterCheckpoint(Checkpoint):
     @functools.cached_property
     def _adapter(self) -> Tensors:
         stored = weight_files.read_headers(self.source, WEIGHT_FILES)
-        own = Tensors(
-            self.name, {self._module_name(re.sub(WRAPPERS, "", name)): header for name, header in stored.items()}
-        )
+        own = Tensors(self.name, {re.sub(WRAPPERS, "", name): header for name, header in stored.items()})
         for name in [name for name in own.headers if ".original_module." in name]:
             del own.headers[name]
             own.dropped[name] = "the base model's copy of a module that the adapter replaces"

@@ -60,7 +60,9 @@ def check_self_draft(quantize: str | None) -> None:
 def open_self_draft(target: Checkpoint) -> Checkpoint:
     """Returns the 4-bit copy that a converted folder bundles, or else the target itself, to be rounded as it loads."""
     if target.manifest and target.manifest.default_draft == "self":
-        return open_model(target.source.open_subfolder(manifest.BUNDLED, "bundled draft"))
+        copy = open_model(target.source.open_subfolder(manifest.BUNDLED, "bundled draft"))
+        copy.choose_context(target.max_context)
+        return copy
     return target
 
 

@@ -35,13 +35,14 @@ DRAFT_NAMES = WeightMapping(
     {"vocabulary.lm_head.token_ids": offsets_to_token_ids},
 )
 
+NESTED_TAPS = "eagle_config.eagle_aux_hidden_state_layer_ids"
 # These config fields list the target layers that a draft reads, in order of precedence. Each maps to what must be added
 # to its ids to get layer inputs: 1 if it names the layers' outputs.
 TAP_FIELDS = {
     "aux_hidden_state_layer_ids": 0,
     "dflash_config.target_layer_ids": 1,
     "eagle_aux_hidden_state_layer_ids": 0,
-    "eagle_config.eagle_aux_hidden_state_layer_ids": 1,
+    NESTED_TAPS: 1,
     "target_layer_ids": 1,
     "dflash_config.layer_ids": 0,
     "eagle_config.layer_ids": 0,
@@ -159,13 +160,17 @@ class Pairing:
     def taps(self, default: list[int]) -> tuple[int, ...]:
         """Returns `Drafter.taps`, the target layers whose inputs the draft reads. `default` names inputs too."""
         stated: dict[str, list[int]] = {}
+        layers = self.target.num_hidden_layers
         for field, offset in TAP_FIELDS.items():
             block, _, name = field.rpartition(".")
             if ids := (self.block(block) if block else self.fields).get(name):
                 if not isinstance(ids, list) or not all(map(is_integer, ids)):
                     raise CheckpointError(f"{field} must be a list of integers, not {ids!r}.")
+                # These ids cannot name outputs. NVIDIA's drafts count the final norm's input as the one after the last.
+                if field == NESTED_TAPS and min(ids) >= 0 and max(ids) == layers and not stated:
+                    return tuple(ids)
                 stated[field] = [index + offset for index in ids]
-        taps, layers = next(iter(stated.values()), default), self.target.num_hidden_layers
+        taps = next(iter(stated.values()), default)
         if overruled := [field for field in stated if stated[field] != taps]:
             self.notes.append(f"names other layers in {overruled[0]} than in {next(iter(stated))}. The latter is used.")
         if not taps:

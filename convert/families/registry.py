@@ -22,6 +22,7 @@ from jaxspec.convert.families import (
     qwen3_next,
     smollm3,
 )
+from jaxspec.convert.files.tensors import Tensors
 from jaxspec.convert.files.upstream import transformers
 from jaxspec.convert.names import Plan, RenamedMapping, WeightMapping
 from jaxspec.errors import OptionError, brief
@@ -68,11 +69,10 @@ class Family(NamedTuple):
     aliases: tuple[str, ...] = ()  # These other names are also accepted in `architectures`.
     # This rewrites the text model's fields in config.json, where transformers would read them wrongly.
     edit_fields: Callable[[dict[str, Any]], dict[str, Any]] = dict
-    bias_flags: Mapping[
-        str, str
-    ] = {}  # This maps a flag to a bias that it adds to a layer, if that differs from Llama.
-    # If transformers renames the stored tensors as it loads them, these patterns do the same, for an adapter's sake.
-    module_names: Mapping[str, str] = {}
+    # This maps a config flag to a bias that it adds to a layer, where that differs from Llama.
+    bias_flags: Mapping[str, str] = {}
+    # This rearranges a base model's tensors to suit the names of an adapter's tensors.
+    prepare_for_adapter: Callable[[Tensors, Collection[str]], None] = lambda tensors, adapted: None
     response_template: dict[str, Any] | None = None  # This parses messages, unless the tokenizer has its own.
 
 
@@ -96,9 +96,11 @@ FAMILIES = {
     ),
     "ministral": Family("MinistralForCausalLM", build_mistral, aliases=("MistralForCausalLM",)),
     "ministral3": Family("Ministral3ForCausalLM", build_mistral),
-    "mistral3": Family("Mistral3ForConditionalGeneration", build_mistral, edit_fields=mistral.find_ministral),
-    "mixtral": Family("MixtralForCausalLM", build_mixtral, mistral.mixtral_names, module_names=mistral.MODULE_NAMES),
-    "phi3": Family("Phi3ForCausalLM", build_phi3, phi3.names),
+    "mistral3": Family("Mistral3ForConditionalGeneration", build_mistral, edit_fields=mistral.check_text_model),
+    "mixtral": Family(
+        "MixtralForCausalLM", build_mixtral, mistral.mixtral_names, prepare_for_adapter=mistral.fuse_experts
+    ),
+    "phi3": Family("Phi3ForCausalLM", build_phi3, phi3.names, edit_fields=phi3.state_factor),
     "olmo2": Family("Olmo2ForCausalLM", build_olmo, olmo.names),
     "olmo3": Family("Olmo3ForCausalLM", build_olmo, olmo.names, edit_fields=olmo.split_rope),
     "granite": Family("GraniteForCausalLM", build_granite),

@@ -18,6 +18,7 @@ FILES = (*VOCABULARY_FILES, "tokenizer.*.json", "merges.txt", SETTINGS, "special
 TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 # Without template files, the first of these with a "chat_template" field gives it. The last two are a processor's.
 TEMPLATE_HOLDERS = (SETTINGS, "chat_template.json", "processor_config.json")
+TEKKEN_SIZE = 131072  # The vocabulary of Mistral's Tekken tokenizer has this many tokens.
 
 
 def is_in(source: Source) -> bool:
@@ -65,10 +66,18 @@ def load_tokenizer(sources: Sequence[Source], config: Any) -> Any:
     if not any(map(is_in, sources)):
         return None
     files, name = read_files(sources), sources[-1].name
+    options: dict[str, Any] = {}
+    if config.model_type.startswith(("mistral", "ministral")) and config.get_text_config().vocab_size == TEKKEN_SIZE:
+        # Some of Mistral's tokenizer.json files have a wrong regex. transformers mends it only beside such a config.
+        files["config.json"], options = b'{"model_type": "mistral"}', {"fix_mistral_regex": True}
+    if "tekken.json" in files and SETTINGS not in files:  # Mistral's own format does not say which tokens these are.
+        options |= {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
     try:
         with tempfile.TemporaryDirectory() as folder:
             write_files(files, Path(folder))
-            tokenizer = transformers().AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+            tokenizer = transformers().AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=False, **options
+            )
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise CheckpointError(f"The tokenizer files of {name} cannot be read: {error}") from error
     tokenizer.name_or_path = name

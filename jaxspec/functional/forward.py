@@ -47,7 +47,10 @@ def forward(target: Target, token_ids: Any, *, remat: bool = False) -> jax.Array
     token_ids = arguments.integers("token_ids", token_ids, "[batch, length]")
     arguments.check_range("token_ids", token_ids, 0, target.vocab_size - 1)
     if (length := token_ids.shape[1]) > target.max_context:
-        raise PromptError(f"token_ids has {length} tokens in a row, but the model's limit is {target.max_context}.")
+        raise PromptError(
+            f"token_ids has {length} tokens in a row, but the model's limit is {target.max_context}. With LongRoPE, "
+            "load's max_context raises it."
+        )
     structure, weights = programs.flatten(target)
     token_ids = token_ids.astype(np.int32)
     with default_array_rules():

@@ -67,7 +67,7 @@ def context_limit(config: Any) -> int:
 
 
 def sigmoid_router(config: Any) -> SigmoidRouter:
-    count, groups, kept = config.n_routed_experts, config.n_group, config.topk_group
+    count, groups, kept = config.n_routed_experts, config.n_group or 1, config.topk_group or 1
     if not 1 <= kept <= groups or count % groups or count < 2 * groups:
         raise CheckpointError("n_group must split the experts into equal groups, of which topk_group are kept.")
     return SigmoidRouter(config.num_experts_per_tok, groups, kept, config.norm_topk_prob, config.routed_scaling_factor)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from jaxspec.config import CacheConfig
@@ -27,6 +28,11 @@ def attention_block(
     hidden, norm = config.hidden_size, configs.norm(config, compute)
     mlp = mlp or GatedMLP(hidden, config.intermediate_size, compute)
     return Block(hidden, norm, SelfAttention(hidden, attention, norm, compute), mlp)
+
+
+def scaled(x: jax.Array, factor: float) -> jax.Array:
+    """Multiplies x by a factor that is not first rounded to x's type."""
+    return x if factor == 1 else (x * np.float32(factor)).astype(x.dtype)
 
 
 class Decoder(nnx.Module):
@@ -75,7 +81,7 @@ class Decoder(nnx.Module):
         return [layer.mixer.init_cache(cache_config) for layer in self.layers]
 
     def embed(self, tokens: jax.Array) -> jax.Array:
-        # As in transformers, the scale is rounded to the activations' type.
+        # As in transformers' Gemma, the scale is rounded to the activations' type.
         return self.embed_tokens.embed(tokens) * self.embedding_scale
 
     def __call__(
@@ -91,9 +97,8 @@ class Decoder(nnx.Module):
         embeddings = view.zero_padding(audio.over(self.embed(tokens)) if audio else self.embed(tokens))
         outputs, new_cache, pending = zip(*self.run_layers(embeddings, tokens, cache, view), strict=True)
         residuals = embeddings, *outputs
-        hidden = (
-            self.norm(residuals[-1]) * self.logit_scale
-        )  # Scaling its input leaves the LM head's kernels as they are.
+        # Scaling the LM head's input leaves its kernels as they are.
+        hidden = scaled(self.norm(residuals[-1]), self.logit_scale)
         return Features(hidden, tuple(residuals[tap] for tap in taps)), list(new_cache), list(pending)
 
     def run_layers(

@@ -33,6 +33,8 @@ def build(config: Any, compute: Compute) -> Decoder:
     configs.require(config, "attn_logit_softcapping", None)
     if config.use_bidirectional_attention:
         raise CheckpointError("use_bidirectional_attention is not supported: such a model cannot generate.")
+    if compute.dtype == "float16":
+        raise CheckpointError('Gemma 3\'s activations overflow in float16. Set dtype="bfloat16".')
     layers = [Layer(config, kind, compute) for kind in configs.layer_types(config)]
     norm, cap = configs.norm(config, compute, offset=1), config.final_logit_softcapping
     return Decoder(config, layers, compute, norm, cap, embedding_scale=config.hidden_size**0.5)

@@ -13,7 +13,7 @@ from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.rotary import NO_ROTATION
 from jaxspec.layers.weights import Compute
 from jaxspec.models import configs, llama
-from jaxspec.models.decoder import Decoder
+from jaxspec.models.decoder import Decoder, scaled
 
 MULTIPLIERS = "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"
 
@@ -26,8 +26,8 @@ class Layer(Block):
 
     def __call__(self, x: jax.Array, cache: Any, view: AttentionMetadata) -> tuple[jax.Array, Any, Any]:
         attended, cache, pending = self.mixer(self.input_layernorm(x), cache, view)
-        x += attended * self.multiplier
-        return x + self.mlp(self.post_attention_layernorm(x)) * self.multiplier, cache, pending
+        x += scaled(attended, self.multiplier)
+        return x + scaled(self.mlp(self.post_attention_layernorm(x)), self.multiplier), cache, pending
 
 
 def build(config: Any, compute: Compute) -> Decoder:

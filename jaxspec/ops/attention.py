@@ -32,11 +32,11 @@ def write_latents(pages: jax.Array, latents: jax.Array, page_ids: jax.Array, off
 
     The last number of a key is never part of its value, so a NaN there alone marks a key that is not finite.
     """
-    *_, page_size, dim = pages.shape
+    dim = pages.shape[-1]
     marked = jnp.zeros(dim, latents.dtype).at[-1].set(jnp.nan)
     entries = jnp.where(jnp.isfinite(latents).all(axis=-1, keepdims=True), latents, marked).reshape(-1, dim)
-    rows = (page_ids * page_size + offsets).ravel()
-    return pages.reshape(-1, dim).at[rows].set(entries, mode="drop").reshape(pages.shape)
+    # With the pages reshaped to rows, XLA would copy a head's whole cache to write a single token.
+    return pages.at[page_ids.ravel(), 0, 0, offsets.ravel()].set(entries, mode="drop")
 
 
 def paged_attention(

@@ -14,7 +14,7 @@ def top_k_without_sort(x: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     The k largest entries lie in the k groups with the largest maxima, and those groups are found recursively.
     For a row with a NaN, the indices are arbitrary but in range.
     """
-    if k > MAX_K:
+    if not 0 < k <= MAX_K:
         return tuple(lax.top_k(x, k))  # type: ignore[return-value]
     rows, size = x.shape
     if size <= GROUP * k:

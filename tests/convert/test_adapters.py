@@ -150,7 +150,7 @@ def test_an_adapter_gives_the_logits_of_peft_before_and_after_conversion(tmp_pat
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("case", ["stacks, on separate experts", "stacks, nemotron"])
+@pytest.mark.parametrize("case", ["stacks, on separate experts", "stacks, nemotron", "stacks, mixtral", "mixtral"])
 def test_experts_that_were_stacked_for_an_adapter_pass_verification(tmp_path, case):
     save_adapter(tmp_path, *ADAPTERS[case])
     assert convert_checkpoint(tmp_path / "adapter", tmp_path / "out", verify=True).verified < 1e-4

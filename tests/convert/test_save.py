@@ -76,7 +76,7 @@ def test_a_refusal_writes_and_replaces_nothing(target, pair, tmp_path):
     refusals = [
         (models, source, "exists and is not empty"),
         (models.target, tmp_path / "out", r"models\.replace\(target=tuned\)"),
-        (jaxspec.load(target, None, quantize="int4"), tmp_path / "out", "load it without quantize"),
+        (jaxspec.load(target, None, quantize="int4"), tmp_path / "out", "an unquantised checkpoint, without quantize"),
         (with_head, tmp_path / "out", "must be copied from .*, which has changed"),
     ]
     for given, out, message in refusals:

@@ -36,10 +36,10 @@ def test_draft_logits_match_after_accepted_and_rejected_drafts(pair, name):
     check_draft_logits(pair(name))
 
 
-def qwen2_eagle3(folder, **options):
+def qwen2_eagle3(folder, taps=(0, 1, 2), **options):
     target = tiny.save(tiny.model("qwen2", num_hidden_layers=3), folder / "target")
     draft = eagle3.save_eagle3(folder / "draft", target, **options)
-    return pairs.Pair(target, draft, functools.partial(eagle3.eagle3_logits, draft, target, [0, 1, 2]))
+    return pairs.Pair(target, draft, functools.partial(eagle3.eagle3_logits, draft, target, taps))
 
 
 def speculators_dflash_on_gemma4(folder):
@@ -69,6 +69,9 @@ VARIANTS = {
     ),
     "dflash2, gemma4, from row 0, as save_pretrained names it": functools.partial(
         pairs.original_dflash2, family="gemma4", suffix=".weight", sample_from_anchor=True
+    ),
+    "eagle3, up to the final norm": functools.partial(
+        qwen2_eagle3, taps=(1, 2, 3), eagle_config={"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}
     ),
     "eagle3, qwen2, no head": functools.partial(qwen2_eagle3, eagle_config={"layer_ids": [0, 1, 2]}),
 }

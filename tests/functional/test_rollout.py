@@ -72,6 +72,13 @@ def test_a_rollout_in_the_callers_jit_equals_plain_decoding_and_drafts_as_the_en
         assert out.steps == max(len(one.stats.tokens_by_step) for one in outs)
 
 
+def test_a_rollout_runs_on_the_gpus_kernels(target):
+    out = callers_program(jaxspec.load(target, "ngram", kernels="pallas-interpret"), TOKEN_IDS, LENGTHS, SEEDS)
+    expected = callers_program(jaxspec.load(target, "ngram"), TOKEN_IDS, LENGTHS, SEEDS)
+    np.testing.assert_array_equal(out.token_ids, expected.token_ids)
+    np.testing.assert_allclose(out.logprobs, expected.logprobs, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", cases(["self", "model", "mtp", "eagle3"], ["eagle3"]))
 def test_the_default_depth_changes_no_token(pair, name):
     models = jaxspec.load(pair(name).target, pair(name).draft)

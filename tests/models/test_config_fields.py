@@ -1,8 +1,14 @@
 """Config fields that are particular to a family: each is applied, or else refused."""
 
+import base64
+import json
+
 import jax
 import numpy as np
 import pytest
+from safetensors.torch import save_file
+from tokenizers import Regex, Tokenizer, pre_tokenizers
+from tokenizers.models import BPE
 
 import jaxspec
 from jaxspec.config import PAGE_SIZE, CacheConfig
@@ -11,9 +17,10 @@ from jaxspec.convert.files.source import Source
 from jaxspec.layers.weights import SHAPES_ONLY
 from jaxspec.models.deepseek_v3 import Mixture
 from tests.oracles import common, deepseek
-from tests.oracles.checkpoints import changed, write
+from tests.oracles.checkpoints import changed, read_tensors, write
 from tests.support import tiny
 from tests.support.families import ROWS
+from tests.support.gpu_emulation import bfloat16_activations
 
 FEW_FACTORS = common.longrope(32, 128) | {"partial_rotary_factor": 0.5}
 REFUSED = {
@@ -29,6 +36,7 @@ REFUSED = {
     "Only dense Granite": (common.GRANITE4, {"layer_types": ["mamba", "attention"]}),
     "logits_scaling must be positive": (common.GRANITE, {"logits_scaling": 0.0}),
     "no_rope_layers must have an entry": (common.SMOLLM3, {"no_rope_layers": [1], "layer_types": [common.FULL] * 2}),
+    "text model is a 'granite'": ({"model_type": "mistral3"}, {"text_config": common.GRANITE}),
     "short_factor": (common.PHI3, FEW_FACTORS),
     "supported families are llama, smollm3, .*gpt_oss.*register_family": (common.PHI3, {"model_type": "phi3small"}),
 }
@@ -83,3 +91,47 @@ def test_longrope_keeps_its_short_factors_unless_max_context_needs_the_long_ones
         jaxspec.Engine(tmp_path, max_context=129)
     with pytest.raises(jaxspec.JaxspecError, match=r"raise max_context"):
         jaxspec.Engine(tmp_path).generate(tiny.prompt(40))
+
+
+def test_a_bundled_self_draft_takes_the_targets_longrope_factors(tmp_path):
+    out = jaxspec.convert_checkpoint(ROWS["phi3"].save(tmp_path / "phi"), tmp_path / "out", "self").out
+    models = jaxspec.load(out, max_context=33)
+    assert models.drafter.model.layers[0].mixer.config == models.target.layers[0].mixer.config
+
+
+def test_gemma3_is_refused_with_float16_activations(tmp_path):
+    folder = common.save(tmp_path, common.GEMMA3, dtype="float16")
+    with bfloat16_activations(), pytest.raises(jaxspec.JaxspecError, match="overflow in float16"):
+        jaxspec.load(folder, None, kernels="pallas-interpret")
+
+
+def test_glms_head_is_found_in_a_file_that_the_index_omits(tmp_path):
+    tensors = read_tensors(deepseek.save(tmp_path, deepseek.GLM))
+    head = {name: tensors.pop(name).clone() for name in [*tensors] if name.startswith("model.layers.2.")}
+    save_file(head, tmp_path / "mtp.safetensors")
+    tiny.edit_tensors(tmp_path, lambda stored: [stored.pop(name) for name in head])
+    index = {"weight_map": dict.fromkeys(tensors, "model.safetensors")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert jaxspec.load(tmp_path).draft == "mtp"
+
+
+def test_mistrals_tokenizer_gets_the_right_regex(tmp_path):
+    """Tekken splits a word where a capital follows a small letter. The regex in some published files does not."""
+    core = Tokenizer(BPE({f"t{index}": index for index in range(2**17)}, []))
+    wrong = pre_tokenizers.Split(Regex(r"\p{L}+"), "isolated")
+    core.pre_tokenizer = pre_tokenizers.Sequence([wrong, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    core.save(str(write(tmp_path, common.MISTRAL | {"vocab_size": 2**17}, {}) / "tokenizer.json"))
+    splitter = open_model(Source(tmp_path, None, "model")).tokenizer.backend_tokenizer.pre_tokenizer
+    assert [piece for piece, _ in splitter.pre_tokenize_str("oneTwo")] == ["one", "Two"]
+
+
+def test_a_tekken_file_alone_gives_bos_and_eos(tmp_path):
+    sizes = {"num_vocab_tokens": 256, "default_vocab_size": 259, "default_num_special_tokens": 3}
+    tekken = {
+        "config": sizes | {"pattern": r"\S+|\s+", "version": "v11"},
+        "vocab": [{"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode()} for byte in range(256)],
+        "special_tokens": [{"rank": rank, "token_str": text} for rank, text in enumerate(["<unk>", "<s>", "</s>"])],
+    }
+    (write(tmp_path, common.MISTRAL, {}, with_tokenizer=False) / "tekken.json").write_text(json.dumps(tekken))
+    tokenizer = open_model(Source(tmp_path, None, "model")).tokenizer
+    assert (tokenizer.encode("a"), tokenizer.eos_token_id) == ([1, 3 + ord("a")], 2)

@@ -24,7 +24,7 @@ from tests.ops.test_gpu_compile import FUSED, array, total_bytes
 pytestmark = [*test_gpu_compile.pytestmark, pytest.mark.exhaustive]
 # Each model has its drafter, its card, the number of cards, and the gigabytes of weights on each.
 MODELS = {
-    "DeepSeek-V3": ("mtp", "NVIDIA H200", 16, 88.0),
+    "DeepSeek-V3": ("mtp", "NVIDIA H200", 16, 87.5),
     "GLM-4.7-Flash": ("mtp", "NVIDIA H100", 1, 61.2),
     "gpt-oss-20b": (None, "NVIDIA H100", 1, 13.8),
 }

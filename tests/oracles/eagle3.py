@@ -44,8 +44,12 @@ def _draft(folder, target_folder):
 def eagle3_logits(folder, target_folder, taps, tokens, drafts):
     """Returns the logits [vocab] of the draft that follows `drafts`. The target has processed tokens[:-1]."""
     model, embedding, head = _draft(folder, target_folder)
+    before_norm = []  # transformers' last hidden state comes after the final norm.
+    hook = reference(target_folder).model.norm.register_forward_pre_hook(lambda _, inputs: before_norm.extend(inputs))
     target = reference(target_folder).model(torch.tensor([tokens[:-1]]), use_cache=False, output_hidden_states=True)
-    states, layer = model.fc(torch.cat([target.hidden_states[tap] for tap in taps], dim=-1)), model.layers[0]
+    hook.remove()
+    residuals = *target.hidden_states[:-1], *before_norm
+    states, layer = model.fc(torch.cat([residuals[tap] for tap in taps], dim=-1)), model.layers[0]
     for count in range(len(drafts) + 1):
         following = [*tokens[1:], *drafts[:count]]
         joined = torch.cat([layer.input_layernorm(embedding[None, following]), layer.hidden_norm(states)], dim=-1)
