@@ -44,7 +44,7 @@ FAMILIES = {
     "qwen3.5 moe": Row(partial(qwen.save_qwen3_5, moe=True), qwen.mtp_logits),
     "qwen3-next": Row(qwen.save_qwen3_next, qwen.mtp_logits),
     "mimo": Row(qwen.save_mimo, qwen.mtp_logits),
-    "nemotron": Row(nemotron_h.save_nemotron_h, nemotron_h.head_logits),
+    "nemotron": Row(partial(nemotron_h.save_nemotron_h, mamba_num_heads=4), nemotron_h.head_logits),
     "gemma3": Row(common.save_gemma3),
     "gemma4 e2b": Row(partial(gemma4.save_gemma4, size="e2b")),
     "gemma4 26b": Row(partial(gemma4.save_gemma4, size="26b")),
