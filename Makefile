@@ -1,6 +1,9 @@
 PYTHON ?= python3
 NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
+# The test environments are installed without bytecode, since few of their modules are ever imported. Python must be
+# allowed to write it, or each of the tests' many processes would compile those again.
+unexport PYTHONDONTWRITEBYTECODE
 NEWEST_MARKS ?= not exhaustive
 NEWEST := .venv/newest
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
@@ -61,7 +64,7 @@ notebooks: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/decode.py
-	$(BIN)/python benchmarks/decode.py --model HuggingFaceTB/SmolLM3-3B --draft ngram --only plain "no draft named"
+	$(BIN)/python benchmarks/decode.py --model HuggingFaceTB/SmolLM3-3B --draft ngram --only plain n-gram "no draft named"
 	$(BIN)/python benchmarks/parity.py
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python benchmarks/depths.py
@@ -92,7 +95,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml setup.py $(KERNEL_SOURCES) | $(BIN)/python
-	$(BIN)/pip install --editable ".[dev]"
+	$(BIN)/pip install --no-compile --editable ".[dev]"
 	touch $@ .venv/.installed
 
 .venv/.installed-cuda: .venv/.installed-dev

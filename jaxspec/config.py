@@ -69,7 +69,10 @@ class EngineConfig(Options):
         '"auto" means that one.',
     )
     max_context: int | None = option(
-        None, integer(2), "The most tokens in a prompt and its output together. The default is the model's limit."
+        None,
+        integer(2),
+        "The most tokens in a prompt and its output together. The default is the model's limit, or with "
+        "LongRoPE its original context.",
     )
     max_batch: int | None = option(
         None, integer(1), "The most requests that run at once. The default is 8 on a CPU, and up to 32 on a GPU."

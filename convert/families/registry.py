@@ -147,7 +147,7 @@ def register_family(
 
     Args:
         model_type: The `model_type` in the family's config.json. It replaces a built-in family, except that Llama,
-            Qwen2 to Qwen3.5, MiMo, Gemma 4 and Nemotron-H are refused.
+            Qwen2, Qwen3, Qwen3.5, MiMo, Gemma 4, Nemotron-H and the speech models are refused.
         build: A function `build(config, compute)` that returns a `jaxspec.nn.Decoder` for a transformers config. It is
             called several times for each model, and should raise an error for config values that it does not implement.
         architecture: The class name in the config's `architectures`, such as "ArceeForCausalLM".

@@ -1,12 +1,12 @@
 """Reads the prompts for `benchmark` and `check`, and holds the built-in ones."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxspec.engine.engine import Engine
 from jaxspec.errors import PromptError
-from jaxspec.inputs import prompts
+from jaxspec.inputs import records
 from jaxspec.inputs.data_files import are_paths
 from jaxspec.inputs.records import Data, as_prompt
 from jaxspec.sampling_params import SamplingParams
@@ -33,6 +33,7 @@ class Question(NamedTuple):
     content: Any  # This is text to continue, token ids or chat messages.
     location: str  # This says where the prompt came from, for error messages.
     tools: list[Any] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
 
     @property
     def is_chat(self) -> bool:
@@ -58,9 +59,9 @@ def encode(engine: Engine, question: Question, params: SamplingParams) -> list[i
     """Returns a prompt's token ids. It raises for a bad prompt, so callers can check them all before timing any."""
     try:
         prompt = as_prompt(question.content, engine.tokenizer, question.tools)
-        if question.tools and question.is_chat:
-            vocab_size = engine.loaded.target.vocab_size
-            prompt, _ = prompts.encode(prompt, [], engine.tokenizer, vocab_size, None, tools=question.tools)
+        if question.is_chat and (question.tools or question.chat_template_kwargs):
+            record = records.Record(is_prompt=True, **question._asdict())
+            prompt = records.encode(record, engine.tokenizer, engine.loaded.target.vocab_size)
         ((request,),) = engine.input_processor.make_requests(prompt, params)
         if request.audio:
             raise PromptError("benchmark and check do not accept audio.")
@@ -70,6 +71,6 @@ def encode(engine: Engine, question: Question, params: SamplingParams) -> list[i
 
 
 def _questions(given: Any) -> Iterator[Question]:
-    for content, _, location, tools in Data(given, lines_are_prompts=True):
+    for content, _, location, tools, keywords in Data(given, lines_are_prompts=True):
         is_answered = len(content) > 1 and isinstance(last := content[-1], dict) and last["role"] == "assistant"
-        yield Question(content[:-1] if is_answered else content, location, tools)
+        yield Question(content[:-1] if is_answered else content, location, tools, keywords)

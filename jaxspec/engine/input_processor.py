@@ -8,7 +8,6 @@ from typing import Any
 from jaxspec.audio.prompt_audio import PromptAudio
 from jaxspec.config import CacheConfig
 from jaxspec.engine.message_parser import MessageParser, MessageParsers
-from jaxspec.engine.output_processor import ParsedRequest
 from jaxspec.errors import OptionError, PromptError, brief
 from jaxspec.inputs import chat_warnings, prompts
 from jaxspec.inputs.chats import CHAT_OPTIONS, ChatOptions
@@ -52,7 +51,7 @@ class InputProcessor:
 
     def check_params(self, given: SamplingParams) -> None:
         """Raises if no prompt could run with these options."""
-        self._make_samples([0], None, resolve_params(given, self.loaded), given)
+        self._make_samples([0], None, resolve_params(given, self.loaded), given, None)
 
     def encode(self, prompt: Any, clips: list[Any], options: ChatOptions) -> tuple[list[int], PromptAudio | None]:
         loaded, limit = self.loaded, self.cache_config.max_context
@@ -71,14 +70,14 @@ class InputProcessor:
         audio: PromptAudio | None,
         params: SamplingParams,
         given: SamplingParams,
-        parser: MessageParser | None = None,
+        parser: MessageParser | None,
     ) -> list[Request]:
         wanted, room = self._wanted_length(len(tokens), params, given), self.cache_config.cache_tokens
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         eos = self.loaded.defaults.eos_token_ids
         grammar, banned = params.structured_outputs, bad_words.tokenize(params.bad_words or (), self.loaded.tokenizer)
         return [
-            ParsedRequest(
+            Request(
                 *(tokens, params, min(wanted, room), seed, index, eos, audio),
                 is_limited_by_cache=wanted > room,
                 constraint=self._grammars.constraint(grammar, tokens) if grammar else None,

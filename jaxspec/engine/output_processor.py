@@ -1,21 +1,13 @@
 """Turns a request's outputs into text, stream pieces and a `Completion`. Stop strings are found here."""
 
-import dataclasses
 from typing import Any
 
 from jaxspec.engine.detokenizer import Detokenizer
-from jaxspec.engine.message_parser import MessageParser, Output
+from jaxspec.engine.message_parser import Output
 from jaxspec.inputs.text import Tokenizer
 from jaxspec.outputs.completion import Completion, FinishReason, Piece, Stats
 from jaxspec.outputs.marks import Mark, Span, mark_of
 from jaxspec.scheduler.request import Request, RequestOutput
-
-
-@dataclasses.dataclass(eq=False)
-class ParsedRequest(Request):
-    """A request whose output also becomes a chat message. The scheduler knows nothing of that."""
-
-    message_parser: MessageParser | None = None
 
 
 class OutputProcessor:
@@ -97,7 +89,7 @@ class OutputProcessor:
         return [chosen for chosen, _ in entries], [top for _, top in entries]
 
     def _message(self, finish_reason: FinishReason, last_part: str) -> dict[str, Any] | None:
-        if not isinstance(request := self.request, ParsedRequest) or not request.message_parser:
+        if not (request := self.request).message_parser:
             return None
         text, token_ids, dropped = self._detokenizer.text, self._token_ids, self._detokenizer.dropped
         ends_with_eos = finish_reason == "stop" and token_ids[-1] in request.eos_token_ids

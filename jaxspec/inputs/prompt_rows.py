@@ -1,10 +1,10 @@
 """Reads the rows of a data file as prompts to answer. A bad row is an error of its own, and the others stay usable."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxspec.errors import PromptError, brief
+from jaxspec.errors import PromptError
 from jaxspec.inputs import data_files, records
 from jaxspec.inputs.fields import ANSWER_FIELDS, field_name
 
@@ -20,17 +20,12 @@ class Row(NamedTuple):
         fields = {
             name: one for name, one in records.fields_of(self.value).items() if field_name(name) not in ANSWER_FIELDS
         }
-        record, keywords = (
-            records.read_record(fields, self.location),
-            records.parsed(fields.get("chat_template_kwargs")),
-        )
-        if keywords not in (None, "") and not isinstance(keywords, Mapping):
-            raise PromptError(f'{self.location} has "chat_template_kwargs" that are not an object: {brief(keywords)}.')
+        record = records.read_record(fields, self.location)
         if fields.get("system") and not isinstance(record.content[0], dict):
             raise PromptError(
                 f'{self.location} has "system" beside plain text or token ids, but only a chat can use it.'
             )
-        options = {"tools": record.tools, "chat_template_kwargs": keywords}
+        options = {"tools": record.tools, "chat_template_kwargs": record.chat_template_kwargs}
         return record.content, {name: one for name, one in options.items() if one}
 
 

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxspec.errors import PromptError
-from jaxspec.inputs import data_files
+from jaxspec.errors import OptionError, PromptError
+from jaxspec.inputs import data_files, prompts
+from jaxspec.inputs.chats import ChatOptions
 from jaxspec.inputs.fields import ANSWER_FIELDS, CONTENT_FIELDS, NEEDS_CONTENT, field_name
 from jaxspec.utils import validation
 
@@ -23,7 +24,8 @@ class Record(NamedTuple):
     content: str | list[int] | Messages
     is_prompt: bool  # If this is True, the target generates an answer. Otherwise it only reads the content.
     location: str  # This says where the record came from, for error messages.
-    tools: list[Any] | None  # These go to the chat template.
+    tools: list[Any] | None  # These and the keywords go to the chat template.
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 class Data:
@@ -58,7 +60,8 @@ class Data:
         digest = hashlib.sha256()
         for record in self:
             # Values that JSON lacks are left out, because their text may hold a memory address.
-            digest.update(json.dumps([record.content, record.is_prompt, record.tools], default=lambda _: None).encode())
+            parts = [record.content, record.is_prompt, record.tools, *filter(None, [record.chat_template_kwargs])]
+            digest.update(json.dumps(parts, default=lambda _: None).encode())
         return digest.hexdigest()
 
     def __iter__(self) -> Iterator[Record]:
@@ -75,6 +78,16 @@ class Data:
                 yield read_record(value, f"Record {index} of the data")
         except OSError as error:
             raise PromptError(f"The data could not be read: {error!r}") from error
+
+
+def encode(record: Record, tokenizer: Any, vocab_size: int) -> list[int]:
+    """Returns the token ids of a record's content, with its tools and its keywords for the chat template."""
+    try:
+        options = ChatOptions(chat_template_kwargs=record.chat_template_kwargs)
+    except OptionError as error:
+        raise PromptError(str(error)) from None
+    prompt = as_prompt(record.content, tokenizer, record.tools)
+    return prompts.encode(prompt, [], tokenizer, vocab_size, None, tools=record.tools, options=options)[0]
 
 
 def as_prompt(content: Any, tokenizer: Any, tools: list[Any] | None) -> Any:
@@ -104,13 +117,13 @@ def read_record(value: Any, location: str) -> Record:
     try:
         fields = fields_of(validation.to_python(value))
         content, is_prompt = _interpret(fields)
-        tools = _tools(fields.get("tools"), content)
+        tools, keywords = _tools(fields.get("tools"), content), _keywords(fields.get("chat_template_kwargs"))
         json.dumps([content, tools], ensure_ascii=False, default=str).encode()
     except UnicodeEncodeError:
         raise PromptError(f"{location} is not valid UTF-8. Save the file in that encoding.") from None
     except ValueError as error:
         raise PromptError(f"{location} {error}.") from None
-    return Record(content, is_prompt, location, tools)
+    return Record(content, is_prompt, location, tools, keywords)
 
 
 def fields_of(value: Any) -> dict[str, Any]:
@@ -136,6 +149,12 @@ def _tools(given: Any, content: Any) -> list[Any] | None:
     if not isinstance(content[0], dict):
         raise ValueError('has "tools" beside plain text or token ids, but only a chat can use them')
     return tools
+
+
+def _keywords(given: Any) -> Mapping[str, Any] | None:
+    if (keywords := parsed(given)) not in (None, "") and not isinstance(keywords, Mapping):
+        raise ValueError(f'has "chat_template_kwargs" that are not an object: {keywords!r:.80}')
+    return keywords or None
 
 
 def _interpret(fields: dict[str, Any]) -> tuple[Any, bool]:

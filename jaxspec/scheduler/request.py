@@ -14,6 +14,7 @@ from jaxspec.sampling_params import SamplingParams, sampler_mode
 
 if TYPE_CHECKING:
     from jaxspec.audio.prompt_audio import PromptAudio
+    from jaxspec.engine.message_parser import MessageParser
     from jaxspec.structured.constraint import Constraint
 
 
@@ -47,6 +48,7 @@ class Request:
     is_limited_by_cache: bool = False  # The KV cache's size, and not an option, set `max_length`.
     return_hidden_states: bool = False
     constraint: "Constraint | None" = None
+    message_parser: "MessageParser | None" = None
     bad_words: Sequence[Sequence[int]] = ()  # These are the token ids of each spelling.
     # A request with a continuation scores those tokens and generates none. `prompt` ends with all but the last of them,
     # which need not run.

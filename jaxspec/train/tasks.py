@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxspec.errors import PromptError, TrainingError
-from jaxspec.inputs import prompts
 from jaxspec.inputs.data_files import PIECE
-from jaxspec.inputs.records import Record, as_prompt
+from jaxspec.inputs.records import Record, encode
 from jaxspec.train.seed_prompts import seed_prompt
 from jaxspec.train.teacher import Task
 
@@ -35,32 +34,34 @@ def check(records: Iterable[Record], tokenizer: Any, vocab_size: int) -> None:
     Tokenizing is slow, so text is replaced by a placeholder, and chats with the same structure are tried only once.
     """
     seen_structures = set()
-    for content, _, location, tools in records:
+    for record in records:
+        content = record.content
         if isinstance(content, list) and isinstance(content[0], dict):
             content = [
                 message | {"content": "."} if isinstance(message["content"], str) else message for message in content
             ]
-            if (structure := hash(repr((content, tools)))) in seen_structures:
+            if (structure := hash(repr((content, record.tools, record.chat_template_kwargs)))) in seen_structures:
                 continue
             seen_structures.add(structure)
-        _encode("." if isinstance(content, str) else content, tools, location, tokenizer, vocab_size)
+        _encode("." if isinstance(content, str) else content, record, tokenizer, vocab_size)
 
 
 def from_records(records: Iterable[Record], tokenizer: Any, vocab_size: int, context: int) -> Iterator[Task]:
     """Yields the records' tasks. A prompt that is too long loses its start, and a long text is split into pieces."""
     answer_tokens = min(GENERATED_TOKENS, context // 2)
-    for content, is_prompt, location, tools in records:
-        pieces: list[Any] = [content]
-        if isinstance(content, str):
+    for record in records:
+        pieces: list[Any] = [record.content]
+        if isinstance(content := record.content, str):
             pieces = [content[start : start + 2 * PIECE] for start in range(0, len(content), 2 * PIECE)]
-        for tokens in (_encode(piece, tools, location, tokenizer, vocab_size) for piece in pieces):
-            if is_prompt:
+        for tokens in (_encode(piece, record, tokenizer, vocab_size) for piece in pieces):
+            if record.is_prompt:
                 yield Task(tokens[answer_tokens - context :], answer_tokens)
             else:
                 yield from (Task(tokens[at : at + context - 1], 0) for at in range(0, len(tokens), context - 1))
 
 
-def _encode(content: Any, tools: list[Any] | None, location: str, tokenizer: Any, vocab_size: int) -> list[int]:
+def _encode(content: Any, record: Record, tokenizer: Any, vocab_size: int) -> list[int]:
+    """`content` stands for the record's own, of which it may be a piece."""
     if isinstance(content[0], dict):
         per_message = MAX_CHAT_CHARACTERS // len(content) + 1
         if sum(len(message["content"] or "") for message in content) > MAX_CHAT_CHARACTERS:
@@ -68,6 +69,6 @@ def _encode(content: Any, tools: list[Any] | None, location: str, tokenizer: Any
                 message | {"content": message["content"] and message["content"][-per_message:]} for message in content
             ]
     try:
-        return prompts.encode(as_prompt(content, tokenizer, tools), [], tokenizer, vocab_size, None, tools=tools)[0]
+        return encode(record._replace(content=content), tokenizer, vocab_size)
     except PromptError as error:
-        raise TrainingError(f"{location} cannot be used. {error}") from None
+        raise TrainingError(f"{record.location} cannot be used. {error}") from None

@@ -113,11 +113,13 @@ def test_a_line_beyond_the_limit_is_refused(tmp_path, monkeypatch):
         questions.read_questions(tmp_path / "prompts", None)
 
 
-def test_a_prompts_tools_reach_the_chat_template(engine, monkeypatch):
+def test_a_prompts_tools_and_keywords_reach_the_chat_template(engine, monkeypatch):
     chat, tools, tokenizer = [{"role": "user", "content": "Hi"}], [{"name": "clock"}], engine("model").tokenizer
-    monkeypatch.setattr(tokenizer, "chat_template", "{{ tools | tojson }}" + tokenizer.chat_template)
-    (question,) = questions.read_questions([{"messages": chat, "tools": tools}], None)
-    expected = tokenizer.apply_chat_template(chat, tools, add_generation_prompt=True)["input_ids"]
+    monkeypatch.setattr(tokenizer, "chat_template", "{{ tools | tojson }}{{ mode }}" + tokenizer.chat_template)
+    (question,) = questions.read_questions(
+        [{"messages": chat, "tools": tools, "chat_template_kwargs": {"mode": 1}}], None
+    )
+    expected = tokenizer.apply_chat_template(chat, tools, add_generation_prompt=True, mode=1)["input_ids"]
     assert questions.encode(engine("model"), question, jaxspec.SamplingParams()) == expected
 
 

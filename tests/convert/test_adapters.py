@@ -106,7 +106,7 @@ def save_adapter(folder, base, settings, multimodal=False, added=0, version=None
     path = BASES[base](folder / "base")
     if multimodal:
         model = transformers.AutoModelForImageTextToText.from_pretrained(path, **EAGER)
-    elif base in ("mimo", "gemma3", "ministral3"):  # transformers has no class for these, or needs an encoder's config.
+    elif base in ("mimo", "kimi k2", "gemma3", "ministral3"):  # AutoModelForCausalLM cannot load these folders.
         model = reference.__wrapped__(path)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(path, **EAGER)

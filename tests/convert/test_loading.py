@@ -144,7 +144,7 @@ def test_an_unsupported_generation_setting_gives_a_warning(folder):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2'.*llama, qwen2, qwen3"),
+        ({"model_type": "gpt2"}, "'gpt2'.*llama, .*qwen2, qwen3"),
         ({"model_type": ...}, "model_type None"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),

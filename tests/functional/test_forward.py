@@ -11,6 +11,7 @@ import torch
 from flax import nnx
 
 import jaxspec
+from jaxspec.ops import differentiable
 from tests.conftest import cases
 from tests.oracles import qwen
 from tests.support import tiny
@@ -33,7 +34,8 @@ def gradient_bytes(target, length, **options):
     return gradient.lower(target, jnp.zeros((1, length), jnp.int32)).compile().memory_analysis().temp_size_in_bytes
 
 
-def test_a_gradient_takes_the_memory_of_an_ordinary_pass_and_remat_takes_less(tmp_path):
+def test_a_gradient_takes_the_memory_of_an_ordinary_pass_and_remat_takes_less(tmp_path, monkeypatch):
+    monkeypatch.setattr(differentiable, "QUERY_BLOCK", 32)  # A usual block of scores is large beside so narrow a model.
     built = tiny.model(num_hidden_layers=8, max_position_embeddings=4096)
     target = jaxspec.load(tiny.save(built, tmp_path), None, kernels="xla").target
     built.set_attn_implementation("sdpa")

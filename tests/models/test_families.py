@@ -18,7 +18,8 @@ from tests.support.pairs import Pair
 from tests.support.steering import check_draft_logits
 
 WITH_HEADS = [name for name, row in ROWS.items() if row.head_logits]
-VARIANTS_IN_CI = ["llama, MLP biases", "gemma4 e4b", "nemotron, latent, groups, limits, biases"]
+VARIANTS_IN_CI = {"llama, MLP biases", "gemma4 e4b", "nemotron, latent, groups, limits, biases"}
+LIKE_ANOTHER = {"olmo2", "kimi k2", "nemotron", "qwen3.5"}  # Another row in CI runs all of their code.
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +34,7 @@ def _release_executables_after_each_test():
 
 
 @pytest.mark.parametrize("kernels", cases(["auto", "xla"], ["auto"]))
-@pytest.mark.parametrize("name", cases(ROWS, [*FAMILIES, *VARIANTS_IN_CI]))
+@pytest.mark.parametrize("name", cases(ROWS, FAMILIES.keys() - LIKE_ANOTHER | VARIANTS_IN_CI))
 def test_logprobs_match_transformers(saved, name, kernels):
     tiny.check_logprobs(saved(name), kernels=kernels, **ROWS[name].options)
 

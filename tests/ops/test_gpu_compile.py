@@ -93,7 +93,7 @@ def test_latent_attention_compiles_without_spills(tmp_path, card, latent, width)
 
 
 @pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("dtype", cases(["bfloat16", "float16", "float32"], ["bfloat16", "float32"]))
 @pytest.mark.parametrize(("rows", "hidden", "reduced"), [(1, 576, False), (5, 4096, True), (160, 4096, False)])
 def test_local_argmax_compiles_without_spills_or_logits(tmp_path, card, dtype, rows, hidden, reduced):
     outputs = 32000 if reduced else 151936

@@ -58,6 +58,9 @@ FAMILIES = {
     "gpt-oss": Row(save_gpt_oss),
     "gpt-oss, mxfp4": Row(partial(save_gpt_oss, mxfp4=True), is_quantised=True),
     "deepseek-v3": with_head(deepseek.DEEPSEEK_V3, copies=True),
+    "olmo2": plain(common.OLMO2),
+    "granite 4": plain(common.GRANITE4),
+    "kimi k2": Row(partial(deepseek.save, fields=deepseek.KIMI_K2, steps=0)),
     "glm-4.5": with_head(deepseek.GLM),
     "glm-4.7-flash": with_head(deepseek.GLM_FLASH),
 }
@@ -100,14 +103,11 @@ VARIANTS = {
     "phi3, su": plain(common.PHI3, **common.longrope(32, tiny.CONTEXT, "su"))._replace(options=LONG),
     "phi3, yarn": plain(common.PHI3, **common.longrope(32, tiny.CONTEXT, "yarn"))._replace(options=LONG),
     "phi4": plain(common.PHI3, sliding_window=None),
-    "olmo2": plain(common.OLMO2),
     "granite, biases": plain(common.GRANITE, attention_bias=True, mlp_bias=True, tie_word_embeddings=False),
-    "granite 4": plain(common.GRANITE4),
     "granite 4, no RoPE": plain(common.GRANITE4, position_embedding_type="nope"),
     "deepseek-v3, two steps, no query rank, halves, biases": with_head(
         deepseek.DEEPSEEK_V3, steps=2, q_lora_rank=None, rope_interleave=False, attention_bias=True, n_shared_experts=2
     ),
-    "kimi k2": Row(partial(deepseek.save, fields=deepseek.KIMI_K2, steps=0)),
     "kimi k2.5": Row(deepseek.save_kimi_k25),
     "glm-4.5-air, bfloat16": with_head(deepseek.GLM, use_qk_norm=False, norm_topk_prob=False, dtype="bfloat16"),
 }

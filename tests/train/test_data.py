@@ -163,6 +163,14 @@ def test_a_records_tools_reach_the_chat_template(tools):
     assert "weather" in tokenizer.decode(task.tokens)
 
 
+def test_a_records_keywords_reach_the_chat_template():
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.chat_template = "{{ enable_thinking }}" + tokenizer.chat_template
+    data = Data([{"messages": [USER], "chat_template_kwargs": '{"enable_thinking": false}'}])
+    (task,) = tasks.from_records(data, tokenizer, tiny.VOCAB, 1024)
+    assert tokenizer.decode(task.tokens).startswith("False")
+
+
 def test_a_model_with_no_chat_template_gets_the_text_of_parts_and_refuses_tools():
     tokenizer = copy.deepcopy(tiny.tokenizer())
     tokenizer.chat_template = None
