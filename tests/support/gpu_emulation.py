@@ -14,8 +14,8 @@ def pools_full_of_nan():
     """A GPU's new pool holds whatever was in that memory before, where a CPU's holds zeros."""
     create = PagedKVCache.create
 
-    def create_with_nan(layout, allocate, *args):
-        return create(layout, lambda pages: jnp.full_like(allocate(pages), jnp.nan), *args)
+    def create_with_nan(layout, allocate, window, overhang):
+        return create(layout, lambda pages: jnp.full_like(allocate(pages), jnp.nan), window, overhang)
 
     with mock.patch.object(PagedKVCache, "create", create_with_nan):
         yield
