@@ -57,12 +57,12 @@ class Data:
             return None
         if self._files:
             return data_files.digest(self._files)
-        digest = hashlib.sha256()
-        for record in self:
-            # Values that JSON lacks are left out, because their text may hold a memory address.
-            parts = [record.content, record.is_prompt, record.tools, *filter(None, [record.chat_template_kwargs])]
-            digest.update(json.dumps(parts, default=lambda _: None).encode())
-        return digest.hexdigest()
+        return _digest([record.content, record.is_prompt, record.tools] for record in self)
+
+    def keywords_digest(self) -> str | None:
+        """Returns a hash of a list's `chat_template_kwargs`. Stored runs hold a `digest` without them."""
+        is_list = self.can_be_reread and not self._files
+        return _digest(record.chat_template_kwargs for record in self) if is_list else None
 
     def __iter__(self) -> Iterator[Record]:
         return self._from_files() if self._files else self._from_iterable()
@@ -78,6 +78,13 @@ class Data:
                 yield read_record(value, f"Record {index} of the data")
         except OSError as error:
             raise PromptError(f"The data could not be read: {error!r}") from error
+
+
+def _digest(values: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for value in values:  # Values that JSON lacks are left out, because their text may hold a memory address.
+        digest.update(json.dumps(value, default=lambda _: None).encode())
+    return digest.hexdigest()
 
 
 def encode(record: Record, tokenizer: Any, vocab_size: int) -> list[int]:

@@ -110,6 +110,7 @@ def train_head(
     settings["draft_vocab_size"] = min(settings["draft_vocab_size"], config.vocab_size)
     settings |= {"model": checkpoint.fingerprint, "init": start.name}
     settings |= {"data": records and records.identity, "data_digest": records and records.digest()}
+    settings |= {"keywords_digest": records and records.keywords_digest()}
     with staging.writing(path), quiet_orbax():
         (folder := path / STATE_FOLDER / "checkpoints").mkdir(parents=True, exist_ok=True)
         checkpoints = Checkpoints(folder)
@@ -165,7 +166,7 @@ def _check_output(out: Path, resume: bool) -> None:
 
 def _check_same_settings(saved: dict[str, Any], given: dict[str, Any], out: Path) -> None:
     for name, value in given.items():
-        if name == "data_digest":
+        if name in ("data_digest", "keywords_digest"):
             # Older runs have no digest, and neither has data that can be read only once.
             if value and saved.get(name) and saved[name] != value:
                 raise TrainingError(

@@ -1,5 +1,6 @@
 """A run's result does not depend on where it was stopped, or on how many devices share it."""
 
+import dataclasses
 import signal
 import subprocess
 import sys
@@ -131,19 +132,48 @@ def test_a_folder_is_never_overwritten_or_resumed_with_other_settings(target, dr
     np.testing.assert_equal(read_weights(out), read_weights(uninterrupted.out))
 
 
-def test_a_run_is_not_resumed_with_other_data_of_the_same_name_and_size(target, tmp_path, monkeypatch):
-    def stop_at_the_first_checkpoint(self, tasks, saved, show):
-        saved.save(self.progress, [])
-        raise Killed
+@pytest.fixture
+def start_and_kill(target, tmp_path, monkeypatch):
+    """Starts or resumes a run, and stops it at its first checkpoint. `edit` changes the settings that it stores."""
 
-    monkeypatch.setattr(run.Run, "finish", stop_at_the_first_checkpoint)
-    (data := tmp_path / "data.txt").write_text("One. Two.")
-    for _ in range(2):
+    def start(data, edit=dict):
+        def finish(self, tasks, saved, show):
+            saved.save(dataclasses.replace(self.progress, settings=edit(self.progress.settings)), [])
+            raise Killed
+
+        monkeypatch.setattr(run.Run, "finish", finish)
         with pytest.raises(Killed):
             train_head(target, tmp_path / "head", data, resume=True, **OPTIONS)
+
+    return start
+
+
+def test_a_run_is_not_resumed_with_other_data_of_the_same_name_and_size(tmp_path, start_and_kill):
+    (data := tmp_path / "data.txt").write_text("One. Two.")
+    for _ in range(2):
+        start_and_kill(data)
     data.write_text("Two. One.")
     with pytest.raises(JaxspecError, match="data has changed"):
-        train_head(target, tmp_path / "head", data, resume=True, **OPTIONS)
+        start_and_kill(data)
+
+
+def test_a_run_is_not_resumed_with_other_template_keywords(start_and_kill):
+    for _ in range(2):
+        start_and_kill([{"prompt": "Hi", "chat_template_kwargs": {"think": True}}])
+    with pytest.raises(JaxspecError, match="data has changed"):
+        start_and_kill([{"prompt": "Hi", "chat_template_kwargs": {"think": False}}])
+
+
+def test_a_run_that_stored_no_hash_of_its_template_keywords_resumes(start_and_kill):
+    def as_stored_before(settings):
+        kept = {name: value for name, value in settings.items() if name != "keywords_digest"}
+        return kept | {"data_digest": "a1182a907022ce25cf17fac879cbdc1f1a75ce5d8cf972c7fe97f31b536a3a59"}
+
+    data = [{"prompt": "Hi", "chat_template_kwargs": {"think": True}}]
+    start_and_kill(data, as_stored_before)
+    start_and_kill(data)
+    with pytest.raises(JaxspecError, match="data has changed"):
+        start_and_kill([{"prompt": "Ho"}])
 
 
 @pytest.mark.parametrize(("lost", "message"), [("features.bin", "cut short"), ("checkpoints/*", "holds no run")])
