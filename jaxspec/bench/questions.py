@@ -1,14 +1,14 @@
 """Reads the prompts for `benchmark` and `check`, and holds the built-in ones."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from jaxspec.engine.engine import Engine
 from jaxspec.errors import PromptError
 from jaxspec.inputs import records
 from jaxspec.inputs.data_files import are_paths
-from jaxspec.inputs.records import Data, as_prompt
+from jaxspec.inputs.records import Data, Record, as_prompt
 from jaxspec.sampling_params import SamplingParams
 
 NOTICE = (
@@ -29,18 +29,7 @@ BUILT_IN = (
 )
 
 
-class Question(NamedTuple):
-    content: Any  # This is text to continue, token ids or chat messages.
-    location: str  # This says where the prompt came from, for error messages.
-    tools: list[Any] | None = None
-    chat_template_kwargs: Mapping[str, Any] | None = None
-
-    @property
-    def is_chat(self) -> bool:
-        return isinstance(self.content[0], dict)
-
-
-def read_questions(given: Any, limit: int | None, *, strings_are_text: bool = False) -> list[Question]:
+def read_questions(given: Any, limit: int | None, *, strings_are_text: bool = False) -> list[Record]:
     """Returns up to `limit` prompts, or the built-in ones if `given` is None.
 
     The formats are those of training data, except that a text file holds one prompt on each line, and that a chat's
@@ -55,13 +44,13 @@ def read_questions(given: Any, limit: int | None, *, strings_are_text: bool = Fa
     return questions
 
 
-def encode(engine: Engine, question: Question, params: SamplingParams) -> list[int]:
+def encode(engine: Engine, question: Record, params: SamplingParams) -> list[int]:
     """Returns a prompt's token ids. It raises for a bad prompt, so callers can check them all before timing any."""
     try:
-        prompt = as_prompt(question.content, engine.tokenizer, question.tools)
         if question.is_chat and (question.tools or question.chat_template_kwargs):
-            record = records.Record(is_prompt=True, **question._asdict())
-            prompt = records.encode(record, engine.tokenizer, engine.loaded.target.vocab_size)
+            prompt = records.encode(question, engine.tokenizer, engine.loaded.target.vocab_size)
+        else:
+            prompt = as_prompt(question.content, engine.tokenizer, question.tools)
         ((request,),) = engine.input_processor.make_requests(prompt, params)
         if request.audio:
             raise PromptError("benchmark and check do not accept audio.")
@@ -70,7 +59,8 @@ def encode(engine: Engine, question: Question, params: SamplingParams) -> list[i
     return request.tokens
 
 
-def _questions(given: Any) -> Iterator[Question]:
-    for content, _, location, tools, keywords in Data(given, lines_are_prompts=True):
-        is_answered = len(content) > 1 and isinstance(last := content[-1], dict) and last["role"] == "assistant"
-        yield Question(content[:-1] if is_answered else content, location, tools, keywords)
+def _questions(given: Any) -> Iterator[Record]:
+    for record in Data(given, lines_are_prompts=True):
+        content: Any = record.content
+        is_answered = record.is_chat and len(content) > 1 and content[-1]["role"] == "assistant"
+        yield record._replace(content=content[:-1] if is_answered else content, is_prompt=True)

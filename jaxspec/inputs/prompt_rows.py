@@ -21,7 +21,7 @@ class Row(NamedTuple):
             name: one for name, one in records.fields_of(self.value).items() if field_name(name) not in ANSWER_FIELDS
         }
         record = records.read_record(fields, self.location)
-        if fields.get("system") and not isinstance(record.content[0], dict):
+        if fields.get("system") and not record.is_chat:
             raise PromptError(
                 f'{self.location} has "system" beside plain text or token ids, but only a chat can use it.'
             )

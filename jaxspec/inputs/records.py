@@ -27,6 +27,10 @@ class Record(NamedTuple):
     tools: list[Any] | None  # These and the keywords go to the chat template.
     chat_template_kwargs: Mapping[str, Any] | None
 
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.content[0], dict)
+
 
 class Data:
     """The records in a file, a folder, a list of paths or an iterable. Files are validated in full on construction."""
