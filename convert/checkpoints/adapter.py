@@ -55,7 +55,7 @@ class AdapterCheckpoint(Checkpoint):
     def tensors(self) -> Tensors:
         if self._adapts_modules and not any(".lora_" in name for name in self._adapter.headers):
             raise CheckpointError(f"{self.name} holds no LoRA factors, though {CONFIG} names modules. Save it again.")
-        tensors = read_tensors(self._base, name=self.name)
+        tensors = read_tensors(self._base, self.name, self._family.extra_files)
         self._family.prepare_for_adapter(tensors, self._adapter.headers)
         names = self._family.names(self.config, tensors.headers)
         self._add_adapter_tensors(tensors, names)

@@ -68,10 +68,7 @@ class Checkpoint:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        tokenizer = load_tokenizer(self.tokenizer_sources, self._full_config)
-        if self._family.response_template and tokenizer and not getattr(tokenizer, "response_template", None):
-            tokenizer.response_template = copy.deepcopy(self._family.response_template)
-        return tokenizer
+        return load_tokenizer(self.tokenizer_sources, self._full_config, self._family.tokenizer(self.config))
 
     @property
     def tokenizer_sources(self) -> list[Source]:
@@ -106,7 +103,7 @@ class Checkpoint:
     @functools.cached_property
     def tensors(self) -> Tensors:
         """Returns the stored tensors. The first use downloads them."""
-        return read_tensors(self.source)
+        return read_tensors(self.source, extra_files=self._family.extra_files)
 
     @property
     def stated_bits(self) -> int | None:

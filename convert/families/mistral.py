@@ -1,4 +1,4 @@
-"""Maps the tensor names of Mixtral, and reads Mistral's config."""
+"""Maps the tensor names of Mixtral, and mends Mistral's config and tokenizer."""
 
 from collections.abc import Collection
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 from jaxspec.convert.families import llama
 from jaxspec.convert.files.expert_stacks import stack_experts
 from jaxspec.convert.files.tensors import Tensors
+from jaxspec.convert.files.tokenizer import Overrides
 from jaxspec.convert.names import RenamedMapping, WeightMapping
 from jaxspec.errors import CheckpointError
 
 EXPERT_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 TEXT_MODELS = "mistral", "ministral", "ministral3"
+TEKKEN_SIZE = 131072  # The vocabulary of Mistral's Tekken tokenizer has this many tokens.
 
 
 def mixtral_names(config: Any, stored: Collection[str]) -> WeightMapping:
@@ -41,3 +43,10 @@ def find_ministral(fields: dict[str, Any]) -> dict[str, Any]:
     """As in transformers, a Mistral config that has `layer_types` is a Ministral's."""
     is_ministral = fields.get("model_type") == "mistral" and fields.get("layer_types")
     return fields | {"model_type": "ministral"} if is_ministral else fields
+
+
+def tokenizer(config: Any) -> Overrides:
+    """Some of Mistral's tokenizer.json files have a wrong regex. transformers mends it only beside such a config."""
+    if config.vocab_size != TEKKEN_SIZE:
+        return Overrides()
+    return Overrides({"config.json": b'{"model_type": "mistral"}'}, {"fix_mistral_regex": True})

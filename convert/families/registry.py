@@ -23,6 +23,7 @@ from jaxspec.convert.families import (
     smollm3,
 )
 from jaxspec.convert.files.tensors import Tensors
+from jaxspec.convert.files.tokenizer import Overrides
 from jaxspec.convert.files.upstream import transformers
 from jaxspec.convert.names import Plan, RenamedMapping, WeightMapping
 from jaxspec.errors import OptionError, brief
@@ -73,7 +74,8 @@ class Family(NamedTuple):
     bias_flags: Mapping[str, str] = {}
     # This rearranges a base model's tensors to suit the names of an adapter's tensors.
     prepare_for_adapter: Callable[[Tensors, Collection[str]], None] = lambda tensors, adapted: None
-    response_template: dict[str, Any] | None = None  # This parses messages, unless the tokenizer has its own.
+    tokenizer: Callable[[Any], Overrides] = lambda config: Overrides()
+    extra_files: tuple[str, ...] = ()  # These weight files are read if they exist, even if the index omits them.
 
 
 def _multimodal(model_type: str, class_stem: str, *functions: Any, **fields: Any) -> dict[str, Family]:
@@ -85,18 +87,17 @@ def _multimodal(model_type: str, class_stem: str, *functions: Any, **fields: Any
     }
 
 
+_mistral = functools.partial(Family, build=build_mistral, tokenizer=mistral.tokenizer)
 QWEN3_5 = build_qwen3_5, qwen3_5.names, qwen3_5.plan_head
 DEEPSEEK_V3 = build_deepseek_v3, deepseek_v3.names, functools.partial(deepseek_v3.plan_head, deepseek_v3_layer)
 GLM4_MOE = build_glm4_moe, deepseek_v3.names, functools.partial(deepseek_v3.plan_head, glm4_moe_layer)
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", build_llama),
-    "smollm3": Family("SmolLM3ForCausalLM", build_smollm3, response_template=smollm3.RESPONSE_TEMPLATE),
-    "mistral": Family(
-        "MistralForCausalLM", build_mistral, aliases=("MinistralForCausalLM",), edit_fields=mistral.find_ministral
-    ),
-    "ministral": Family("MinistralForCausalLM", build_mistral, aliases=("MistralForCausalLM",)),
-    "ministral3": Family("Ministral3ForCausalLM", build_mistral),
-    "mistral3": Family("Mistral3ForConditionalGeneration", build_mistral, edit_fields=mistral.check_text_model),
+    "smollm3": Family("SmolLM3ForCausalLM", build_smollm3, tokenizer=smollm3.tokenizer),
+    "mistral": _mistral("MistralForCausalLM", aliases=("MinistralForCausalLM",), edit_fields=mistral.find_ministral),
+    "ministral": _mistral("MinistralForCausalLM", aliases=("MistralForCausalLM",)),
+    "ministral3": _mistral("Ministral3ForCausalLM"),
+    "mistral3": _mistral("Mistral3ForConditionalGeneration", edit_fields=mistral.check_text_model),
     "mixtral": Family(
         "MixtralForCausalLM", build_mixtral, mistral.mixtral_names, prepare_for_adapter=mistral.fuse_experts
     ),
@@ -115,11 +116,16 @@ FAMILIES = {
     "deepseek_v3": Family("DeepseekV3ForCausalLM", *DEEPSEEK_V3),
     "kimi_k2": Family("DeepseekV3ForCausalLM", *DEEPSEEK_V3, config_type="deepseek_v3"),
     "kimi_k25": Family("KimiK25ForConditionalGeneration", *DEEPSEEK_V3, aliases=("Kimi_K25ForConditionalGeneration",)),
-    "glm4_moe": Family("Glm4MoeForCausalLM", *GLM4_MOE, bias_flags={"attention_bias": "mixer.q_proj.bias"}),
+    "glm4_moe": Family(
+        "Glm4MoeForCausalLM",
+        *GLM4_MOE,
+        bias_flags={"attention_bias": "mixer.q_proj.bias"},
+        extra_files=("mtp.safetensors",),
+    ),
     "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", *DEEPSEEK_V3, edit_fields=deepseek_v3.list_dense_layers),
     **_multimodal("gemma3", "Gemma3", build_gemma3, edit_fields=gemma3.split_rope),
     **_multimodal("gemma4", "Gemma4", Gemma4, gemma4.names),
-    "gpt_oss": Family("GptOssForCausalLM", build_gpt_oss, gpt_oss.names),
+    "gpt_oss": Family("GptOssForCausalLM", build_gpt_oss, gpt_oss.names, tokenizer=gpt_oss.tokenizer),
     "nemotron_h": Family(
         "NemotronHForCausalLM",
         build_nemotron_h,

@@ -1,5 +1,9 @@
 """Says how SmolLM3 writes its reasoning and its tool calls, which its tokenizer's files leave out."""
 
+from typing import Any
+
+from jaxspec.convert.files.tokenizer import Overrides
+
 RESPONSE_TEMPLATE = {
     "start_anchor": "<|im_start|>assistant\n",
     "fields": {
@@ -14,3 +18,7 @@ RESPONSE_TEMPLATE = {
         },
     },
 }
+
+
+def tokenizer(config: Any) -> Overrides:
+    return Overrides(response_template=RESPONSE_TEMPLATE)

@@ -1,6 +1,7 @@
 """Opens a source's tensors, in whichever format they are stored."""
 
 import re
+from collections.abc import Sequence
 
 from jaxspec.convert.files import manifest, store, weight_files
 from jaxspec.convert.files.quantised import floats, integers, mxfp4, parts, schemes
@@ -12,10 +13,13 @@ ACTIVATION_SCALES = (
 )
 
 
-def read_tensors(source: Source, name: str | None = None) -> Tensors:
-    """Downloads the weights if necessary, and reads their headers."""
+def read_tensors(source: Source, name: str | None = None, extra_files: Sequence[str] = ()) -> Tensors:
+    """Downloads the weights if necessary, and reads their headers. An index need not list the `extra_files`."""
     converted = manifest.read(source)
-    headers = store.read_headers(source, converted.tensors) if converted else weight_files.read_headers(source)
+    if converted:
+        headers = store.read_headers(source, converted.tensors)
+    else:
+        headers = weight_files.read_headers(source, extra_files=extra_files)
     tensors = Tensors(name or source.name, headers, headers_only=source.headers_only)
     if converted:
         parts.join_headers(tensors, converted.quantised)

@@ -1,11 +1,12 @@
 """Loads and compares tokenizers."""
 
 import codecs
+import copy
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxspec.convert.files.source import Source
 from jaxspec.convert.files.upstream import transformers
@@ -18,7 +19,14 @@ FILES = (*VOCABULARY_FILES, "tokenizer.*.json", "merges.txt", SETTINGS, "special
 TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 # Without template files, the first of these with a "chat_template" field gives it. The last two are a processor's.
 TEMPLATE_HOLDERS = (SETTINGS, "chat_template.json", "processor_config.json")
-TEKKEN_SIZE = 131072  # The vocabulary of Mistral's Tekken tokenizer has this many tokens.
+
+
+class Overrides(NamedTuple):
+    """What a family adds when its tokenizer is loaded."""
+
+    files: Mapping[str, bytes] = {}
+    options: Mapping[str, Any] = {}  # These go to `AutoTokenizer.from_pretrained`.
+    response_template: dict[str, Any] | None = None  # This parses messages, unless the tokenizer has its own.
 
 
 def is_in(source: Source) -> bool:
@@ -61,15 +69,11 @@ def _read(source: Source, name: str) -> bytes:
     return source.path(name).read_bytes().removeprefix(codecs.BOM_UTF8)
 
 
-def load_tokenizer(sources: Sequence[Source], config: Any) -> Any:
+def load_tokenizer(sources: Sequence[Source], config: Any, overrides: Overrides) -> Any:
     """Loads the tokenizer, or returns None if the checkpoint has no tokenizer files."""
     if not any(map(is_in, sources)):
         return None
-    files, name = read_files(sources), sources[-1].name
-    options: dict[str, Any] = {}
-    if config.model_type.startswith(("mistral", "ministral")) and config.get_text_config().vocab_size == TEKKEN_SIZE:
-        # Some of Mistral's tokenizer.json files have a wrong regex. transformers mends it only beside such a config.
-        files["config.json"], options = b'{"model_type": "mistral"}', {"fix_mistral_regex": True}
+    files, options, name = read_files(sources) | dict(overrides.files), dict(overrides.options), sources[-1].name
     if "tekken.json" in files and SETTINGS not in files:  # Mistral's own format does not say which tokens these are.
         options |= {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
     try:
@@ -81,6 +85,8 @@ def load_tokenizer(sources: Sequence[Source], config: Any) -> Any:
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise CheckpointError(f"The tokenizer files of {name} cannot be read: {error}") from error
     tokenizer.name_or_path = name
+    if overrides.response_template and not getattr(tokenizer, "response_template", None):
+        tokenizer.response_template = copy.deepcopy(overrides.response_template)
     return tokenizer
 
 

@@ -2,6 +2,7 @@
 
 import glob
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from jaxspec.convert.files import safetensors_files, torch_files
@@ -11,7 +12,6 @@ from jaxspec.errors import CheckpointError
 
 # These are in order of preference. Each may be sharded, with an index.
 MODEL_FILES = "model.safetensors", "pytorch_model.bin"
-HEAD_FILE = "mtp.safetensors"
 # Trainers save these files next to the weights.
 NOT_WEIGHTS = r"(\..*|training_args|optimizer|scheduler|scaler|rng_state|adapter_model|mask_embedding).*"
 WRAPPERS = r"^(module\.)+|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
@@ -19,12 +19,17 @@ WRAPPERS = r"^(module\.)+|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_w
 STRAY_PREFIXES = r"(?<=^model\.)(language_model\.)+(?=language_model\.|visual\.)"
 
 
-def read_headers(source: Source, usual_names: tuple[str, ...] = MODEL_FILES) -> dict[str, Header]:
+def read_headers(
+    source: Source, usual_names: tuple[str, ...] = MODEL_FILES, extra_files: Sequence[str] = ()
+) -> dict[str, Header]:
     """Returns the headers by tensor name, without the prefixes that DDP, FSDP and torch.compile add."""
     headers: dict[str, Header] = {}
     places: dict[str, str] = {}
     files = _find(source, usual_names)
-    for file in files + (_unlisted_head(source, files) if usual_names == MODEL_FILES else []):
+    unlisted = [name for name in extra_files if name not in files and source.is_available(name)]
+    if unlisted and not source.weight_file:
+        files += _require_files(source, unlisted, "")
+    for file in files:
         reader = safetensors_files if file.endswith(".safetensors") else torch_files
         for stored, header in reader.read_headers(source, file).items():
             name = re.sub(WRAPPERS, "", re.sub(WRAPPERS, "", stored))  # One wrapper may be nested in another.
@@ -73,14 +78,6 @@ def _find(source: Source, usual_names: tuple[str, ...]) -> list[str]:
     if any(name.endswith(".gguf") for name in source.filenames()):
         raise CheckpointError(f"{source.name} holds GGUF files, which are not supported. Use the PyTorch original.")
     raise CheckpointError(f"{source.name} has no {' or '.join(usual_names)}, and no index of shards.")
-
-
-def _unlisted_head(source: Source, files: list[str]) -> list[str]:
-    """GLM keeps its MTP head in a file of its own, which the index need not list."""
-    is_unlisted = HEAD_FILE not in files and not source.weight_file and source.is_available(HEAD_FILE)
-    return (
-        _require_files(source, [HEAD_FILE], "") if is_unlisted and source.config.get("model_type") == "glm4_moe" else []
-    )
 
 
 def _files_in_index(source: Source, index: str) -> list[str]:

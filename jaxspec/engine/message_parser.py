@@ -10,7 +10,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxspec.engine.harmony import RESPONSE_TEMPLATE, Harmony
+from jaxspec.engine.harmony import Harmony
 from jaxspec.errors import OptionError
 from jaxspec.inputs import chat_warnings, chats
 from jaxspec.inputs.chats import ChatOptions
@@ -45,10 +45,8 @@ class MessageParsers:
                 raise OptionError("response_template needs a tokenizer, and this model has none.")
             return None
         given = options.response_template or getattr(self._tokenizer, "response_template", None)
-        if self._harmony:
-            given = given or RESPONSE_TEMPLATE
-            if grammar:
-                self._harmony.check_grammar(grammar, tokens)
+        if grammar and self._harmony:
+            self._harmony.check_grammar(grammar, tokens)
         template, is_chat = self._load(given), chats.is_chat(prompt)
         if options.tools and is_chat and not given:
             chat_warnings.warn(

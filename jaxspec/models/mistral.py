@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxspec.layers.attention import AttentionConfig, SelfAttention
 from jaxspec.layers.block import Block
 from jaxspec.layers.kv_cache import AttentionMetadata, PagedKVCache
+from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.weights import Compute
 from jaxspec.models import configs
 from jaxspec.models.decoder import Decoder, attention_block
@@ -32,10 +33,13 @@ def attentions(config: Any, **traits: Any) -> list[AttentionConfig]:
 
 
 def build(config: Any, compute: Compute) -> Decoder:
+    configs.require_silu(config)
+    hidden, norm = config.hidden_size, configs.norm(config, compute)
+
     def layer(attention: AttentionConfig) -> Block:
-        block = attention_block(config, attention, compute)
-        if config.rope_parameters.get("llama_4_scaling_beta"):
-            block.mixer = ScaledAttention(config, attention, compute)
-        return block
+        if not config.rope_parameters.get("llama_4_scaling_beta"):
+            return attention_block(config, attention, compute)
+        mlp = GatedMLP(hidden, config.intermediate_size, compute)
+        return Block(hidden, norm, ScaledAttention(config, attention, compute), mlp)
 
     return Decoder(config, [layer(attention) for attention in attentions(config)], compute)

@@ -1,12 +1,15 @@
-"""gpt-oss's replies become messages without a response template. The fake model recites a script."""
+"""gpt-oss's replies become messages with its built-in response template. The fake model recites a script."""
 
 import pytest
 from tokenizers import AddedToken
 
 from jaxspec import JaxspecError
+from jaxspec.convert.checkpoints.opening import open_model
+from jaxspec.convert.files.source import Source
 from jaxspec.engine.harmony import Harmony
 from tests.inputs import test_messages
 from tests.inputs.test_messages import CHAT, message
+from tests.oracles.checkpoints import write
 from tests.support import tiny
 
 # The tiny tokenizer's EOS token, </s>, stands in for <|return|>.
@@ -26,11 +29,12 @@ answer = test_messages.answer
 
 
 @pytest.fixture
-def tokenizer():
+def tokenizer(tmp_path):
     built = tiny.tokenizer()
     built.add_tokens([AddedToken(token, special=True, normalized=False) for token in SPECIAL])
     built.chat_template = TEMPLATE
-    return built
+    built.save_pretrained(write(tmp_path, {"model_type": "gpt_oss", "num_hidden_layers": 2}, {}, with_tokenizer=False))
+    return open_model(Source(tmp_path, None, "model")).tokenizer
 
 
 @pytest.mark.parametrize(
