@@ -22,10 +22,13 @@ from jaxspec.layers.kv_cache import AttentionMetadata, PagedKVCache
 from jaxspec.layers.linear import Linear
 from jaxspec.layers.mlp import GatedMLP
 from jaxspec.layers.norm import Norm
-from jaxspec.layers.vocab_embedding import VocabEmbedding
+from jaxspec.layers.vocab_embedding import Head, VocabEmbedding
 from jaxspec.layers.weights import Compute, replace
 from jaxspec.models import configs, qwen3
 from jaxspec.ops.norm_rope_write import HeadLayout
+
+# This maps a draft's index, the previous tokens [batch] and a state to a head, its input [batch, ...] and a new state.
+Predict = Callable[[jax.Array, jax.Array, Any], tuple[Head, jax.Array, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +108,18 @@ class DFlash(Drafter):
         hidden, no_drafts = self.draft_rows(block, depth) * self.logit_scale, context.rows.tokens[:, :0]
         # All drafts are sampled at once, so the penalties for one cannot count the drafts before it.
         return Proposal(context.sampler.choose(self._head(context), hidden, no_drafts).tokens, context.wanted(depth))
+
+    def choose_in_turn(self, context: Context, depth: int, predict: Predict, state: Any = None) -> jax.Array:
+        """Returns drafts [batch, depth], each of which depends on the token before it."""
+
+        def choose_one(index: jax.Array, carry: tuple[jax.Array, jax.Array, Any]) -> tuple[jax.Array, jax.Array, Any]:
+            drafts, previous, state = carry
+            head, inputs, state = predict(index, previous, state)
+            token = context.sampler.choose(head, inputs[:, None], drafts, index).tokens[:, 0]
+            return drafts.at[:, index].set(token), token, state
+
+        anchor = self.anchor(context)[:, 0]
+        return context.loop(0, depth, choose_one, (jnp.zeros((len(anchor), depth), jnp.int32), anchor, state))[0]
 
     def anchor(self, context: Context) -> jax.Array:
         """Returns the block's first token [batch, 1], which is each row's newest."""

@@ -106,13 +106,8 @@ class DFlash2(DFlash):
         # This [batch, depth, top_k, rank] is the part of each score that does not depend on the previous token.
         factors = self.successor_codebook.embed(ids).astype(jnp.float32) * self.hidden_projection(hidden)[:, :, None]
 
-        def choose_one(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            drafts, previous = carry
-            scores = logits[:, index] + (factors[:, index] * self.predecessor_codebook.embed(previous)).sum(axis=2)
-            token = context.sampler.choose(CandidateHead(ids[:, index, None]), scores[:, None], drafts, index).tokens
-            return drafts.at[:, index].set(token[:, 0]), token
+        def predict(index: jax.Array, previous: jax.Array, _: None) -> tuple[CandidateHead, jax.Array, None]:
+            pair_scores = (factors[:, index] * self.predecessor_codebook.embed(previous[:, None])).sum(axis=2)
+            return CandidateHead(ids[:, index, None]), logits[:, index] + pair_scores, None
 
-        drafts, _ = context.loop(
-            0, depth, choose_one, (jnp.zeros((len(block), depth), jnp.int32), self.anchor(context))
-        )
-        return Proposal(drafts, context.wanted(depth))
+        return Proposal(self.choose_in_turn(context, depth, predict), context.wanted(depth))

@@ -92,7 +92,7 @@ class DSpark(DFlash):
         if self.markov_head is None:
             tokens, counts = super().choose(context, block, depth)
         else:
-            tokens, counts = self._choose_in_turn(self.markov_head, context, block, depth), context.wanted(depth)
+            tokens, counts = self._choose_with_bias(self.markov_head, context, block, depth), context.wanted(depth)
         if self.confidence_head is not None and self.least_confidence:
             hidden = self.draft_rows(block, depth)
             if self.markov_head is not None and self.confidence_with_markov:
@@ -104,7 +104,7 @@ class DSpark(DFlash):
             counts = jnp.minimum(counts, 1 + (chances[:, 1:] >= self.least_confidence).sum(axis=1))
         return Proposal(tokens, counts)
 
-    def _choose_in_turn(self, markov: MarkovHead, context: Context, block: jax.Array, depth: int) -> jax.Array:
+    def _choose_with_bias(self, markov: MarkovHead, context: Context, block: jax.Array, depth: int) -> jax.Array:
         """Returns the drafts [batch, depth]."""
         hidden, anchor = self.draft_rows(block, depth), self.anchor(context)[:, 0]
         logits, trimmed_size = self.local_logits(context, hidden), self.vocabulary.head(context.target).trimmed_size
@@ -112,11 +112,8 @@ class DSpark(DFlash):
         if self.first_draft_offset:  # Training runs the RNN over the anchor's row even where that row drafts nothing.
             _, state = markov(anchor, block[:, 0], state)
 
-        def choose_one(index: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            drafts, previous, state = carry
+        def predict(index: jax.Array, previous: jax.Array, state: jax.Array) -> tuple[BiasedHead, jax.Array, jax.Array]:
             vector, state = markov(previous, hidden[:, index], state)
-            head = BiasedHead(logits[:, index, None], markov.markov_w2, trimmed_size)
-            token = context.sampler.choose(head, vector[:, None], drafts, index).tokens[:, 0]
-            return drafts.at[:, index].set(token), token, state
+            return BiasedHead(logits[:, index, None], markov.markov_w2, trimmed_size), vector, state
 
-        return context.loop(0, depth, choose_one, (jnp.zeros((len(block), depth), jnp.int32), anchor, state))[0]
+        return self.choose_in_turn(context, depth, predict, state)
