@@ -11,7 +11,7 @@ an output fills the registers of two warpgroups. Both compute the scores, and ea
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,41 +20,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxspec.pallas_kernels import split_softmax
-from jaxspec.pallas_kernels.mosaic.backend import WARPGROUP, WGMMA_DTYPES, WGMMA_ROWS, Ref, launch
+from jaxspec.pallas_kernels.mosaic import attention_rows
+from jaxspec.pallas_kernels.mosaic.attention_plan import BLOCK_SIZE, ROWS, Barriers, Plan, Task, choose_tiling
+from jaxspec.pallas_kernels.mosaic.attention_rows import iota
+from jaxspec.pallas_kernels.mosaic.backend import WGMMA_DTYPES, Ref, launch
 from jaxspec.pallas_kernels.mosaic.vectors import load_vector
 from jaxspec.pallas_kernels.split_softmax import Mask, Partial, Split, count_used_splits, per_row
 
-ROWS = BLOCK_SIZE = WGMMA_ROWS  # A tile has this many rows of queries, and a block this many keys.
 WGMMA_OPERAND = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 FLOAT32_TILES = (plgpu.TilingTransform((8, 8)),)  # A warp reads one such tile at a time.
 LARGEST_LATENT = 576  # The queries and two blocks of keys then fill shared memory.
-
-
-class Tiling(NamedTuple):
-    columns: int  # A warpgroup computes this many dimensions of the output.
-    key_stages: int  # This many blocks of keys fit in shared memory at once.
-    value_stages: int  # This is 0 if the values are read from the keys' buffer.
-    programs: int = 264  # This is two for each of an H100's multiprocessors.
-    warpgroups: int = 1
-
-    @property
-    def column_steps(self) -> list[slice]:
-        """Cuts a warpgroup's columns into the steps that it works in. A wide output leaves few registers free."""
-        step = self.columns if self.columns <= 128 else 64
-        return [slice(first, first + step) for first in range(0, self.columns, step)]
-
-
-def choose_tiling(dim: int, value_dim: int | None, in_parallel: bool) -> Tiling:
-    """More columns would spill registers. At head size 128, these stages let two programs share a multiprocessor.
-
-    Even with one stage, the next keys load during the product with the values, and the reverse.
-    """
-    if value_dim:
-        return Tiling(value_dim // 2, key_stages=2, value_stages=0, programs=132, warpgroups=2)
-    stages = (2, 2) if in_parallel else (2, 1)
-    if dim == 512:
-        stages = (2, 1) if in_parallel else (1, 1)
-    return Tiling(math.gcd(dim, 128), *stages)
 
 
 def serves(
@@ -97,14 +72,14 @@ def paged_attention(
     column_tiles = output.shape[-1] // (tiling.columns * tiling.warpgroups)
     # A sequence's tasks are consecutive, so that different programs take them.
     tasks = batch, pl.cdiv(width, tokens), splits if in_parallel else 1, heads // group, column_tiles
-    plan = _Plan(tiling, tasks, tokens, group, splits, in_parallel, scale, capacity, window, causal)
+    plan = Plan(tiling, tasks, tokens, group, splits, in_parallel, scale, capacity, window, causal)
 
     partials = [
         jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [*[(*tasks[:-1], ROWS)] * 2, (splits, *output.shape)]
     ]
     merged = jax.ShapeDtypeStruct((plan.programs, tiling.warpgroups, ROWS, tiling.columns), jnp.float32)
     page_copies = functools.partial(plgpu.Barrier, num_arrivals=BLOCK_SIZE // page_size)
-    barriers = _Barriers(
+    barriers = Barriers(
         plgpu.Barrier(num_arrivals=tokens * dim // math.gcd(dim, 128)),
         page_copies(num_barriers=tiling.key_stages),
         None if plan.is_latent else page_copies(num_barriers=tiling.value_stages),
@@ -130,84 +105,8 @@ def paged_attention(
     return results[0]
 
 
-class _Task(NamedTuple):
-    sequence: Any
-    tile: Any
-    split: Any
-    head_group: Any  # This is the KV head, except in latent attention, where all groups share one.
-    column_tile: Any
-
-
-class _Plan(NamedTuple):
-    """Holds what is known at compile time. Row r of a tile is its token r // group, and that token's head r % group."""
-
-    tiling: Tiling
-    tasks: tuple[int, ...]  # This is the number of values of each field of `_Task`.
-    tokens: int  # A tile has this many tokens.
-    group: int
-    splits: int
-    in_parallel: bool
-    scale: float
-    capacity: int
-    window: int | None
-    causal: bool
-
-    @property
-    def programs(self) -> int:
-        return min(math.prod(self.tasks), self.tiling.programs)
-
-    @property
-    def is_latent(self) -> bool:
-        return self.tiling.value_stages == 0
-
-    @property
-    def warpgroup(self) -> Any:
-        return lax.axis_index(WARPGROUP) if self.is_latent else 0
-
-    def in_one_warpgroup(self, run: Callable[[], None]) -> None:
-        pl.when(self.warpgroup == 0)(run)
-
-    def with_buffers(self, run: Callable[..., Any], *buffers: Any) -> Any:
-        """Runs a function with buffers in shared memory, which all warpgroups allocate together."""
-        return pl.run_scoped(run, *buffers, collective_axes=(WARPGROUP,) * self.is_latent)
-
-    def task(self, index: jax.Array) -> _Task:
-        strides = [math.prod(self.tasks[axis + 1 :]) for axis in range(len(self.tasks))]
-        return _Task(*(lax.rem(lax.div(index, stride), size) for stride, size in zip(strides, self.tasks, strict=True)))
-
-    def mask(self, length_refs: tuple[Ref, Ref, Ref | None], sequence: jax.Array) -> Mask:
-        start, count, anchor = jax.tree.map(lambda ref: ref[sequence], length_refs)
-        return Mask(start, count, anchor, self.capacity, self.window, self.causal)
-
-    def span(self, mask: Mask, task: _Task) -> tuple[jax.Array, jax.Array]:
-        return mask.span(task.tile * self.tokens, (task.tile + 1) * self.tokens - 1)
-
-    def heads(self, task: _Task) -> Any:
-        return pl.ds(task.head_group * self.group, self.group)
-
-    def columns(self, task: _Task) -> Any:
-        return pl.ds(
-            (self.warpgroup if self.is_latent else task.column_tile) * self.tiling.columns, self.tiling.columns
-        )
-
-
-class _Barriers(NamedTuple):
-    """Each of the first three signals that a buffer's copies have arrived."""
-
-    queries: Any
-    keys: Any  # There is one for each stage.
-    values: Any
-    warpgroups: Any
-
-    def synchronise(self) -> None:
-        """Waits until the other warpgroup, if there is one, has come as far."""
-        if self.warpgroups is not None:
-            plgpu.barrier_arrive(self.warpgroups)
-            plgpu.barrier_wait(self.warpgroups)
-
-
 def _attention_kernel(
-    plan: _Plan, queries_ref: Ref, pages_ref: Ref, table_ref: Ref, lengths: Any, sinks_ref: Ref | None, *refs: Any
+    plan: Plan, queries_ref: Ref, pages_ref: Ref, table_ref: Ref, lengths: Any, sinks_ref: Ref | None, *refs: Any
 ) -> None:
     """Writes the output or, if each split is a task of its own, the three fields of its `Partial`."""
     *result_refs, queries, barriers = refs
@@ -217,14 +116,14 @@ def _attention_kernel(
         task = plan.task(index)
         mask = plan.mask(lengths, task.sequence)
         used_splits = count_used_splits(plan.span(mask, task)[1], plan.splits)
-        load_queries = functools.partial(_load_queries, plan, task, queries_ref, queries, barriers)
+        load_queries = functools.partial(attention_rows.load_queries, plan, task, queries_ref, queries, barriers)
         attend = functools.partial(_attend_to_split, plan, task, mask, queries, pages_ref, table_ref, barriers)
 
         if not plan.in_parallel:
             load_queries()
             merged = _merge_in_turn(plan, attend, used_splits, *result_refs[1:])
-            sinks = None if sinks_ref is None else _load_sinks(plan, task, sinks_ref)
-            _store_rows(plan, task, merged.result(sinks), result_refs[0])
+            sinks = None if sinks_ref is None else attention_rows.load_sinks(plan, task, sinks_ref)
+            attention_rows.store_rows(plan, task, merged.result(sinks), result_refs[0])
             return
 
         @pl.when(task.split < used_splits)
@@ -232,7 +131,7 @@ def _attention_kernel(
             shifts_ref, totals_ref, weighted_ref = result_refs
             load_queries()
             partial = attend(task.split)
-            _store_rows(plan, task, partial.weighted, weighted_ref.at[task.split])
+            attention_rows.store_rows(plan, task, partial.weighted, weighted_ref.at[task.split])
 
             @pl.when((plan.warpgroup if plan.is_latent else task.column_tile) == 0)
             def _() -> None:
@@ -240,7 +139,7 @@ def _attention_kernel(
 
 
 def _merge_in_turn(
-    plan: _Plan, attend: Callable[[jax.Array], Partial], splits: jax.Array, merged_ref: Ref | None = None
+    plan: Plan, attend: Callable[[jax.Array], Partial], splits: jax.Array, merged_ref: Ref | None = None
 ) -> Partial:
     """Merges all splits. The merged values stay in shared memory, as the registers are full.
 
@@ -271,19 +170,19 @@ def _merge_in_turn(
 
 
 def _attend_to_split(
-    plan: _Plan,
-    task: _Task,
+    plan: Plan,
+    task: Task,
     mask: Mask,
     queries: Ref,
     pages_ref: Ref,
     table_ref: Ref,
-    barriers: _Barriers,
+    barriers: Barriers,
     split_number: jax.Array,
 ) -> Partial:
     tiling, (*_, page_size, dim), dtype = plan.tiling, pages_ref.shape, pages_ref.dtype
     split, (begin, end) = Split(split_number, plan.splits, BLOCK_SIZE), plan.span(mask, task)
     first_block, end_block = split.blocks_between(begin, end)
-    row_tokens = task.tile * plan.tokens + lax.div(_iota(BLOCK_SIZE, axis=0), plan.group)
+    row_tokens = task.tile * plan.tokens + lax.div(iota(BLOCK_SIZE, axis=0), plan.group)
 
     def fetch(block: jax.Array, part: int, columns: Any, buffer: Ref, barrier: Ref) -> None:
         """Starts to copy a block of keys or values. Its pages past the sequence's end are copies of the last one."""
@@ -331,7 +230,7 @@ def _attend_to_split(
                 def _() -> None:
                     barriers.synchronise()  # The other warpgroup may still be reading these columns as keys.
                     for columns in tiling.column_steps:
-                        is_inside = first_position + _iota(columns.stop - columns.start, axis=0) < end
+                        is_inside = first_position + iota(columns.stop - columns.start, axis=0) < end
                         block_values[:, columns] = jnp.where(is_inside, block_values[:, columns], 0)
 
                 plgpu.commit_smem()
@@ -358,7 +257,7 @@ def _attend_to_split(
                     fetch_values(block + tiling.value_stages)
                 return jnp.concatenate(sums, axis=1)
 
-            positions = first_position + _iota(BLOCK_SIZE, axis=1)
+            positions = first_position + iota(BLOCK_SIZE, axis=1)
             visible = (mask.begin(row_tokens) <= positions) & (positions < mask.end(row_tokens))
             return partial.add_block(products, visible, plan.scale, add_values)
 
@@ -374,63 +273,7 @@ def _attend_to_split(
     return plan.with_buffers(run, operand(tiling.key_stages, BLOCK_SIZE, dim), values, operand(1, ROWS, BLOCK_SIZE))
 
 
-def _load_queries(plan: _Plan, task: _Task, queries_ref: Ref, queries: Ref, barriers: _Barriers) -> None:
-    """Gathers the tile's rows in a plain buffer first, since a copy into a swizzled one moves 8 rows at a time."""
-    columns, barrier = math.gcd(queries.shape[-1], 128), barriers.queries
-    column_tiles = [pl.ds(first, columns) for first in range(0, queries.shape[-1], columns)]
-
-    def gather(staged: Ref) -> None:
-        @pl.loop(0, plan.tokens)
-        def _(token: jax.Array) -> None:
-            source_token = jnp.minimum(task.tile * plan.tokens + token, queries_ref.shape[1] - 1)
-            for index, column_tile in enumerate(column_tiles):
-                source = queries_ref.at[task.sequence, source_token, plan.heads(task), column_tile]
-                plgpu.copy_gmem_to_smem(source, staged.at[index, pl.ds(token * plan.group, plan.group)], barrier)
-
-        plgpu.barrier_wait(barrier)
-        for index, column_tile in enumerate(column_tiles):
-            rows = plgpu.load(staged.at[index], layout=plgpu.Layout.WGMMA, optimized=False)  # type: ignore[call-arg]
-            queries[0, :, column_tile] = rows
-        plgpu.commit_smem()
-
-    buffer = plgpu.SMEM((len(column_tiles), ROWS, columns), queries.dtype)
-    plan.with_buffers(lambda staged: plan.in_one_warpgroup(lambda: gather(staged)), buffer)
-    barriers.synchronise()
-
-
-def _load_sinks(plan: _Plan, task: _Task, sinks_ref: Ref) -> jax.Array:
-    """Returns each row's sink [ROWS]. Mosaic GPU cannot gather, so this selects among the group's scalars."""
-    row_heads, sinks = lax.rem(_iota(8, axis=0), plan.group), jnp.zeros((ROWS, 8), jnp.float32)
-    for head in range(plan.group):
-        sinks = jnp.where(row_heads == head, sinks_ref[task.head_group * plan.group + head], sinks)
-    return sinks.max(axis=1)
-
-
-def _store_rows(plan: _Plan, task: _Task, rows: jax.Array, output_ref: Ref) -> None:
-    """Scatters the tile's rows to an array that is shaped like the queries."""
-    first_token, steps = task.tile * plan.tokens, plan.tiling.column_steps
-
-    def scatter(*buffers: Ref) -> None:
-        staged = [buffer.at[plan.warpgroup] for buffer in buffers]
-        for part, columns in zip(staged, steps, strict=True):
-            part[...] = rows[:, columns].astype(part.dtype)
-        plgpu.commit_smem()
-
-        @pl.loop(first_token, jnp.minimum(first_token + plan.tokens, output_ref.shape[1]))
-        def _(token: jax.Array) -> None:
-            destination = output_ref.at[task.sequence, token, plan.heads(task), plan.columns(task)]
-            for part, columns in zip(staged, steps, strict=True):
-                source = part.at[pl.ds(lax.rem(token, plan.tokens) * plan.group, plan.group)]
-                plgpu.copy_smem_to_gmem(source, destination.at[:, columns])
-
-        plgpu.wait_smem_to_gmem(0)
-
-    plan.with_buffers(
-        scatter, *(plgpu.SMEM((plan.tiling.warpgroups, ROWS, steps[0].stop), output_ref.dtype) for _ in steps)
-    )
-
-
-def _merge_kernel(plan: _Plan, partial_refs: Partial, lengths: Any, sinks_ref: Ref | None, output_ref: Ref) -> None:
+def _merge_kernel(plan: Plan, partial_refs: Partial, lengths: Any, sinks_ref: Ref | None, output_ref: Ref) -> None:
     """Merges the splits of one head of one token. A split past the token's last key was never written."""
     sequence, token, head = (lax.axis_index(axis) for axis in ("sequence", "token", "head"))
     tile, head_group = lax.div(token, plan.tokens), lax.div(head, plan.group)
@@ -456,10 +299,3 @@ def _matmul(left: Ref, right: Ref) -> jax.Array:
         return accumulator[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((ROWS, right.shape[1]), jnp.float32))
-
-
-def _iota(columns: int, axis: int) -> jax.Array:
-    """The compiler keeps equal entries of a two-dimensional iota in separate registers, so this broadcasts a vector."""
-    shape = ROWS, columns
-    vector = plgpu.broadcasted_iota(jnp.int32, (shape[axis],), 0, layout=plgpu.Layout.WGMMA.reduce(1 - axis))
-    return lax.broadcast_in_dim(vector, shape, (axis,))
