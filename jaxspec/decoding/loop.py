@@ -93,8 +93,7 @@ def _share_prefixes(
         positions = jnp.arange(tokens.shape[1])
         common = jnp.where(tokens[:, None] == tokens, len(positions), positions).min(axis=2)  # [batch, batch]
         shorter = jnp.minimum(lengths[:, None], lengths)
-        # As in the engine, a row runs at least its last token, whose logits choose the first output token.
-        usable = jnp.minimum(common - config.lookahead, shorter - max(config.lookahead, config.lag, 1))
+        usable = jnp.minimum(common - config.lookahead, shorter - config.margin)
         has_page = usable[..., None] >= (columns + 1) * PAGE_SIZE  # [batch, batch, pages]
         owners = jnp.where(has_page.any(axis=1), has_page.argmax(axis=1), own)
     return NULL_PAGE + 1 + owners * len(columns) + columns, PAGE_SIZE * (owners != own).sum(axis=1)

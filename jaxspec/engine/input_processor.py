@@ -1,6 +1,7 @@
 """Turns prompts and options into requests. A request that could never run is refused here, before any request runs."""
 
 import dataclasses
+import functools
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +29,8 @@ class InputProcessor:
     def __init__(self, loaded: LoadedModels, cache_config: CacheConfig, seed: int | None):
         self.loaded, self.cache_config, self._vocab_size = loaded, cache_config, loaded.target.vocab_size
         self._grammars = GrammarCompiler(loaded.tokenizer, self._vocab_size, loaded.defaults.eos_token_ids)
+        # The prompts of a batch usually share their bad words.
+        self._spellings = functools.lru_cache(1)(functools.partial(bad_words.tokenize, tokenizer=loaded.tokenizer))
         self._parsers = MessageParsers(loaded.tokenizer, self._grammars)
         # This gives seeds to the requests that have none. It draws the same ones on every host of an engine.
         self._seeds = random.Random(loaded.devices.entropy() if seed is None else seed % 2**64)
@@ -75,7 +78,7 @@ class InputProcessor:
         wanted, room = self._wanted_length(len(tokens), params, given), self.cache_config.cache_tokens
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         eos = self.loaded.defaults.eos_token_ids
-        grammar, banned = params.structured_outputs, bad_words.tokenize(params.bad_words or (), self.loaded.tokenizer)
+        grammar, banned = params.structured_outputs, self._spellings(tuple(params.bad_words or ()))
         return [
             Request(
                 *(tokens, params, min(wanted, room), seed, index, eos, audio),

@@ -24,6 +24,11 @@ class PrefixCacheConfig(NamedTuple):
     lag: int
     needs_snapshot: bool
 
+    @property
+    def margin(self) -> int:
+        """A request cannot resume within this many tokens of its end. The last token always runs, for its logits."""
+        return max(self.lookahead, self.lag, 1)
+
 
 @dataclasses.dataclass(eq=False)
 class RunningRequest:
@@ -90,7 +95,7 @@ class KVCacheManager:
         if (config := self._prefix_cache) is None or not config.needs_snapshot:
             return None
         if request.continuation:
-            return request.scored_positions.start + 1 - max(config.lookahead, config.lag, 1)
+            return request.scored_positions.start + 1 - config.margin
         return len(request.tokens) - max(SNAPSHOT_MARGIN, config.lookahead)
 
     def allocate_snapshot(self, running: RunningRequest, span: range) -> int | None:
