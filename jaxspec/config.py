@@ -75,7 +75,7 @@ class EngineConfig(Options):
         "LongRoPE its original context.",
     )
     max_batch: int | None = option(
-        None, integer(1), "The most requests that run at once. The default is 8 on a CPU, and up to 32 on a GPU."
+        None, integer(1), "The most requests that run at once. The default is up to 8 on a CPU, and 32 on a GPU."
     )
     cache_tokens: int | None = option(
         None, integer(1), "The KV cache's size. The default is max_batch x max_context, within a share of the memory."

@@ -22,9 +22,9 @@ def plan_cache(
 ) -> tuple[CacheConfig, PrefixCacheConfig | None]:
     """The default pool leaves room for this many `engines` with equal pools on the same weights."""
     memory, one_slot = Memory.of(devices), CacheConfig(0, 1, max_context, longest_write)
-    max_batch = config.max_batch or _default_max_batch(models, one_slot, memory)
     prefix_cache = step.prefix_cache_config(models, one_slot) if config.reuse_prefixes else None
     spare_slots = SNAPSHOT_SLOTS if prefix_cache and prefix_cache.needs_snapshot else 0
+    max_batch = config.max_batch or _default_max_batch(state_bytes(models, one_slot), spare_slots, memory)
     no_pages = dataclasses.replace(one_slot, slots=max_batch + spare_slots, spare_slots=spare_slots)
     pages = _page_count(models, no_pages, config.cache_tokens, memory, engines)
     return dataclasses.replace(no_pages, pages=pages, reuse_prefixes=config.reuse_prefixes), prefix_cache
@@ -35,13 +35,14 @@ def state_bytes(models: step.Models, cache_config: CacheConfig) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
 
 
-def _default_max_batch(models: step.Models, one_slot: CacheConfig, memory: Memory) -> int:
-    """Returns 8 for a CPU, and up to 32 for a GPU, where 32 rows with 4 drafts each cost little more than one row."""
-    if not memory.is_gpu:
-        return 8
-    # Sliding windows and recurrent states take memory for each slot, and must leave room for the pages.
-    slot_bytes = state_bytes(models, one_slot)
-    return next((size for size in (32, 16) if size * slot_bytes <= memory.free / 4), 8)
+def _default_max_batch(slot_bytes: int, spare_slots: int, memory: Memory) -> int:
+    """Returns up to 8 for a CPU, and up to 32 for a GPU, where 32 rows with 4 drafts each cost little more than one.
+
+    Sliding windows and recurrent states take memory for each slot, and must leave room for the pages.
+    """
+    large = [size for size in (32, 16) if memory.is_gpu and size * slot_bytes <= memory.free / 4]
+    small = [size for size in (8, 4, 2) if (size + spare_slots) * slot_bytes <= memory.free / 2]
+    return max(large + small, default=1)
 
 
 def _page_count(models: step.Models, no_pages: CacheConfig, tokens: int | None, memory: Memory, engines: int) -> int:

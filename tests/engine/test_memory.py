@@ -131,6 +131,16 @@ def test_the_default_batch_and_cache_sizes_on_an_h100(card, name, max_batch, cac
     assert (sizes.max_batch, sizes.cache_tokens) == (max_batch, cache_tokens)
 
 
+@pytest.mark.parametrize(("gigabytes", "max_batch"), [(32, 8), (16, 4), (10, 2), (4, 1)])
+def test_the_default_batch_shrinks_until_its_sliding_windows_fit(monkeypatch, gigabytes, max_batch):
+    """Each slot of this Mistral takes 1.1 GB, and two are spare."""
+    fields = {"model_type": "mistral", "sliding_window": 4096}
+    target = abstract(shapes.plans(fields, None, Compute(XLA, jnp.dtype("float32")))[0])
+    monkeypatch.setattr(memory, "_host_memory", lambda: (gigabytes * 10**9,) * 2)
+    sizes, _ = cache_planner.plan_cache(step.Models(target, NoDrafter()), EngineConfig(), 8192, 128, Devices(), 1)
+    assert (sizes.max_batch, sizes.slots) == (max_batch, max_batch + 2)
+
+
 def test_a_model_too_large_for_memory_is_refused_before_its_weights_are_needed(tmp_path, target, assert_refused):
     folder = tiny.clone(target, tmp_path)
     tiny.edit_json(folder / "config.json", intermediate_size=10**7, num_hidden_layers=200)
