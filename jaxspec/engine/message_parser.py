@@ -87,7 +87,7 @@ class MessageParsers:
         decode = functools.partial(self._tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         thought, answer = decode(output.token_ids[:length]), decode(output.token_ids[length:])
         for marker in itertools.chain(*THOUGHT_MARKERS):
-            thought = thought.removeprefix(marker).removesuffix(marker)
+            thought = thought.lstrip().removeprefix(marker).removesuffix(marker)
         return {"reasoning_content": thought.strip(), "content": answer.removesuffix(output.dropped).lstrip()}
 
     def _load(self, template: Any) -> Any:

@@ -17,7 +17,7 @@ ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_sepa
 COMPACT: Any = {"whitespace_flexible": False, "item_separator": ",", "key_separator": ":"}
 # A reasoning model has one of these pairs of tokens, which open and close its thought.
 THOUGHT_MARKERS = (("<think>", "</think>"), ("<|channel>", "<channel|>"))
-Thought = Literal["none", "may start", "has started", "must end"]
+Thought = Literal["none", "may start", "may start on a new line", "has started", "must end"]
 MOST_CACHED = 32
 
 
@@ -61,12 +61,19 @@ class GrammarCompiler:
         added = self._tokenizer.get_added_vocab()
         return next(((added[start], added[end]) for start, end in THOUGHT_MARKERS if {start, end} <= {*added}), None)
 
+    @functools.cached_property
+    def _added_ids(self) -> frozenset[int]:
+        return frozenset(token for text, token in self._tokenizer.get_added_vocab().items() if not text.isspace())
+
     def _thought_after(self, prompt: Sequence[int]) -> Thought:
         """A chat template may open the thought, or close it at once. Only the prompt's last turn counts."""
         if not self._markers:
             return "none"
         last = next((token for token in reversed(prompt) if token in (*self._markers, *self._eos_token_ids)), None)
-        return "has started" if last == self._markers[0] else "none" if last == self._markers[1] else "may start"
+        if last in self._markers:
+            return "has started" if last == self._markers[0] else "none"
+        # GLM's prompt ends with the role's token, and the model itself writes the newline before its thought.
+        return "may start on a new line" if prompt[-1] in self._added_ids else "may start"
 
     def _compile(self, option: Mapping[str, Any], thought: Thought) -> LLMatcher:
         tokens, kind = self._vocabulary, next(key for key in GRAMMAR_OF if key in option)
@@ -89,6 +96,7 @@ class GrammarCompiler:
         start, end = self._markers
         text, closing = "/(?s:.*)/", rf"<[{end}]> /[ \n]{{0,2}}/"
         before = {"may start": f"(<[{start}]> {text} {closing})?", "has started": f"{text} {closing}"}
+        before["may start on a new line"] = rf'("\n"? <[{start}]> {text} {closing})?'
         lark = f"start: {before.get(thought, closing)} @answer"
         return json.dumps({"grammars": [{"lark_grammar": lark}, answer | {"name": "answer"}, *others]})
 

@@ -206,6 +206,14 @@ def test_a_reasoning_model_may_think_first(thinker, prompt, settings, expected):
     assert (out.message["reasoning_content"] or "", out.message["content"]) == (thought.strip(), answer.strip())
 
 
+@pytest.mark.parametrize(("prompt", "start"), [("Q<s>", "\n<think>"), ("Q<s>\n", "<think>")])
+def test_a_newline_may_come_between_a_roles_token_and_the_thought(thinker, prompt, start):
+    bias = dict(zip(thinker.tokenizer.encode("\n<think>"), (60, 50), strict=True))
+    out = thinker.generate(prompt, structured_outputs={"choice": ["yes"]}, logit_bias=bias, temperature=0)
+    assert out.text.startswith(start)
+    assert (out.message["reasoning_content"], out.message["content"]) == ("", "yes")
+
+
 def test_tools_beside_a_schema_get_a_warning(plain):
     options = {"chat_template": "{{ tools | length }}{{ messages[0].content }}", "tools": [{"name": "f"}]}
     with pytest.warns(JaxspecWarning) as caught:
