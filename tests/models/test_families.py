@@ -72,18 +72,20 @@ def test_it_shards(saved, name, count):
 
 @pytest.mark.parametrize("name", cases(FAMILIES, []))
 def test_it_quantises(saved, name):
-    """int8 must stay close to the exact model. With int4, speculation must change nothing."""
+    """Each precision must stay close to the exact model. With int4, speculation must change nothing."""
     prompt, options = tiny.prompt(40), {"max_tokens": 24, "logprobs": 0, "temperature": 1, "seed": 0}
     engine = functools.partial(jaxspec.Engine, saved(name), **tiny.USUAL, **FAMILIES[name].options)
-    out = engine(None, quantize="int8").generate(prompt, **options)
-    exact = tiny.reference_logprobs(saved(name), prompt + out.token_ids)[39:-1][np.arange(24), out.token_ids]
-    assert 1e-4 < np.median(np.abs(out.logprobs - exact)) < 0.1
 
+    def error(out):
+        exact = tiny.reference_logprobs(saved(name), prompt + out.token_ids)[39:-1][np.arange(24), out.token_ids]
+        return np.median(np.abs(out.logprobs - exact))
+
+    assert 1e-4 < error(engine(None, quantize="int8").generate(prompt, **options)) < 0.1
     plain = engine(None, quantize="int4")
     assert 4 in weights.bits_by_path(plain.loaded.target).values()
-    tiny.assert_same(
-        engine(saved(name), quantize="int4").generate(prompt, **options), plain.generate(prompt, **options)
-    )
+    out = plain.generate(prompt, **options)
+    assert error(out) < 0.5  # Rounding gives up to 0.37 here, and unrelated logits give at least 0.7.
+    tiny.assert_same(engine(saved(name), quantize="int4").generate(prompt, **options), out)
 
 
 @pytest.mark.parametrize("count", cases([1, 2], [1]))
