@@ -1,8 +1,6 @@
 """Turns a chat into tokens with the model's template. The options that shape a chat's prompt are here too."""
 
-import contextlib
 import dataclasses
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,8 +8,9 @@ from typing import Any, NamedTuple
 from jaxspec.errors import OptionError, PromptError, brief
 from jaxspec.inputs import chat_kinds
 from jaxspec.inputs.text import Tokenizer, check_length, encode_chat, with_special_tokens
+from jaxspec.inputs.tool_calls import CallFormat
 from jaxspec.utils.options import BOOLEAN, Options, option, options_of
-from jaxspec.utils.validation import to_python
+from jaxspec.utils.validation import as_dict, to_python
 
 NO_AUDIO = "This model takes only text. For audio, load a NeMo SpeechLM export."
 # The application writes these messages, and may use any control token in them, such as Gemma 4's <|think|>.
@@ -69,7 +68,7 @@ class AudioPlaceholder(NamedTuple):
 
 
 def is_message(value: Any) -> bool:
-    return isinstance(_as_dict(value), Mapping)
+    return isinstance(as_dict(value), Mapping)
 
 
 def is_chat(prompt: Any) -> bool:
@@ -79,9 +78,9 @@ def is_chat(prompt: Any) -> bool:
 
 def final_message(messages: Sequence[Any]) -> dict[str, Any]:
     """Returns the last message of a valid chat, with its text parts joined."""
-    message = dict(_as_dict(to_python(messages)[-1]))
+    message = dict(as_dict(to_python(messages)[-1]))
     if not isinstance(content := message.get("content") or "", str):
-        content = "".join(_as_dict(part).get("text", "") for part in content)
+        content = "".join(as_dict(part).get("text", "") for part in content)
     return message | {"content": content}
 
 
@@ -183,31 +182,22 @@ class _MessageReader:
         self.clips: list[Any] = []
         self._placeholder, self._control_tokens = placeholder, control_tokens
         self._template_reads_parts = bool(READS_PARTS.search(template))
-        self._template_reads_thinking = "message.thinking" in template and "reasoning_content" not in template
         self._template_places_audio = placeholder is not None and placeholder.tag in template
-        # SmolLM3's template asks for calls between these tags, but shows only the content of earlier messages.
-        self._calls_go_in_content = "<tool_call>" in template and "tool_calls" not in template
+        self._call_format = CallFormat.of(template)
 
     def read(self, index: int, message: Any) -> dict[str, Any]:
-        message = _as_dict(message)
+        message = as_dict(message)
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise PromptError(f'Message {index} must be a dict with a "role" and a "content", not {brief(message)}.')
         message = dict(message)
         # OpenAI's clients send an empty list for no calls, and a null content beside calls. Templates fail on both.
         if calls := message.pop("tool_calls", None):
-            message["tool_calls"] = [_read_tool_call(call) for call in calls]
             message["content"] = message.get("content") or ""
-            # gpt-oss needs the reasoning behind a call under this name. Its template refuses that beside a content.
-            if self._template_reads_thinking and message.get("reasoning_content") and not message["content"]:
-                message.setdefault("thinking", message["reasoning_content"])
         if isinstance(content := message.get("content"), list | tuple):
-            message["content"] = self._content([self._part(index, _as_dict(part)) for part in content])
+            message["content"] = self._content([self._part(index, as_dict(part)) for part in content])
         elif not isinstance(content, str):
             raise self._content_error(index)
-        if calls and self._calls_go_in_content and isinstance(message["content"], str):
-            texts = message["content"], *map(_tagged_call, message.pop("tool_calls"))
-            message["content"] = "\n".join(filter(None, texts))
-        return message
+        return self._call_format.add(message, calls) if calls else message
 
     def _part(self, index: int, part: Any) -> dict[str, str]:
         if isinstance(part, Mapping) and part.get("type") == "audio":
@@ -241,30 +231,3 @@ class _MessageReader:
             'or parts like {"type": "audio", "audio": clip}' if self._placeholder else "as this model takes only text"
         )
         return PromptError(f'The "content" of message {index} must be text, {parts}.')
-
-
-def _read_tool_call(call: Any) -> Any:
-    """OpenAI's clients hold a call's arguments as a JSON string, and templates take a dict."""
-    if not isinstance(call := _as_dict(call), Mapping):
-        raise PromptError(f'"tool_calls" must be a list of dicts, but holds {brief(call)}.')
-    if "function" in call:
-        return {**call, "function": _read_tool_call(call["function"])}
-    if isinstance(arguments := call.get("arguments") or {}, str):
-        with contextlib.suppress(ValueError):  # A model may have written broken JSON, which some templates can show.
-            arguments = json.loads(arguments)
-    return {**call, "arguments": arguments}
-
-
-def _tagged_call(call: Mapping[str, Any]) -> str:
-    function = call.get("function", call)
-    fields = {"name": function.get("name"), "arguments": function["arguments"]}
-    return f"<tool_call>\n{json.dumps(fields, ensure_ascii=False)}\n</tool_call>"
-
-
-def _as_dict(value: Any) -> Any:
-    """Converts a dataclass or a Pydantic model, such as a message of OpenAI's SDK. Any other value stays as it is."""
-    if isinstance(value, type):
-        return value
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value.model_dump() if hasattr(value, "model_dump") else value

@@ -1,5 +1,6 @@
 """Validates the options that users pass."""
 
+import dataclasses
 import difflib
 import numbers
 from collections.abc import Collection, Iterable
@@ -82,3 +83,12 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise OptionError(f"{name} must be one of {', '.join(choices)}, not {brief(value)}.")
     return value
+
+
+def as_dict(value: Any) -> Any:
+    """Converts a dataclass or a Pydantic model, such as a message of OpenAI's SDK. Any other value stays as it is."""
+    if isinstance(value, type):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.model_dump() if hasattr(value, "model_dump") else value

@@ -174,6 +174,13 @@ def test_tool_calls_are_read_as_openais_clients_mean_them(arguments, meant):
     assert chat == before
 
 
+@pytest.mark.parametrize("arguments", ['{"city": "Zürich"}', {"city": "Zürich"}])
+def test_a_template_like_deepseeks_gets_the_arguments_as_text(arguments):
+    template = "{{ messages[1].tool_calls[0]['function']['arguments'] + ';' }}"
+    reply = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    assert TOKENIZER.decode(ours([user("hi"), reply], template)) == '{"city": "Zürich"};'
+
+
 def test_tools_choose_the_template_for_them():
     named = {"default": "plain", "tool_use": "{{ tools[0].function.name }}"}
     assert TOKENIZER.decode(ours([user("hi")], named, tools=[TOOL])) == "weather"
