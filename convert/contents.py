@@ -70,10 +70,7 @@ class Contents:
                     written = _rounded(tensors, located, dtype, TARGET_BITS[quantize]) or written
                 headers = written | headers
         unused = sorted(tensors.headers.keys() - headers.keys())
-        skipped = {
-            name: next(reason for pattern, reason in SKIP_REASONS.items() if re.fullmatch(pattern, name))
-            for name in unused
-        }
+        skipped = {name: _skip_reason(name, plans[0]) for name in unused}
         # MXFP4 stays declared in the config, so a release that cannot read it refuses the folder by that name.
         declared = mxfp4.CONFIG_FIELDS if any(header.is_mxfp4 for header in headers.values()) else {}
         files = {"config.json": as_json(config_to_write(checkpoint.portable_fields, dtype) | declared)}
@@ -109,6 +106,12 @@ def config_to_write(fields: dict[str, Any], dtype: np.dtype | None) -> dict[str,
 
 def as_json(fields: dict[str, Any]) -> bytes:
     return (json.dumps(fields, indent=2) + "\n").encode()
+
+
+def _skip_reason(name: str, plan: Plan) -> str:
+    if not plan.names.ignores(name):  # `locate` accepts only one other kind of unused tensor.
+        return "a bias of zeros"
+    return next(reason for pattern, reason in SKIP_REASONS.items() if re.fullmatch(pattern, name))
 
 
 def _without(fields: dict[str, Any], names: set[str]) -> dict[str, Any]:

@@ -50,7 +50,8 @@ def locate(plan: Plan, tensors: Tensors) -> list[LocatedWeight]:
     used, problems = {name for one in found for name in one.sources}, []
     if missing := sorted(used - tensors.headers.keys()):
         problems.append(f"lacks {list_names(missing)}, which its config.json calls for")
-    if unexpected := sorted(name for name in tensors.headers.keys() - used if not plan.names.ignores(name)):
+    unused = (name for name in tensors.headers.keys() - used if not plan.names.ignores(name))
+    if unexpected := sorted(name for name in unused if not tensors.is_zero_bias(name)):
         problems.append(f"holds {list_names(unexpected)}, for which its config.json defines no weight")
     if problems:
         raise CheckpointError(f"{tensors.name} {', and '.join(problems)}.")

@@ -92,7 +92,8 @@ class Checkpoint:
     @functools.cached_property
     def generation_defaults(self) -> GenerationDefaults:
         name = self.generation_source.name
-        return generation.read_defaults(name, self.generation_fields, self._fields, self.config, self.tokenizer)
+        settings, eos_tokens = self.generation_fields, self._family.tokenizer(self.config).eos_tokens
+        return generation.read_defaults(name, settings, self._fields, self.config, self.tokenizer, eos_tokens)
 
     @functools.cached_property
     def generation_fields(self) -> dict[str, Any] | None:

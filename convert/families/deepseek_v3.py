@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from jaxspec.convert.families import llama
+from jaxspec.convert.files.tokenizer import Overrides
 from jaxspec.convert.names import COMMON_RENAMES, Plan, WeightMapping
 from jaxspec.drafters import mtp
 from jaxspec.drafters.vocabulary import Vocabulary
@@ -42,6 +43,11 @@ def list_dense_layers(fields: dict[str, Any]) -> dict[str, Any]:
         return fields
     dense, layers = fields["first_k_dense_replace"], range(fields["num_hidden_layers"])
     return fields | {"mlp_layer_types": ["dense" if index < dense else "sparse" for index in layers]}
+
+
+def kimi_tokenizer(config: Any) -> Overrides:
+    """Kimi's settings name a class in its own code. A tokenizer.json that the user adds must be read without it."""
+    return Overrides(dropped_settings=("auto_map", "tokenizer_class"))
 
 
 def _layer_renames(config: Any) -> dict[str, str]:

@@ -43,4 +43,5 @@ def names(config: Any, stored: Collection[str]) -> WeightMapping:
 
 
 def tokenizer(config: Any) -> Overrides:
-    return Overrides(response_template=RESPONSE_TEMPLATE)
+    """A call ends the reply, since the tool must answer it. The published config.json lists only <|return|>."""
+    return Overrides(eos_tokens=("<|call|>",), response_template=RESPONSE_TEMPLATE)

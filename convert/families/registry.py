@@ -88,6 +88,7 @@ def _multimodal(model_type: str, class_stem: str, *functions: Any, **fields: Any
 
 
 _mistral = functools.partial(Family, build=build_mistral, tokenizer=mistral.tokenizer)
+_kimi = functools.partial(Family, tokenizer=deepseek_v3.kimi_tokenizer)
 QWEN3_5 = build_qwen3_5, qwen3_5.names, qwen3_5.plan_head
 DEEPSEEK_V3 = build_deepseek_v3, deepseek_v3.names, functools.partial(deepseek_v3.plan_head, deepseek_v3_layer)
 GLM4_MOE = build_glm4_moe, deepseek_v3.names, functools.partial(deepseek_v3.plan_head, glm4_moe_layer)
@@ -114,8 +115,8 @@ FAMILIES = {
     **_multimodal("qwen3_5_moe", "Qwen3_5Moe", *QWEN3_5),
     "mimo": Family("MiMoForCausalLM", build_qwen2, mimo.names, mimo.plan_head, config_type="qwen2"),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", *DEEPSEEK_V3),
-    "kimi_k2": Family("DeepseekV3ForCausalLM", *DEEPSEEK_V3, config_type="deepseek_v3"),
-    "kimi_k25": Family("KimiK25ForConditionalGeneration", *DEEPSEEK_V3, aliases=("Kimi_K25ForConditionalGeneration",)),
+    "kimi_k2": _kimi("DeepseekV3ForCausalLM", *DEEPSEEK_V3, config_type="deepseek_v3"),
+    "kimi_k25": _kimi("KimiK25ForConditionalGeneration", *DEEPSEEK_V3, aliases=("Kimi_K25ForConditionalGeneration",)),
     "glm4_moe": Family(
         "Glm4MoeForCausalLM",
         *GLM4_MOE,

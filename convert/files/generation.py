@@ -41,9 +41,17 @@ UNSUPPORTED: dict[str, Any] = {
 
 
 def read_defaults(
-    model: str, settings: dict[str, Any] | None, fields: dict[str, Any], config: Any, tokenizer: Any
+    model: str,
+    settings: dict[str, Any] | None,
+    fields: dict[str, Any],
+    config: Any,
+    tokenizer: Any,
+    eos_tokens: tuple[str, ...],
 ) -> GenerationDefaults:
-    """Takes the fields of generation_config.json, if any, those of config.json, and the text model's config."""
+    """Takes the fields of generation_config.json, if any, those of config.json, and the text model's config.
+
+    The `eos_tokens` that the tokenizer has end an output too.
+    """
     filename, stored = _stored_settings(settings, fields)
     if ignored := [name for name, off in UNSUPPORTED.items() if stored.get(name, off) != off]:
         message = f"{filename} of {model} sets {', '.join(ignored)}, which jaxspec does not apply."
@@ -56,6 +64,7 @@ def read_defaults(
     # A config may give only the end-of-text token while the tokenizer gives the end-of-turn token, so vLLM uses both.
     configured = stored.get("eos_token_id", config.eos_token_id) if filename == FILENAME else config.eos_token_id
     named = [configured, getattr(tokenizer, "eos_token_id", None)]
+    named += [tokenizer.get_added_vocab().get(token) for token in eos_tokens if tokenizer is not None]
     eos = [token for one in named if one is not None for token in (one if isinstance(one, list) else [one])]
     if not all(map(validation.is_integer, eos)):
         raise CheckpointError(f"eos_token_id of {model} must be a token id or a list of them, not {eos!r}.")

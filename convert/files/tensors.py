@@ -105,6 +105,11 @@ class Tensors:
         self.integer_dtype(name)
         return self.headers[name].read()
 
+    def is_zero_bias(self, name: str) -> bool:
+        """AutoGPTQ stores zeros for a matrix with no bias. With `headers_only`, any quantised matrix's bias counts."""
+        matrix = self.headers.get(name.removesuffix("bias") + "weight") if name.endswith(".bias") else None
+        return matrix is not None and (matrix.quantised is not None if self.headers_only else not self.read(name).any())
+
     def are_equal(self, first: str, second: str) -> bool:
         """Returns whether two tensors are equal. With `headers_only`, an equal shape and dtype count as equal."""
         if self.headers[first][1:3] != self.headers[second][1:3]:

@@ -26,6 +26,8 @@ class Overrides(NamedTuple):
 
     files: Mapping[str, bytes] = {}
     options: Mapping[str, Any] = {}  # These go to `AutoTokenizer.from_pretrained`.
+    dropped_settings: tuple[str, ...] = ()  # These fields of tokenizer_config.json are left out.
+    eos_tokens: tuple[str, ...] = ()  # These end an output, even if no config lists them.
     response_template: dict[str, Any] | None = None  # This parses messages, unless the tokenizer has its own.
 
 
@@ -77,6 +79,10 @@ def load_tokenizer(sources: Sequence[Source], config: Any, overrides: Overrides)
     if "tekken.json" in files and SETTINGS not in files:  # Mistral's own format does not say which tokens these are.
         options |= {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
     try:
+        if overrides.dropped_settings and SETTINGS in files:
+            settings = json.loads(files[SETTINGS])
+            kept = {key: value for key, value in settings.items() if key not in overrides.dropped_settings}
+            files[SETTINGS] = json.dumps(kept).encode()
         with tempfile.TemporaryDirectory() as folder:
             write_files(files, Path(folder))
             tokenizer = transformers().AutoTokenizer.from_pretrained(

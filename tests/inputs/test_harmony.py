@@ -69,6 +69,11 @@ def test_a_call_may_end_at_its_stop_token(answer, tokenizer):
     assert out.message == message("", None, CALLS)
 
 
+def test_a_call_ends_the_reply_without_a_generation_config(tokenizer, tmp_path):
+    eos = open_model(Source(tmp_path, None, "model")).generation_defaults.eos_token_ids
+    assert tokenizer.convert_tokens_to_ids("<|call|>") in eos
+
+
 def test_markers_that_are_spelt_out_are_content(answer, tokenizer):
     spelt = [token for character in THOUGHT for token in tokenizer.encode(character)]
     assert answer([*tokenizer.encode(FINAL), *spelt]).message == message(THOUGHT)

@@ -115,6 +115,25 @@ def test_glms_head_is_found_in_a_file_that_the_index_omits(tmp_path):
     assert jaxspec.load(tmp_path).draft == "mtp"
 
 
+@pytest.mark.parametrize("name", ["kimi k2", "kimi k2.5"])
+def test_kimi_reads_a_tokenizer_json_in_place_of_its_own_code(tmp_path, name):
+    own_class = {
+        "tokenizer_class": "TikTokenTokenizer",
+        "auto_map": {"AutoTokenizer": ["kimi.TikTokenTokenizer", None]},
+    }
+    tiny.edit_json(ROWS[name].save(tmp_path) / "tokenizer_config.json", **own_class)
+    assert open_model(Source(tmp_path, None, "model")).tokenizer.encode("Hi é") == tiny.tokenizer().encode("Hi é")
+
+
+def test_a_family_without_biases_accepts_only_stored_zeros(tmp_path, assert_refused):
+    folder, name = ROWS["mistral"].save(tmp_path / "model"), "model.layers.0.self_attn.k_proj.bias"
+    zeros = read_tensors(folder)[name.replace("bias", "weight")][:, 0] * 0
+    tiny.edit_tensors(folder, lambda stored: stored.update({name: zeros + 1}))
+    assert_refused(folder, f"holds {name}")
+    tiny.edit_tensors(folder, lambda stored: stored.update({name: zeros}))
+    assert jaxspec.convert_checkpoint(folder, tmp_path / "out").skipped == {name: "a bias of zeros"}
+
+
 def test_mistrals_tokenizer_gets_the_right_regex(tmp_path):
     """Tekken splits a word where a capital follows a small letter. The regex in some published files does not."""
     core = Tokenizer(BPE({f"t{index}": index for index in range(2**17)}, []))
