@@ -159,7 +159,10 @@ def test_the_comparison_fails_for_a_draft_that_reads_other_layers(tmp_path):
 
 @pytest.mark.exhaustive
 def test_the_comparison_fails_for_a_draft_that_gets_placeholders_in_place_of_audio(monkeypatch, pair):
-    monkeypatch.setattr("jaxspec.decoding.step.Verified", lambda *args, proposed, **audio: Verified(*args, proposed))
+    def without_audio(*args, **fields):
+        return Verified(*args, **fields)._replace(following_audio=None)
+
+    monkeypatch.setattr("jaxspec.decoding.step.Verified", without_audio)
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         check_draft_logits(pair("speech"))
 
