@@ -62,13 +62,12 @@ def _page_count(models: step.Models, no_pages: CacheConfig, tokens: int | None, 
         pages = max(1, one_context, min(requests * no_pages.table_width, pages_within(usual)))
     else:
         pages = pages_for(tokens)
-    memory.require(
-        fixed_bytes,
-        f"The sliding windows and other state of {requests} requests take {fixed_bytes / 1e9:.2f} GB",
-        "Lower max_batch, or else max_context or chunk_tokens.",
-    )
+    batch = f"{requests} requests" if requests > 1 else "one request"
+    problem = f"The sliding windows and other state of {batch} take {fixed_bytes / 1e9:.2f} GB"
+    options = "max_batch, or else max_context or chunk_tokens" if requests > 1 else "max_context or chunk_tokens"
+    memory.require(fixed_bytes, problem, f"Lower {options}.")
     needed = fixed_bytes + pages * page_bytes
-    problem = f"A cache of {pages * PAGE_SIZE} tokens for {requests} requests takes {needed / 1e9:.2f} GB"
+    problem = f"A cache of {pages * PAGE_SIZE} tokens for {batch} takes {needed / 1e9:.2f} GB"
     memory.require(needed, problem, "Lower cache_tokens or max_batch.")
     return pages
 

@@ -54,9 +54,14 @@ def test_sliding_layers_hold_only_their_window_and_shared_layers_nothing(tmp_pat
     assert [kv_cache and kv_cache.pages.shape for kv_cache in cache_of(engine)] == [sliding, sliding, full, None, None]
 
 
-def test_the_error_for_windows_that_do_not_fit_says_to_lower_max_batch(windowed, monkeypatch, assert_refused):
+@pytest.mark.parametrize(
+    ("max_batch", "advice"), [(8, "of 8 requests .* Lower max_batch"), (None, "of one request .* Lower max_context")]
+)
+def test_the_error_for_windows_that_do_not_fit_says_what_to_lower(
+    windowed, monkeypatch, assert_refused, max_batch, advice
+):
     monkeypatch.setattr("jaxspec.engine.cache_planner.Memory", Namespace(of=lambda devices: Memory(*[50_000] * 3)))
-    assert_refused(windowed["gemma4"], "sliding windows .* of 8 requests .* Lower max_batch", chunk_tokens=16)
+    assert_refused(windowed["gemma4"], f"sliding windows .* {advice}", chunk_tokens=16, max_batch=max_batch)
 
 
 @pytest.fixture(scope="module", params=["mtp", "mtp, nemotron"], ids=["gated delta", "mamba"])
