@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 from unittest import mock
 
 import jax
@@ -77,7 +78,9 @@ class DrafterEngines:
 @pytest.fixture(scope="module", params=cases(DRAFTERS, DRAFTERS.keys() - {"dspark", "dflash2", "mtp, deepseek"}))
 def drafter(request, pair):
     yield DrafterEngines(request.param, pair(request.param))
+    # Together, the drafters' programs hold more memory mappings than Linux allows a process.
     programs.jitted.cache_clear()
+    gc.collect()
 
 
 SAMPLER_MODES = pytest.mark.parametrize("params", [FUSED, FULL], ids=["fused", "full"])
