@@ -95,9 +95,14 @@ class GrammarCompiler:
         answer, *others = json.loads(grammar)["grammars"] if grammar.startswith("{") else [{"lark_grammar": grammar}]
         start, end = self._markers
         text, closing = "/(?s:.*)/", rf"<[{end}]> /[ \n]{{0,2}}/"
-        before = {"may start": f"(<[{start}]> {text} {closing})?", "has started": f"{text} {closing}"}
-        before["may start on a new line"] = rf'("\n"? <[{start}]> {text} {closing})?'
-        lark = f"start: {before.get(thought, closing)} @answer"
+        whole = f"<[{start}]> {text} {closing}"
+        before = {
+            "may start": f"({whole})?",
+            "may start on a new line": rf'("\n"? {whole})?',
+            "has started": f"{text} {closing}",
+            "must end": closing,
+        }
+        lark = f"start: {before[thought]} @answer"
         return json.dumps({"grammars": [{"lark_grammar": lark}, answer | {"name": "answer"}, *others]})
 
 
